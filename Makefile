@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+PIP = $(VENV)/bin/python -m pip install --quiet
+RESULTS ?= results
+
+.PHONY: demo test lint docs bench gpu
+
+demo: $(VENV)/.demo ## MODEL=path stores that file instead of fetching one
+	$(VENV)/bin/python -m bench.demo $(MODEL)
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+docs: $(VENV)/.lint
+	$(VENV)/bin/mkdocs build --strict
+
+bench: $(VENV)/.test
+	$(VENV)/bin/python -m bench $(ARGS)
+
+# Installs nothing, so it needs no network: $(PYTHON) must have what docs/gpu.md lists.
+gpu:
+	@mkdir -p $(RESULTS); status=0; \
+	CASSTORE_TEST_REQUIRE_GPU=1 timeout -k 5 160 $(PYTHON) -m pytest -q --tb=short -m gpu \
+		--junitxml=$(RESULTS)/gpu-tests.xml tests/gpu || status=1; \
+	timeout -k 5 300 $(PYTHON) -m bench gpu --json $(RESULTS)/gpu.json $(ARGS) || status=1; \
+	exit $$status
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.base
+	$(PIP) --group demo
+	if command -v nvidia-smi >/dev/null; then \
+		cuda=$$(nvidia-smi | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p'); \
+		[ -z "$$cuda" ] || $(PIP) --editable ".[cu$$cuda]"; \
+	fi
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(PIP) --group test
+	$(PIP) --no-deps --group kvikio
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.test
+	$(PIP) --group lint
+	touch $@

@@ -1,0 +1,1 @@
+"""casstore beside its peers. Run `python -m bench --help`."""

@@ -1,0 +1,1 @@
+"""`Store`, `AsyncStore`, and the blocking pipelines under both."""

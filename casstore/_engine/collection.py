@@ -1,0 +1,91 @@
+"""`gc()`: removes the chunks that no manifest lists, and dead writers' temporary files."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from casstore._engine.parts import Parts
+from casstore._format import names
+from casstore._runtime import task
+from casstore._runtime.threads import io_width, parallel_map
+from casstore._storage import files, locks
+from casstore._storage.objects import ObjectFile
+from casstore._storage.staging import clear_dead_writers
+from casstore.errors import ConflictError, CorruptError
+
+
+@dataclass(frozen=True)
+class GcReport:
+    """What `gc()` removed, or with `dry_run` would remove."""
+
+    removed_chunks: int
+    removed_temporary_files: int
+    freed_bytes: int
+    dry_run: bool
+
+
+def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> GcReport:
+    directory = parts.directory
+    if not dry_run:
+        parts.require_writable()
+        if not offline and (hazard := directory.mount.lock_hazard):
+            raise ConflictError(
+                f"gc cannot see writers on other hosts, because {hazard}: "
+                "stop them all, and then pass offline=True"
+            )
+    marks = _Marks(parts)
+    marks.update()
+    unlisted = [at for at in parts.chunks if at.digest not in marks.digests]
+    if unlisted and directory.size(names.TREE) is None:
+        raise CorruptError(f"{directory.locate(names.TREE)} is missing, so gc removes nothing")
+    sizes: list[int] = []
+    if unlisted:
+        with nullcontext() if dry_run else locks.collecting(directory, timeout):
+            folders = marks.update()
+            if not dry_run:
+                # A delete or overwrite that a power cut undid would bring back a gutted value.
+                directory.sync(folders)
+            garbage = [at for at in unlisted if at.digest not in marks.digests]
+            task.begin("sweeping", len(garbage), "files")
+            swept = parallel_map(lambda at: _sweep(parts, at, dry_run), garbage, io_width())
+            sizes = [size for size in swept if size is not None]
+    temporary = [] if parts.read_only else list(clear_dead_writers(directory, dry_run=dry_run))
+    return GcReport(len(sizes), len(temporary), sum(sizes) + sum(temporary), dry_run)
+
+
+class _Marks:
+    def __init__(self, parts: Parts) -> None:
+        self._manifests = parts.manifests
+        self._versions: dict[str, str] = {}
+        self.digests: set[str] = set()
+
+    def update(self) -> list[str]:
+        """Mark the chunks of every manifest not seen before. Gives the folders that it listed."""
+        task.begin("marking", None, "names")
+        folders = []
+        for folder, paths in self._manifests.walk():
+            folders.append(folder)
+            for path in paths:
+                self._mark(path)
+        return folders
+
+    def _mark(self, path: str) -> None:
+        task.checkpoint()
+        try:
+            manifest = self._manifests.head_at(path)
+            if manifest is not None and self._versions.get(path) != manifest.version:
+                self.digests.update(chunk.digest for chunk in manifest.chunks)
+                self._versions[path] = manifest.version
+        except CorruptError as error:
+            raise CorruptError(
+                f"{error}. Its chunks are unknown, so gc removes nothing: "
+                "save that name again, or delete it"
+            ) from None
+        task.advance(1)
+
+
+def _sweep(parts: Parts, at: ObjectFile, dry_run: bool) -> int | None:
+    size = parts.directory.size(at.path)
+    if not dry_run:
+        files.remove_if_present(parts.directory.locate(at.path))
+    task.advance(1)
+    return size

@@ -1,0 +1,99 @@
+"""Turns a caller's value into a tree of nodes and the sources of its tensors. Copies no array."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from casstore._arrays import imported_adapters
+from casstore._arrays.base import Source
+from casstore._arrays.for_numpy import dtype_name
+from casstore._arrays.sources import MemorySource
+from casstore._engine.containers import open_container
+from casstore._format import dtypes, limits, names
+from casstore._format.dtypes import TensorSpec
+from casstore._format.tree import BYTES, Branch, Node, Path, Scalar, Tensor, show
+from casstore._runtime.memory import as_memory
+from casstore.errors import LimitError, UnsupportedValueError
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+_BYTES_IN_JSON = 256
+
+
+@dataclass(slots=True)
+class Flattened:
+    value: Node
+    meta: Node
+    sources: dict[Tensor, Source]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.spec.nbytes for tensor in self.sources)
+
+
+def flatten(value: Any, meta: Any) -> Flattened:
+    sources: dict[Tensor, Source] = {}
+    value_node = _Flattener("value", sources).node(value, ())
+    return Flattened(value_node, _Flattener("meta", None).node(meta, ()), sources)
+
+
+def check_depth(path: Path, root: str) -> None:
+    if len(path) >= limits.NESTING:
+        raise LimitError(
+            f"{show(path[:4], root)}... is nested more than {limits.NESTING} deep, "
+            "or contains itself"
+        )
+
+
+class _Flattener:
+    """Without `sources`, only plain data is allowed."""
+
+    def __init__(self, root: str, sources: dict[Tensor, Source] | None) -> None:
+        self._root = root
+        self._sources = sources
+        self._adapters = imported_adapters()
+
+    def node(self, value: Any, path: Path) -> Node:
+        if type(value) in PLAIN_TYPES:
+            return value  # type: ignore[no-any-return]
+        try:
+            if (leaf := self._leaf(value)) is not None:
+                return leaf
+            if (opened := open_container(value)) is None:
+                kind = f"{type(value).__module__}.{type(value).__qualname__}"
+                raise UnsupportedValueError(f"{kind.removeprefix('builtins.')} is not supported")
+        except (UnsupportedValueError, LimitError) as error:
+            raise type(error)(f"cannot save {show(path, self._root)}: {error}") from None
+        check_depth(path, self._root)
+        children = {key: self.node(child, (*path, key)) for key, child in opened.children.items()}
+        if type(opened.extra) in PLAIN_TYPES:
+            return Branch(opened.kind, children, opened.extra)
+        metadata = _Flattener(self._root, None).node(opened.extra, (*path, "_metadata"))
+        return Branch(opened.kind, children, metadata)
+
+    def _leaf(self, value: Any) -> Node:
+        if type(value) is bytes:
+            if self._sources is None or len(value) <= _BYTES_IN_JSON:
+                return value
+            spec = TensorSpec("uint8", (len(value),))
+            return self._tensor(MemorySource(BYTES, spec, {}, as_memory(value)))
+        if type(value) is np.str_:
+            return Scalar("str", names.encode_text(str.__str__(value)))
+        if type(value) is np.bytes_:
+            return Scalar("bytes", bytes(value))
+        if isinstance(value, np.generic):
+            return Scalar(dtype_name(value.dtype), np.asarray(value).tobytes())
+        if isinstance(value, Source):
+            return self._tensor(value)
+        for adapter in self._adapters:
+            if adapter.owns(value):
+                return self._tensor(adapter.source(value))
+        return None
+
+    def _tensor(self, source: Source) -> Tensor:
+        if self._sources is None:
+            raise UnsupportedValueError("metadata cannot hold arrays")
+        dtypes.enforce_limits(source.spec)
+        tensor = Tensor(source.kind, source.spec, source.traits)
+        self._sources[tensor] = source
+        return tensor

@@ -1,0 +1,43 @@
+"""What is known of a value without reading its tensors."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from casstore._engine.rebuild import plain_value
+from casstore._format.dtypes import TensorSpec
+from casstore._format.manifest import Manifest
+from casstore._format.tree import Key, Node, arrays_in, key_of, tensors_in
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True)
+class Info:
+    """One version of a named value."""
+
+    name: str
+    version: str
+    """Opaque, and new with every write. Pass it as `if_version=`."""
+    meta: Any
+    """What was saved as `meta=`."""
+    nbytes: int
+    """The size of its arrays and long `bytes`, before dedup and compression."""
+    saved_at: datetime
+    tensors: dict[Key, TensorSpec] = field(repr=False)
+    """By top-level key, by tuple path if nested, or by `()` for a bare array."""
+
+
+def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
+    return Info(
+        name=manifest.name,
+        version=manifest.version,
+        meta=plain_value(meta),
+        nbytes=logical_bytes(value),
+        saved_at=_EPOCH + timedelta(microseconds=manifest.saved_at_ns // 1000),
+        tensors={key_of(path): tensor.spec for path, tensor in arrays_in(value)},
+    )
+
+
+def logical_bytes(value: Node) -> int:
+    return sum(tensor.spec.nbytes for _, tensor in tensors_in(value))

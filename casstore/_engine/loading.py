@@ -1,0 +1,121 @@
+"""The load pipeline: manifests, then memory, then every chunk of every name in parallel."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from casstore._arrays.base import DeviceSpan
+from casstore._arrays.reads import Read, plan_reads
+from casstore._engine.parts import Parts
+from casstore._engine.rebuild import Assembly
+from casstore._engine.requests import Request
+from casstore._engine.selecting import Selected
+from casstore._engine.targets import make_targets
+from casstore._format.manifest import Manifest
+from casstore._format.tree import Chunk
+from casstore._runtime import task
+from casstore._runtime.budget import scratch
+from casstore._runtime.memory import Memory, as_memory
+from casstore._runtime.threads import compute_width, parallel_map, shielded_from_interrupts
+from casstore._storage.manifests import check_version
+from casstore._storage.objects import MissingChunkError, Objects
+from casstore.errors import ConflictError, CorruptError
+
+R = TypeVar("R")
+
+_ATTEMPTS = 8
+
+
+def load_many(parts: Parts, wanted: Sequence[str], request: Request) -> list[Any]:
+    def attempt(seen: list[Manifest]) -> list[Any]:
+        loads = parallel_map(partial(_Load, parts, request), wanted, compute_width())
+        seen += (load.manifest for load in loads)
+        _fill(parts.chunks, loads)
+        return [load.finish() for load in loads]
+
+    return rereading(parts, attempt)
+
+
+def rereading(parts: Parts, attempt: Callable[[list[Manifest]], R]) -> R:
+    """Readers take no lock, so a value can be replaced and collected under one. Start again then.
+
+    `attempt` adds the manifests that it reads from to the list that it is given.
+    """
+    for _ in range(_ATTEMPTS):
+        seen: list[Manifest] = []
+        try:
+            return attempt(seen)
+        except CorruptError as error:
+            unchanged = (parts.manifests.is_at(each.name, each.version) for each in seen)
+            if isinstance(error, MissingChunkError) and not all(unchanged):
+                continue
+            hit = [m.name for m in seen if any(c.digest in str(error) for c in m.chunks)]
+            if not hit:
+                raise
+            raise CorruptError(f"{hit[0]!r} is damaged: {error}") from None
+    raise ConflictError(f"the value was replaced and collected {_ATTEMPTS} times while being read")
+
+
+class _Load:
+    def __init__(self, parts: Parts, request: Request, name: str) -> None:
+        self.manifest, inline = parts.manifests.whole(name, verify=parts.verify)
+        check_version(self.manifest, request.if_version)
+        selected = Selected(name, self.manifest.value, request)
+        self._assembly = Assembly(self.manifest.value, request.template, selected, request.argument)
+        targets = make_targets(self._assembly.tensors, selected, request)
+        self._finishers = {tensor: target.finish for tensor, target in targets.items()}
+        self.on_host: list[Read[Memory]] = []
+        self.on_gpus: list[Read[DeviceSpan]] = []
+        small = as_memory(inline)
+        for tensor, target in targets.items():
+            selection = selected.slices.get(tensor)
+            if isinstance(target.memory, DeviceSpan):
+                self.on_gpus += plan_reads(tensor, small, selection, target.memory)
+            elif target.memory is not None:
+                for read in plan_reads(tensor, small, selection, target.memory):
+                    if isinstance(read.content, Chunk):
+                        self.on_host.append(read)
+                    else:
+                        _deliver(read.content, read)
+
+    def finish(self) -> Any:
+        self.on_host.clear()  # with no view left, `bytes` need no copy
+        return self._assembly.build(lambda tensor: self._finishers.pop(tensor)())
+
+
+def _fill(chunks: Objects, loads: list[_Load]) -> None:
+    on_host = [read for load in loads for read in load.on_host]
+    by_gpu: dict[int, list[Read[DeviceSpan]]] = defaultdict(list)
+    for load in loads:
+        for read in load.on_gpus:
+            by_gpu[read.target.device].append(read)
+    parallel_map(partial(_fill_on_host, chunks), on_host, read_width())
+    for gpu, reads in by_gpu.items():
+        from casstore._gpu.load import fill_on_gpu
+
+        shielded_from_interrupts(partial(fill_on_gpu, chunks, gpu, reads))
+
+
+def read_width() -> int:
+    """More threads than cores keep a cold disk busy."""
+    return max(4, compute_width())
+
+
+def _fill_on_host(chunks: Objects, read: Read[Memory]) -> None:
+    assert isinstance(read.content, Chunk)
+    with chunks.open(*read.content) as content:
+        if read.cuts is None:
+            content.read_into(read.target, verify=chunks.verify)
+        else:
+            with scratch(content.size) as whole:
+                content.read_into(whole, verify=chunks.verify)
+                _deliver(whole, read)
+    task.advance(content.size)
+
+
+def _deliver(content: Memory, read: Read[Memory]) -> None:
+    if read.cuts is None:
+        read.target[:] = content
+    for cut in read.cuts or ():
+        cut.copy(content, read.target[cut.target : cut.target + cut.size])

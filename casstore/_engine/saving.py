@@ -1,0 +1,132 @@
+"""The save pipeline: chunks, hashed and written in parallel, and then the manifest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+
+from casstore._arrays.base import DeviceSource, Source
+from casstore._engine.flatten import Flattened
+from casstore._engine.info import Info, info_of
+from casstore._engine.parts import Parts
+from casstore._format import manifest, names
+from casstore._format.digests import digest_of
+from casstore._format.dtypes import plane_width
+from casstore._format.tree import BYTES, Chunk, Node, Tensor
+from casstore._gpu.devices import optional_module
+from casstore._runtime import task
+from casstore._runtime.budget import BUFFER_BYTES, scratch
+from casstore._runtime.memory import Data, Memory
+from casstore._runtime.threads import io_width, parallel_map
+from casstore._storage import locks
+from casstore._storage.writer import Writer
+
+CHUNK_BYTES = BUFFER_BYTES
+SMALL_BYTES = 64 << 10
+_INLINE_BUDGET = 16 << 20
+_TINY_BYTES = 256  # inline even past the budget: no larger than a few entries in the JSON
+
+
+class Condition(NamedTuple):
+    overwrite: bool = True
+    if_version: str | None = None
+
+
+def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) -> Info:
+    parts.require_writable()
+    parts.manifests.check_condition(name, *condition)  # again at the commit; this one saves work
+    task.begin("saving", flattened.nbytes)
+    inline = _pack_small_tensors(flattened.sources)
+    pending = [
+        (tensor, source, start)
+        for tensor, source in flattened.sources.items()
+        if tensor.inline_at is None
+        for start in range(0, tensor.spec.nbytes, CHUNK_BYTES)
+    ]
+    small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor, _, _ in pending)
+    with parts.writer(small_files) as writer, locks.holding_off_collection(parts.directory):
+        claims: dict[str, object] = {}
+        chunks = parallel_map(
+            lambda each: _store_chunk(parts, writer, claims, *each[1:]), pending, io_width()
+        )
+        for (tensor, _, _), chunk in zip(pending, chunks, strict=True):
+            tensor.chunks.append(chunk)
+        body = manifest.encode_body(flattened.value, flattened.meta)
+        trees = flattened.value, flattened.meta
+        return _commit(parts, writer, name, body, inline.data, trees, condition)
+
+
+def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
+    with parts.writer() as writer, locks.holding_off_collection(parts.directory):
+        original, inline = parts.manifests.whole(source, verify=True)
+        parts.manifests.check_condition(target, *condition)
+        # The target may be a sound value, which a damaged source must not replace.
+        chunks = list(set(original.chunks))
+        parallel_map(lambda chunk: parts.chunks.adopt(writer, *chunk), chunks, io_width())
+        body, trees = (original.table, original.document), (original.value, original.meta)
+        return _commit(parts, writer, target, body, inline, trees, condition)
+
+
+def _commit(
+    parts: Parts,
+    writer: Writer,
+    name: str,
+    body: tuple[bytes, bytes],
+    inline: Data,
+    trees: tuple[Node, Node],
+    condition: Condition,
+) -> Info:
+    head = manifest.encode_head(name, *body, inline)
+    info = info_of(manifest.decode_head(head, len(head) + len(inline), names.path_of(name)), *trees)
+    writer.flush()
+    parts.manifests.commit(writer, name, [head, inline], *condition)
+    return info
+
+
+def _pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
+    placed, end = [], 0
+    for tensor, source in sources.items():
+        size = tensor.spec.nbytes
+        if size <= _TINY_BYTES or (size <= SMALL_BYTES and end + size <= _INLINE_BUDGET):
+            tensor.inline_at = start = end + -end % manifest.ALIGNMENT
+            end = start + size
+            placed.append((source, start, end))
+    inline = np.zeros(end, np.uint8)
+    for source, start, stop in placed:
+        if stop > start:
+            source.read_into(inline[start:stop], 0)
+            task.advance(stop - start)
+    return inline
+
+
+def _store_chunk(
+    parts: Parts, writer: Writer, claims: dict[str, object], source: Source, start: int
+) -> Chunk:
+    size = min(CHUNK_BYTES, source.spec.nbytes - start)
+    with _private_copy(source, start, size) as (digest, data):
+        # Tied weights and zeroed moments repeat within one value. The first thread stores them.
+        if claims.setdefault(digest, claim := object()) is claim:
+            width = None if source.kind == BYTES else plane_width(source.spec.dtype)
+            parts.chunks.add(writer, digest, data.data, width)
+    task.advance(size)
+    return Chunk(digest, size)
+
+
+def reachable_on_device(source: Source) -> TypeGuard[DeviceSource]:
+    """Without CuPy, a GPU array is read through its own framework."""
+    return isinstance(source, DeviceSource) and optional_module("cupy") is not None
+
+
+@contextmanager
+def _private_copy(source: Source, start: int, size: int) -> Iterator[tuple[str, Memory]]:
+    """What is hashed is what is written, even if the caller changes the array meanwhile."""
+    if reachable_on_device(source):
+        from casstore._gpu.save import fetch_chunk
+
+        with fetch_chunk(source, start, start + size) as fetched:
+            yield fetched
+    else:
+        with scratch(size) as data:
+            source.read_into(data, start)
+            yield digest_of(data.data), data

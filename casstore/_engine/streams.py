@@ -1,0 +1,118 @@
+"""The sources that `put_stream` takes, as pieces, and the iterator that an async `stream` gives."""
+
+import inspect
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from typing import Any, Self
+
+import anyio
+
+from casstore._engine.blobs import BATCH_BYTES
+from casstore._engine.bridge import Bridge, on_asyncio
+
+_HOP_BYTES = 1 << 20
+_PIECE_COST = 256  # so that endless empty pieces end a batch too
+
+
+def pieces_of(source: Any) -> Generator[Any, None, None]:
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb", buffering=0) as file:
+            yield from pieces_of(file)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield source
+    elif _is_async(source):
+        raise TypeError("an async source needs AsyncStore.put_stream")
+    elif hasattr(source, "read"):
+        while _more(piece := source.read(BATCH_BYTES)):
+            yield piece
+    elif isinstance(source, Iterable):
+        for piece in source:
+            yield piece
+    else:
+        raise TypeError(f"a source is a path, a file or an iterable, not {type(source).__name__}")
+
+
+async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
+    if isinstance(source, str | os.PathLike):
+        file = await _open(source)
+        try:
+            while _more(piece := await file.read(BATCH_BYTES)):
+                yield piece
+        finally:
+            with anyio.CancelScope(shield=True):
+                await (file.close() if on_asyncio() else file.aclose())
+    elif not _is_async(source):
+        pieces = pieces_of(source)
+        # The caller's code may block for any time, so it gets none of the store's threads.
+        while batch := await anyio.to_thread.run_sync(_take, pieces, abandon_on_cancel=True):
+            for piece in batch:
+                yield piece
+    elif hasattr(source, "read") and _takes_a_size(source.read):
+        while _more(piece := await source.read(BATCH_BYTES)):  # iterating would split it into lines
+            yield piece
+    else:
+        async for piece in source:
+            yield piece
+
+
+async def _open(path: str | os.PathLike[str]) -> Any:
+    if not on_asyncio():
+        return await anyio.open_file(path, "rb")
+    import aiofiles
+
+    return await aiofiles.open(path, "rb")
+
+
+def _take(pieces: Generator[Any, None, None]) -> list[Any]:
+    """Many small pieces share one hop. A buffer ends the batch: its owner may reuse it."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if type(piece) is not bytes or (size := size + len(piece) + _PIECE_COST) >= _HOP_BYTES:
+            break
+    return batch
+
+
+def _is_async(source: Any) -> bool:
+    read = getattr(source, "read", None)
+    return inspect.iscoroutinefunction(read) or (
+        isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
+    )
+
+
+def _takes_a_size(read: Any) -> bool:
+    return inspect.iscoroutinefunction(read) and bool(inspect.signature(read).parameters)
+
+
+def _more(piece: Any) -> bool:
+    if piece is None:
+        raise BlockingIOError("the file is non-blocking, and has no data ready")
+    if isinstance(piece, str):
+        raise TypeError("the file is in text mode: open it with 'rb'")
+    return len(piece) > 0
+
+
+class AsyncBlobStream:
+    """The pieces of a blob, for `async for`. Its file closes at the end, or when it is dropped."""
+
+    def __init__(self, bridge: Bridge, pieces: Generator[bytes, None, None]) -> None:
+        self._bridge = bridge
+        self._pieces = pieces
+        self._broken = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._broken:
+            # Ending quietly would pass off part of the blob as all of it.
+            raise RuntimeError("the stream was cancelled or has failed: open a new one")
+        self._broken = True
+        piece = await self._bridge.run(lambda: next(self._pieces, None), outlast=True)
+        self._broken = False
+        if piece is None:
+            raise StopAsyncIteration
+        return piece
+
+    async def aclose(self) -> None:
+        self._pieces.close()

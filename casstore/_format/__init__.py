@@ -1,0 +1,1 @@
+"""The on-disk format: bytes in, bytes out, no I/O."""

@@ -1,0 +1,41 @@
+"""Content addresses, and the fan-out that turns them into paths."""
+
+import re
+
+from blake3 import blake3
+
+from casstore._runtime.memory import Data
+
+DIGEST_BYTES = 32
+
+RAW, ZSTD, PLANES = SUFFIXES = ("", ".zst", ".planes")
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_PATH = re.compile(r"[a-z]+/([0-9a-f]{2})/([0-9a-f]{2})/(\1\2[0-9a-f]{60})(|\.zst|\.planes)")
+_FAN_OUT_FOLDER = re.compile(r"[0-9a-f]{2}")
+
+
+def digest_of(data: Data) -> str:
+    return blake3(data).hexdigest()
+
+
+def parse_digest(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"a digest is a str of 64 hex digits, not {type(text).__name__}")
+    if not _DIGEST.fullmatch(digest := text.lower()):
+        raise ValueError(f"{text[:80]!r} is not a digest: expected 64 hex digits")
+    return digest
+
+
+def path_of(tree: str, digest: str, suffix: str = RAW) -> str:
+    return f"{tree}/{digest[:2]}/{digest[2:4]}/{digest}{suffix}"
+
+
+def parse_path(path: str) -> tuple[str, str] | None:
+    """The digest and suffix in a path, or None for a foreign file."""
+    match = _PATH.fullmatch(path)
+    return (match[3], match[4]) if match else None
+
+
+def is_fan_out_folder(folder: str) -> bool:
+    return _FAN_OUT_FOLDER.fullmatch(folder) is not None

@@ -1,0 +1,52 @@
+"""Element types, by the names that manifests use."""
+
+import math
+from dataclasses import dataclass
+
+from casstore._format import limits
+
+ITEM_BYTES = {
+    "bool": 1,
+    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"complex{bits}": bits // 8 for bits in (32, 64, 128)},
+    "bfloat16": 2,
+    "float8_e3m4": 1,
+    "float8_e4m3": 1,
+    "float8_e4m3b11fnuz": 1,
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
+    "float8_e5m2": 1,
+    "float8_e5m2fnuz": 1,
+    "float8_e8m0fnu": 1,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """The element type, such as `"float32"`, and the shape of a tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return ITEM_BYTES[self.dtype] * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def enforce_limits(spec: TensorSpec) -> None:
+    limits.enforce("the number of dimensions", len(spec.shape), limits.DIMENSIONS)
+    # Zeros are left out, because NumPy refuses even an empty array if its other sides are vast.
+    extent = ITEM_BYTES[spec.dtype] * math.prod(filter(None, spec.shape))
+    limits.enforce("the size of the tensor in bytes", extent, limits.DECODED_BYTES)
+
+
+def plane_width(dtype: str) -> int:
+    """The bytes in one number: complex elements are two numbers."""
+    return ITEM_BYTES[dtype] // (2 if dtype.startswith("complex") else 1)

@@ -1,0 +1,174 @@
+"""The manifest of a value: header, name, chunk table, JSON, and then its small tensors.
+
+All before the small tensors is the head. It has a checksum of its own, so that `info()` and `gc()`
+read no more than that.
+"""
+
+import json
+import os
+import struct
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from blake3 import blake3
+
+from casstore._format import limits, names, tree
+from casstore._format.digests import DIGEST_BYTES
+from casstore._format.marker import FORMAT, check_format
+from casstore._format.tree import Chunk, Node
+from casstore._runtime.memory import Data
+from casstore.errors import CasStoreError, CorruptError, FormatError
+
+MAGIC = b"casstore"
+ALIGNMENT = 64
+
+# The same in every format, so that damage can be told from a newer format.
+_PREAMBLE = struct.Struct("<8s32sQI")  # magic, checksum, bytes of the head, format
+_CHECKSUMMED_FROM = len(MAGIC) + DIGEST_BYTES
+# features, bytes of the name, chunks, bytes of JSON, inline bytes, their digest, time, nonce
+_HEADER = struct.Struct("<IIIQQ32sq16s")
+_ENTRY = struct.Struct("<32sQ")
+
+PREAMBLE_BYTES = _PREAMBLE.size
+_NAME_AT = _PREAMBLE.size + _HEADER.size
+_KNOWN_FEATURES = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A checked head. The table and the JSON are parsed when first asked for."""
+
+    name: str
+    version: str
+    saved_at_ns: int
+    head_bytes: int
+    inline_bytes: int
+    inline_digest: bytes
+    table: bytes
+    document: bytes
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        chunks = [Chunk(digest.hex(), size) for digest, size in _ENTRY.iter_unpack(self.table)]
+        for chunk in chunks:
+            if chunk.size == 0:
+                raise CorruptError(f"the manifest of {self.name!r} lists an empty chunk")
+            limits.enforce("the size of a chunk in bytes", chunk.size, limits.CHUNK_BYTES)
+        return chunks
+
+    @property
+    def value(self) -> Node:
+        return self._trees[0]
+
+    @property
+    def meta(self) -> Node:
+        return self._trees[1]
+
+    @cached_property
+    def _trees(self) -> tuple[Node, Node]:
+        try:
+            document = json.loads(names.decode_text(self.document))
+            value = tree.from_json(document["value"], self.chunks, self.inline_bytes)
+            return value, tree.require_plain(tree.from_json(document["meta"], [], 0))
+        except CasStoreError:
+            raise
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise CorruptError(f"the manifest of {self.name!r} is malformed: {error}") from None
+
+    def check_inline(self, inline: Data) -> None:
+        if blake3(inline).digest() != self.inline_digest:
+            raise CorruptError(f"the small tensors in the manifest of {self.name!r} are damaged")
+
+
+def encode_body(value: Node, meta: Node) -> tuple[bytes, bytes]:
+    """The chunk table and the JSON."""
+    chunks: list[Chunk] = []
+    document = {"value": tree.to_json(value, chunks), "meta": tree.to_json(meta, chunks)}
+    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"), check_circular=False)
+    table = b"".join(_ENTRY.pack(bytes.fromhex(chunk.digest), chunk.size) for chunk in chunks)
+    return table, names.encode_text(text)
+
+
+def encode_head(name: str, table: bytes, document: bytes, inline: Data) -> bytes:
+    """No two heads are equal, so a version never comes back."""
+    encoded_name = names.encode_text(name)
+    used = _NAME_AT + len(encoded_name) + len(table) + len(document)
+    padding = bytes(-used % ALIGNMENT)
+    _enforce_limits(used + len(padding), len(inline))
+    header = _HEADER.pack(
+        0,
+        len(encoded_name),
+        len(table) // _ENTRY.size,
+        len(document),
+        len(inline),
+        blake3(inline).digest(),
+        time.time_ns(),
+        os.urandom(16),
+    )
+    sizes = _PREAMBLE.pack(MAGIC, b"", used + len(padding), FORMAT)[_CHECKSUMMED_FROM:]
+    covered = b"".join((sizes, header, encoded_name, table, document, padding))
+    return MAGIC + blake3(covered).digest() + covered
+
+
+def head_size(start: bytes, file_size: int, path: str) -> int:
+    """How much to read for `decode_head`, given the first `PREAMBLE_BYTES` of the file."""
+    if len(start) < PREAMBLE_BYTES:
+        raise CorruptError(f"{path} is cut short")
+    magic, _, size, _ = _PREAMBLE.unpack_from(start)
+    if magic != MAGIC or size < PREAMBLE_BYTES:
+        raise CorruptError(f"{path} does not start like a manifest")
+    if size > file_size:
+        raise CorruptError(f"{path} is cut short, or its header is damaged")
+    _enforce_limits(size, 0)
+    return int(size)
+
+
+def decode_head(head: bytes, file_size: int, path: str) -> Manifest:
+    _, checksum, _, version = _PREAMBLE.unpack_from(head)
+    if blake3(memoryview(head)[_CHECKSUMMED_FROM:]).digest() != checksum:
+        raise CorruptError(f"{path} does not match its checksum")
+    check_format(version, path)
+    if len(head) < _NAME_AT:
+        raise CorruptError(f"{path} has no header")
+    features, name_bytes, chunks, document_bytes, inline_bytes, inline_digest, saved_at_ns, _ = (
+        _HEADER.unpack_from(head, PREAMBLE_BYTES)
+    )
+    if unknown := features & ~_KNOWN_FEATURES:
+        raise FormatError(f"{path} needs features ({unknown:#x}) of a newer casstore: upgrade it")
+    table_at = _NAME_AT + name_bytes
+    document_at = table_at + chunks * _ENTRY.size
+    end = document_at + document_bytes
+    if end > len(head) or len(head) + inline_bytes != file_size:
+        raise CorruptError(f"{path} has {file_size:,} bytes, which is not what its header says")
+    _enforce_limits(len(head), inline_bytes)
+    name = name_in(head, path)
+    if name is None:
+        raise CorruptError(f"{path} is the manifest of another name")
+    return Manifest(
+        name=name,
+        version=checksum[:16].hex(),
+        saved_at_ns=saved_at_ns,
+        head_bytes=len(head),
+        inline_bytes=inline_bytes,
+        inline_digest=inline_digest,
+        table=head[table_at:document_at],
+        document=head[document_at:end],
+    )
+
+
+def name_in(start: bytes, path: str) -> str | None:
+    """The name in a manifest, damaged or not, if it is the name that belongs at `path`."""
+    if len(start) < _NAME_AT:
+        return None
+    name_bytes = _HEADER.unpack_from(start, PREAMBLE_BYTES)[1]
+    try:
+        name = names.decode_text(start[_NAME_AT : _NAME_AT + min(name_bytes, limits.NAME_BYTES)])
+    except UnicodeError:
+        return None
+    return name if names.path_of(name) == path else None
+
+
+def _enforce_limits(head_bytes: int, inline_bytes: int) -> None:
+    limits.enforce("the size of the manifest in bytes", head_bytes, limits.MANIFEST_HEAD_BYTES)
+    limits.enforce("the size of the small tensors", inline_bytes, limits.MANIFEST_INLINE_BYTES)

@@ -1,0 +1,172 @@
+"""A value as a tree of nodes, and that tree as JSON."""
+
+import base64
+import math
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from casstore._format import dtypes, limits
+from casstore._format.dtypes import TensorSpec
+from casstore.errors import FormatError
+
+Segment: TypeAlias = str | int
+Path: TypeAlias = tuple[Segment, ...]
+Key: TypeAlias = Segment | Path
+
+MAPPINGS = ("dict", "ordered_dict", "counter", "record")
+SEQUENCES = ("list", "tuple", "size")
+FRAMEWORKS = ("numpy", "torch", "cupy", "jax")
+BYTES = "bytes"
+
+_SAFE_INTEGER = 1 << 53  # what every JSON parser keeps exact
+
+
+class Chunk(NamedTuple):
+    digest: str
+    size: int
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    """An array, or a long `bytes`. Its content is a list of chunks, or lies in the manifest."""
+
+    kind: str
+    spec: TensorSpec
+    traits: dict[str, Any] = field(default_factory=dict)
+    """What its framework needs to give it back as it was."""
+    chunks: list[Chunk] = field(default_factory=list)
+    inline_at: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    kind: str
+    children: "dict[Segment, Node]"
+    extra: "Node" = None
+    """A record's type name, or the `_metadata` of an ordered dict."""
+
+
+@dataclass(slots=True, frozen=True)
+class Scalar:
+    """A NumPy scalar."""
+
+    dtype: str
+    data: bytes
+
+
+Node: TypeAlias = bool | int | float | str | bytes | Scalar | Tensor | Branch | None
+
+
+def key_of(path: Path) -> Key:
+    return path[0] if len(path) == 1 else path
+
+
+def show(path: Path, root: str = "value") -> str:
+    return root + "".join(f"[{segment!r}]" for segment in path)
+
+
+def tensors_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(node, Tensor):
+        yield path, node
+    elif isinstance(node, Branch):
+        for segment, child in node.children.items():
+            if isinstance(child, Tensor | Branch):
+                yield from tensors_in(child, (*path, segment))
+
+
+def arrays_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    return (found for found in tensors_in(node, path) if found[1].kind != BYTES)
+
+
+def to_json(node: Node, table: list[Chunk]) -> Any:
+    """Every JSON array starts with a tag. The chunks met on the way are added to `table`."""
+    match node:
+        case None | bool() | str():
+            return node
+        case int():
+            return node if abs(node) <= _SAFE_INTEGER else ["int", f"{node:x}"]
+        case float():
+            return node if math.isfinite(node) else ["float", struct.pack(">d", node).hex()]
+        case bytes():
+            return ["bytes", base64.b64encode(node).decode()]
+        case Scalar():
+            return ["scalar", node.dtype, node.data.hex()]
+        case Tensor():
+            place = [len(table), len(node.chunks)] if node.inline_at is None else node.inline_at
+            table += node.chunks
+            return ["tensor", node.kind, node.spec.dtype, node.spec.shape, place, node.traits]
+    values = [to_json(child, table) for child in node.children.values()]
+    if node.kind in SEQUENCES:
+        return [node.kind, values]
+    keys = [to_json(key, table) for key in node.children]
+    return [node.kind, values, keys, to_json(node.extra, table)]
+
+
+def from_json(item: Any, table: list[Chunk], inline_bytes: int) -> Node:
+    """Raises `ValueError` for JSON that `to_json` would not have written."""
+
+    def tensor(kind: str, spec: TensorSpec, place: Any, traits: dict[str, Any]) -> Tensor:
+        if spec.dtype not in dtypes.ITEM_BYTES or kind not in (*FRAMEWORKS, BYTES):
+            raise FormatError(f"{kind} tensors of {spec.dtype} need a newer casstore")
+        if not all(type(side) is int and side >= 0 for side in spec.shape):
+            raise ValueError("a shape is not a list of sizes")
+        dtypes.enforce_limits(spec)
+        match place:
+            case int(start) if 0 <= start <= inline_bytes - spec.nbytes:
+                return Tensor(kind, spec, traits, inline_at=start)
+            case [int(first), int(count)] if first >= 0 and 0 <= count <= len(table) - first:
+                chunks = table[first : first + count]
+                whole = all(chunk.size % dtypes.ITEM_BYTES[spec.dtype] == 0 for chunk in chunks)
+                if whole and sum(chunk.size for chunk in chunks) == spec.nbytes:
+                    return Tensor(kind, spec, traits, chunks)
+        raise ValueError("a tensor's content does not fit its shape")
+
+    def parse(item: Any, depth: int) -> Node:
+        if type(item) in (type(None), bool, int, float, str):
+            return item  # type: ignore[no-any-return]
+        match item:
+            case ["tensor", str(kind), str(dtype), list(shape), place, dict(traits)]:
+                return tensor(kind, TensorSpec(dtype, tuple(shape)), place, traits)
+            case [str(kind), list(values), list(keys), extra] if kind in MAPPINGS:
+                return _mapping(kind, keys, values, extra, descend(depth))
+            case [str(kind), list(values)] if kind in SEQUENCES:
+                children: dict[Segment, Node] = dict(enumerate(map(descend(depth), values)))
+                if kind != "size" or all(type(side) is int for side in children.values()):
+                    return Branch(kind, children)
+            case ["int", str(digits)]:
+                return int(digits, 16)
+            case ["float", str(bits)] if len(raw := bytes.fromhex(bits)) == 8:
+                return float(struct.unpack(">d", raw)[0])
+            case ["bytes", str(text)]:
+                return base64.b64decode(text, validate=True)
+            case ["scalar", str(dtype), str(digits)]:
+                data = bytes.fromhex(digits)
+                if dtype in ("str", "bytes") or dtypes.ITEM_BYTES.get(dtype) == len(data):
+                    return Scalar(dtype, data)
+        raise ValueError("the tree holds a node of no known kind")
+
+    def descend(depth: int) -> Callable[[Any], Node]:
+        limits.enforce("the depth of nesting", depth + 1, limits.NESTING)
+        return lambda child: parse(child, depth + 1)
+
+    return parse(item, 0)
+
+
+def _mapping(
+    kind: str, keys: list[Any], values: list[Any], extra: Any, parse: Callable[[Any], Node]
+) -> Branch:
+    children: dict[Segment, Node] = {}
+    for item, value in zip(keys, values, strict=True):
+        key = parse(item)
+        if not (type(key) is str or type(key) is int) or key in children:
+            raise ValueError("a mapping has a bad or repeated key")
+        children[key] = parse(value)
+    return Branch(kind, children, require_plain(parse(extra)))
+
+
+def require_plain(node: Node) -> Node:
+    if any(tensors_in(node)):
+        raise ValueError("metadata holds a tensor")
+    return node

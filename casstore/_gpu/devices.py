@@ -1,0 +1,82 @@
+"""Which GPU is meant, and whether this process can use it."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+
+from casstore.errors import CasStoreError, DeviceError
+
+INSTALL_HINT = "install casstore's cu12 or cu13 extra, whichever matches the driver"
+
+_used_by: int | None = None
+
+
+@cache
+def optional_module(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError, RuntimeError):
+        return None
+
+
+def refuse_after_fork() -> None:
+    if _used_by not in (None, os.getpid()):
+        raise DeviceError(
+            "a forked process cannot use the GPU once its parent has: start workers with 'spawn'"
+        )
+
+
+def require_gpu(gpu: int) -> None:
+    global _used_by
+    refuse_after_fork()
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"cuda:{gpu} needs CuPy ({error}): {INSTALL_HINT}") from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        forked = "InitializationError" in str(error)
+        hint = ". If this process was forked, start it with 'spawn'" if forked else ""
+        raise DeviceError(f"there is no usable GPU: {error}{hint}") from None
+    _used_by = os.getpid()
+    if gpu >= count:
+        raise DeviceError(f"there is no cuda:{gpu}: this process sees {count} GPU(s)")
+
+
+def parse_device(device: object) -> int | None:
+    """The CUDA ordinal, or None for the host. Takes strings, and torch's and JAX's devices."""
+    text = str(device)
+    if device is None or re.fullmatch(r"cpu(:\d+)?|TFRT_CPU_0", text):
+        return None
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    gpu = int(match[1]) if match[1] else _current_gpu()
+    require_gpu(gpu)
+    return gpu
+
+
+def _current_gpu() -> int:
+    require_gpu(0)
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return int(sys.modules["cupy"].cuda.runtime.getDevice())
+
+
+@contextmanager
+def as_device_errors(gpu: int) -> Iterator[None]:
+    """CuPy, kvikio and torch report failures of the device as these two builtins."""
+    try:
+        yield
+    except CasStoreError:
+        raise
+    except MemoryError as error:
+        raise DeviceError(f"cuda:{gpu} is out of memory: {error}") from None
+    except RuntimeError as error:
+        raise DeviceError(f"cuda:{gpu} failed: {error}") from error

@@ -1,0 +1,101 @@
+"""What the GPU path can use on this machine, and what would make it better."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from casstore._gpu.devices import INSTALL_HINT, optional_module, require_gpu
+from casstore._gpu.window import MINIMUM_KVIKIO, usable_kvikio
+from casstore.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    state: str
+    advice: str | None = None
+
+
+def examine() -> Iterator[Finding]:
+    driver = _driver_version()
+    extra = f"install casstore's cu{min(driver[0], 13)} extra" if driver else INSTALL_HINT
+    if driver is None:
+        yield Finding("driver", "not found", "GPU loads need an NVIDIA driver; all else works")
+    elif driver < (12, 0):
+        yield Finding("driver", "CUDA {}.{}".format(*driver), "update it to CUDA 12 or later")
+    else:
+        yield Finding("driver", "CUDA {}.{}".format(*driver))
+    if (cupy := optional_module("cupy")) is None:
+        yield Finding("CuPy", "not installed", f"for GPU loads, {extra}")
+    else:
+        yield Finding("CuPy", cupy.__version__)
+    if (kvikio := optional_module("kvikio")) is None:
+        yield Finding("kvikio", "not installed", f"for the fastest GPU loads, {extra}")
+    else:
+        yield Finding("kvikio", kvikio.__version__, _kvikio_advice())
+    if driver is None or cupy is None:
+        return
+    try:
+        require_gpu(0)
+        yield from _examine_gpus(driver[0])
+    except DeviceError as error:
+        yield Finding(
+            "GPU", str(error), "check CUDA_VISIBLE_DEVICES, and that CuPy fits the driver"
+        )
+
+
+def _driver_version() -> tuple[int, int] | None:
+    version = ctypes.c_int()
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if status == 0 else None
+
+
+def _kvikio_advice() -> str | None:
+    if usable_kvikio() is None:
+        return "upgrade it to {}.{} or later: this version is not used".format(*MINIMUM_KVIKIO)
+    return None
+
+
+def _examine_gpus(cuda: int) -> Iterator[Finding]:
+    import cupy
+
+    from casstore._gpu.kernels import kernels_for
+    from casstore._gpu.lanes import copy_lane
+    from casstore._gpu.nvcomp import SUPPORTED_MAJOR, usable_decoder
+
+    for gpu in range(cupy.cuda.runtime.getDeviceCount()):
+        name = cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode()
+        with warnings.catch_warnings(record=True) as caught, copy_lane(gpu) as lane:
+            warnings.simplefilter("always")
+            works = kernels_for(lane) is not None
+        advice = None if works else " ".join(str(warning.message) for warning in caught)
+        yield Finding(
+            f"cuda:{gpu}", f"{name}, hashing on the {'device' if works else 'host'}", advice
+        )
+    if usable_kvikio() is not None:
+        yield _examine_reads()
+    if usable_decoder() is None:
+        package = f"nvidia-libnvcomp-cu{min(cuda, 13)}=={SUPPORTED_MAJOR}.*"
+        yield Finding("nvCOMP", "not in use", f"to decode on the GPU, install '{package}'")
+    else:
+        yield Finding("nvCOMP", sys.modules["nvidia.libnvcomp"].__version__)
+
+
+def _examine_reads() -> Finding:
+    from kvikio import cufile_driver, defaults
+
+    threads = defaults.get("num_threads")
+    with suppress(RuntimeError):
+        if not defaults.is_compat_mode_preferred() and cufile_driver.get("is_gds_available"):
+            return Finding("reads", f"GPUDirect, where the file system has it; {threads} threads")
+    return Finding(
+        "reads",
+        f"compat mode, through pinned host memory; {threads} threads",
+        "GPUDirect needs the nvidia-fs module, and KVIKIO_COMPAT_MODE not set to ON",
+    )

@@ -1,0 +1,137 @@
+"""Launches the kernels of `kernels.cu`, once they have proved themselves on the device."""
+
+import threading
+import warnings
+from importlib import resources
+from typing import Any
+
+import cupy
+import numpy as np
+from blake3 import blake3
+from numpy.typing import ArrayLike, NDArray
+
+from casstore._format import planes
+from casstore._format.digests import DIGEST_BYTES
+from casstore._gpu.lanes import Lane
+from casstore._runtime.budget import BUFFER_BYTES
+
+Digests = NDArray[np.uint8]
+"""One row for each message."""
+
+OPTIONS = ("--std=c++17",)
+_LEAF_BYTES = 1024
+_HASH_THREADS = 128
+_JOIN_THREADS = 512
+_SELF_TEST_SIZES = (0, 1, 63, 64, 65, 1023, 1024, 1025, 2048, 3073, 31744, 102400, (1 << 20) + 7)
+
+
+def source() -> str:
+    return resources.files(__package__).joinpath("kernels.cu").read_text()
+
+
+def _table(*columns: ArrayLike) -> NDArray[np.uint64]:
+    return np.stack(np.broadcast_arrays(*(np.asarray(c, np.uint64) for c in columns)), axis=1)
+
+
+class Kernels:
+    def __init__(self) -> None:
+        module = cupy.RawModule(code=source(), options=OPTIONS)
+        self._hash = module.get_function("hash_messages")
+        self._join = module.get_function("join_planes")
+
+    def hash(self, lane: Lane, addresses: ArrayLike, sizes: ArrayLike) -> Digests:
+        """The BLAKE3 digest of each range of device memory, in one launch."""
+        leaves = np.maximum(1, -(-np.asarray(sizes, np.int64) // _LEAF_BYTES))
+        ends = np.cumsum(leaves)
+        total = int(ends[-1])
+        digests = np.empty((len(leaves), DIGEST_BYTES), np.uint8)
+        results = lane.scratch("digests", digests.nbytes)
+        arguments = (
+            lane.upload_table("messages", _table(addresses, sizes, ends - leaves)),
+            len(leaves),
+            total,
+            lane.scratch("nodes", DIGEST_BYTES * total),
+            lane.scratch("arrived", 4 * total, zeroed=True),
+            results,
+        )
+        _launch(lane, self._hash, -(-total // _HASH_THREADS), _HASH_THREADS, arguments)
+        lane.download(digests, results)
+        return digests
+
+    def join(
+        self,
+        lane: Lane,
+        targets: ArrayLike,
+        sizes: ArrayLike,
+        widths: ArrayLike,
+        sources: ArrayLike,
+    ) -> None:
+        """Interleave planes. Each target takes as many of `sources` as its width, in turn."""
+        joins = _table(targets, sizes, widths, 0)
+        joins[:, 3] = np.cumsum(joins[:, 2]) - joins[:, 2]
+        arguments = (
+            lane.upload_table("joins", joins),
+            lane.upload_table("planes", np.asarray(sources, np.uint64)),
+        )
+        _launch(lane, self._join, len(joins), _JOIN_THREADS, arguments)
+
+
+def _launch(lane: Lane, kernel: Any, blocks: int, threads: int, arguments: tuple[int, ...]) -> None:
+    with lane.stream:
+        kernel((blocks,), (threads,), tuple(map(np.uint64, arguments)))
+
+
+_proved: dict[int, Kernels | None] = {}
+_proving = threading.Lock()
+
+
+def kernels_for(lane: Lane) -> Kernels | None:
+    """None if they do not compile or give wrong results on this device."""
+    with _proving:
+        if lane.gpu not in _proved:
+            try:
+                kernels = Kernels()
+                problem = _self_test(kernels, lane)
+            except Exception as error:
+                if isinstance(error, MemoryError) or "MemoryAllocation" in str(error):
+                    raise  # says nothing about the kernels
+                problem = f"{type(error).__name__}: {error}"
+            _proved[lane.gpu] = None if problem else kernels
+            if problem:
+                warnings.warn(
+                    f"casstore's kernels do not work on cuda:{lane.gpu} ({problem}). "
+                    "Data is checked on the host instead, which is slower.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return _proved[lane.gpu]
+
+
+def _self_test(kernels: Kernels, lane: Lane) -> str | None:
+    pattern = (np.arange(max(_SELF_TEST_SIZES) + 16) % 251).astype(np.uint8)
+    base = lane.upload_table("chunk", pattern)
+    cases = [(offset, size) for offset in (0, 1, 2, 3, 4) for size in _SELF_TEST_SIZES]
+    found = kernels.hash(lane, [base + offset for offset, _ in cases], [size for _, size in cases])
+    for (offset, size), digest in zip(cases, found, strict=True):
+        if digest.tobytes() != blake3(pattern[offset : offset + size].data).digest():
+            return f"wrong digest for {size} bytes"
+    joined = np.empty(4 * 1000, np.uint8)
+    kernels.join(lane, [base + 8192], [joined.size], 4, [base + 1001 * k for k in range(4)])
+    lane.download(joined, base + 8192)
+    if not np.array_equal(planes.split(joined, 4), pattern[:4004].reshape(4, 1001)[:, :1000]):
+        return "wrong byte planes"
+    return None
+
+
+def hash_ranges(lane: Lane, addresses: list[int], sizes: list[int]) -> list[str]:
+    """Hash device memory where it lies if the kernel works, else by copying it back."""
+    if (kernels := kernels_for(lane)) is not None:
+        return [digest.tobytes().hex() for digest in kernels.hash(lane, addresses, sizes)]
+    digests = []
+    for address, size in zip(addresses, sizes, strict=True):
+        hasher = blake3()
+        for start in range(0, size, BUFFER_BYTES):
+            lane.download(piece := lane.host(min(BUFFER_BYTES, size - start)), address + start)
+            hasher.update(piece.data)
+        digests.append(hasher.hexdigest())
+    return digests

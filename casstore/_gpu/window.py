@@ -1,0 +1,104 @@
+"""A bounded window of kvikio reads.
+
+A kvikio future keeps neither its file nor its buffer alive, and cannot be cancelled. So the window
+owns both, and does not close before every read has ended.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, Self
+
+from casstore._arrays.base import DeviceSpan
+from casstore._format.tree import Chunk
+from casstore._gpu.devices import optional_module
+from casstore._runtime.process import descriptor_share, usable_cores
+from casstore._runtime.task import checkpoint
+from casstore._storage.objects import Objects
+from casstore.errors import DeviceError
+
+MINIMUM_KVIKIO = (26, 10)  # before it, a failed read returns while its other tasks still write
+TASK_BYTES = 2 << 20
+MAX_FILES = 64
+_MAX_THREADS = 16
+
+
+@cache
+def usable_kvikio() -> ModuleType | None:
+    kvikio = optional_module("kvikio")
+    if kvikio is None or tuple(map(int, kvikio.__version__.split(".")[:2])) < MINIMUM_KVIKIO:
+        return None
+    from kvikio import defaults
+
+    # The default is one thread, and changing it rebuilds a pool that the whole process shares.
+    chosen = {"KVIKIO_NTHREADS", "KVIKIO_NUM_THREADS"} & os.environ.keys()
+    if not chosen and defaults.get("num_threads") == 1:
+        defaults.set("num_threads", max(4, min(usable_cores(), _MAX_THREADS)))
+    return kvikio
+
+
+class _Flight(NamedTuple):
+    file: Any
+    future: Any
+    span: DeviceSpan
+    chunk: Chunk
+    landed: Callable[[], None] | None
+
+
+class Window:
+    def __init__(self, kvikio: ModuleType, chunks: Objects) -> None:
+        self._kvikio = kvikio
+        self._chunks = chunks
+        self._flights: deque[_Flight] = deque()
+        self._limit = descriptor_share(one_in=16, at_most=MAX_FILES)  # a file holds two
+        self._task_bytes = None if "KVIKIO_TASK_SIZE" in os.environ else TASK_BYTES
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._flights:
+            flight = self._flights.popleft()
+            with suppress(Exception):
+                flight.future.get()
+            flight.file.close()
+
+    def read(
+        self, chunk: Chunk, path: str, span: DeviceSpan, landed: Callable[[], None] | None = None
+    ) -> None:
+        """Start filling `span` from the start of a file. `landed` is called on this thread."""
+        checkpoint()
+        self.settle(leaving=self._limit - 1)
+        file = None
+        try:
+            file = self._kvikio.CuFile(self._chunks.directory.locate(path), "r")
+            future = file.pread(span, span.size, 0, self._task_bytes)
+        except RuntimeError as error:
+            if file is not None:
+                file.close()
+            self._explain(chunk, error)
+        self._flights.append(_Flight(file, future, span, chunk, landed))
+
+    def settle(self, leaving: int = 0) -> None:
+        """Wait for the oldest reads, until at most `leaving` are in flight."""
+        while len(self._flights) > leaving:
+            checkpoint()
+            flight = self._flights.popleft()
+            try:
+                with flight.file:
+                    count = flight.future.get()
+            except RuntimeError as error:
+                self._explain(flight.chunk, error)
+            if count != flight.span.size:
+                self._explain(flight.chunk, f"it read {count:,} of {flight.span.size:,} bytes")
+            if flight.landed is not None:
+                flight.landed()
+
+    def _explain(self, chunk: Chunk, problem: object) -> NoReturn:
+        """kvikio has one error for everything. Reading on the host tells the causes apart."""
+        with self._chunks.open(*chunk) as content:
+            content.check()
+        raise DeviceError(f"kvikio could not read {content.file.label}, which is sound: {problem}")

@@ -1,0 +1,44 @@
+"""Flat host memory."""
+
+import ctypes
+import io
+import mmap
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Memory: TypeAlias = NDArray[np.uint8]
+"""One-dimensional and contiguous."""
+
+Data: TypeAlias = bytes | bytearray | memoryview
+
+_HUGE_PAGE = 2 << 20
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def as_memory(data: Data) -> Memory:
+    return np.frombuffer(data, np.uint8)
+
+
+def prefer_huge_pages(memory: Memory) -> None:
+    """Make the first touch of fresh memory cheaper: one fault fills 2 MiB instead of 4 KiB."""
+    if memory.size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    address = memory.ctypes.data
+    start = address + -address % mmap.PAGESIZE
+    libc.madvise(start, address + memory.size - start, mmap.MADV_HUGEPAGE)
+
+
+def blank_bytes(size: int) -> tuple[Memory, Callable[[], bytes]]:
+    """Memory to fill, and a function that then gives it as `bytes`.
+
+    That makes no copy if every view of the memory has been dropped first.
+    """
+    stream = io.BytesIO(bytes(size))
+    memory = as_memory(stream.getbuffer())
+    prefer_huge_pages(memory)
+    return memory, stream.getvalue

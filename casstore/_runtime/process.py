@@ -1,0 +1,47 @@
+"""What this process may use, and state that must not cross a fork."""
+
+import os
+import resource
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+class PerProcess(Generic[T]):
+    """A value made on first use, and again in each forked child."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        # A child keeps its parent's value unused: finalising it could free the parent's resources.
+        self._values: dict[int, T] = {}
+
+    def __call__(self) -> T:
+        try:
+            return self._values[_forks]
+        except KeyError:
+            return self._values.setdefault(_forks, self._make())
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def descriptor_share(*, one_in: int, at_most: int) -> int:
+    """How many of something to allow, given one for every `one_in` descriptors of the limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return at_most
+    return max(2, min(at_most, limit // one_in))

@@ -1,0 +1,132 @@
+"""Reads one stored object, raw or compressed, and checks it against its address."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from blake3 import blake3
+
+from casstore._format import codec, digests, frames
+from casstore._runtime.memory import Memory, blank_bytes
+from casstore._runtime.task import checkpoint
+from casstore._runtime.threads import compute_width, parallel_map
+from casstore._storage.files import File
+from casstore.errors import CorruptError
+
+# Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
+_PIECE_BYTES = 1 << 20
+_INDEX_GUESS_BYTES = 4096
+_PARALLEL_FROM_BYTES = 32 << 20
+
+
+def hasher_for(size: int) -> blake3:
+    """A large input gets threads of its own: the package's global pool does not survive a fork."""
+    return blake3(max_threads=min(compute_width(), 8) if size >= _PARALLEL_FROM_BYTES else 1)
+
+
+class Content:
+    """Owns `file`. With `size`, content of any other size is corrupt."""
+
+    def __init__(self, file: File, digest: str, suffix: str, size: int | None = None) -> None:
+        self.file = file
+        self.digest = digest
+        try:
+            self.index = None if suffix == digests.RAW else self._read_index(suffix)
+            self.size = file.size if self.index is None else self.index.size
+            if size is not None and self.size != size:
+                raise CorruptError(f"{file.label} holds {self.size:,} bytes instead of {size:,}")
+        except BaseException:
+            file.release()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.release()
+
+    def read(self, *, verify: bool) -> bytes:
+        if self.index is None and self.size <= _PIECE_BYTES:
+            data = self.file.read(0, self.size)
+            if verify:
+                self._conclude(blake3(data))
+            return data
+        memory, as_bytes = blank_bytes(self.size)
+        if self.size < _PARALLEL_FROM_BYTES:
+            self.read_into(memory, verify=verify)
+        else:
+            self._read_in_parallel(memory, verify)
+        del memory
+        return as_bytes()
+
+    def read_into(self, out: Memory, *, verify: bool) -> None:
+        """What gets hashed is `out` itself."""
+        hasher = blake3()
+        for start in self._starts():
+            piece = out[start : start + self._step]
+            self._fill(piece, start, verify)
+            if verify:
+                hasher.update(piece.data)
+        if verify:
+            self._conclude(hasher)
+
+    def pieces(self, *, verify: bool) -> Iterator[Memory]:
+        """Each is valid until the next is asked for. The last comes only if all were right."""
+        hasher = blake3()
+        buffer = np.empty(min(self.size, self._step), np.uint8)
+        if verify and self.size == 0:
+            self._conclude(hasher)
+        for start in self._starts():
+            piece = buffer[: self.size - start]
+            self._fill(piece, start, verify)
+            if verify:
+                hasher.update(piece.data)
+                if start + piece.size == self.size:
+                    self._conclude(hasher)
+            yield piece
+
+    def check(self) -> None:
+        for _ in self.pieces(verify=True):
+            pass
+
+    @property
+    def _step(self) -> int:
+        return _PIECE_BYTES - (_PIECE_BYTES % self.index.block_bytes if self.index else 0)
+
+    def _starts(self) -> range:
+        return range(0, self.size, self._step)
+
+    def _fill(self, out: Memory, start: int, verify: bool) -> None:
+        checkpoint()
+        if (index := self.index) is None:
+            self.file.read_into(out, start)
+            return
+        for at in range(0, out.size, index.block_bytes):
+            block = (start + at) // index.block_bytes
+            first, last = index.offsets[block * index.width :: index.width][:2].tolist()
+            stored = self.file.read(first, last - first)
+            target = out[at : at + index.block_bytes]
+            codec.decode_block(index, block, stored, target, self.file.label, verify=verify)
+
+    def _read_in_parallel(self, out: Memory, verify: bool) -> None:
+        def fill(start: int) -> None:
+            self._fill(out[start : start + self._step], start, verify)
+
+        parallel_map(fill, self._starts(), compute_width())
+        if verify:
+            self._conclude(hasher_for(self.size).update(out.data))
+
+    def _conclude(self, hasher: blake3) -> None:
+        if hasher.hexdigest() != self.digest:
+            raise CorruptError(f"{self.file.label} does not match its digest")
+
+    def _read_index(self, suffix: str) -> frames.Index:
+        file = self.file
+        guess = min(file.size, _INDEX_GUESS_BYTES)
+        end = file.read(file.size - guess, guess)
+        size = frames.index_size(end, file.size, file.label)
+        data = end[-size:] if size <= guess else file.read(file.size - size, size)
+        index = frames.decode_index(data, file.size, file.label)
+        if index.digest != self.digest or (index.width == 1) != (suffix == digests.ZSTD):
+            raise CorruptError(f"{file.label} holds other content than its name says")
+        return index

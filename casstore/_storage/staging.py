@@ -1,0 +1,99 @@
+"""Temporary files. A writer keeps them in a folder under `tmp/` whose lock it holds."""
+
+import itertools
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+
+from casstore._runtime.memory import Data
+from casstore._storage import files, locks
+from casstore._storage.directory import Directory
+from casstore._storage.files import Descriptor
+
+_SLOT = re.compile(r"w\d+")
+_TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")
+
+
+class StagedFile(Descriptor):
+    def __init__(self, location: str) -> None:
+        super().__init__(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self.location = location
+
+    def write(self, pieces: Sequence[Data]) -> None:
+        files.write_all(self.fd, pieces)
+
+    def seal(self, *, sync: bool) -> None:
+        if self.fd >= 0:
+            if sync:
+                self.sync()
+            self.close()  # NFS reports write errors here
+
+
+class Staging:
+    """One writer's folder, claimed on first use. Closing it removes what was not moved out."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._claiming = threading.Lock()
+        self._lock: locks.Lock | None = None
+        self._folder = ""
+        self._leftovers: set[str] = set()
+
+    def reserve(self) -> str:
+        """The location for a new temporary file."""
+        with self._claiming:
+            if not self._folder:
+                self._claim()
+        location = self._directory.locate(f"{self._folder}/{os.urandom(16).hex()}.tmp")
+        self._leftovers.add(location)
+        return location
+
+    def create(self) -> StagedFile:
+        file = StagedFile(self.reserve())
+        try:
+            self._directory.share(file)
+        except BaseException:
+            file.release()
+            raise
+        return file
+
+    def moved_out(self, location: str) -> None:
+        self._leftovers.discard(location)
+
+    def close(self) -> None:
+        try:
+            while self._leftovers:
+                files.discard(self._leftovers.pop())
+        finally:
+            if self._lock is not None:
+                self._lock.release()
+
+    def _claim(self) -> None:
+        # Slots are reused, so they stay few. The range widens while the tries find them taken.
+        for tries in itertools.count():
+            slot = f"w{int.from_bytes(os.urandom(4)) % (1 << tries)}"
+            if self._directory.size(f"tmp/{slot}") is None:
+                self._directory.make_folder(f"tmp/{slot}")
+            self._lock = locks.try_staging_slot(self._directory, slot)
+            if self._lock is not None:
+                self._folder = f"tmp/{slot}"
+                return
+
+
+def clear_dead_writers(directory: Directory, *, dry_run: bool) -> Iterator[int]:
+    """Remove the temporary files that no live writer owns, and give the size of each."""
+    for slot in directory.entries("tmp"):
+        if not (_SLOT.fullmatch(slot.name) and slot.is_dir(follow_symlinks=False)):
+            continue
+        if not directory.entries(f"tmp/{slot.name}"):
+            continue
+        if (lock := locks.try_staging_slot(directory, slot.name)) is None:
+            continue
+        with lock:
+            for entry in directory.entries(f"tmp/{slot.name}"):
+                if _TEMPORARY.fullmatch(entry.name):
+                    size = entry.stat().st_size
+                    if not dry_run:
+                        os.unlink(entry.path)
+                    yield size

@@ -1,0 +1,275 @@
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from casstore import AsyncStore, CorruptError, DeviceError, MismatchError, Store
+from tests.helpers import MIB, assert_same, files_in, flip, open_descriptors, weights
+
+pytestmark = pytest.mark.gpu
+
+GPU = "cuda:0"
+
+
+def model():
+    return {
+        "embedding": weights(5 * MIB + 3),
+        "half": weights(MIB + 1, 1, "float16"),
+        "double": weights(70_001, 2, "float64"),
+        "noise": np.random.default_rng(3).integers(0, 256, 200_001, np.uint8),
+        "labels": np.arange(300_001, dtype=np.uint8) // 50,
+        **{f"bias{i}": weights(i * 7 + 1, i) for i in range(20)},
+        "scalar": np.array(True),
+        "empty": np.zeros((0, 3), np.int16),
+    }
+
+
+def on_host(loaded, cupy):
+    assert all(type(array) is cupy.ndarray for array in loaded.values())
+    return {key: array.get() for key, array in loaded.items()}
+
+
+@pytest.fixture
+def kvikio_reads(monkeypatch):
+    """The address of every read, and the most files that were open at once."""
+    import kvikio
+
+    class Spy(kvikio.CuFile):
+        addresses, files, most_open = [], [], 0
+
+        def pread(self, buffer, *arguments):
+            Spy.addresses.append(buffer.__cuda_array_interface__["data"][0])
+            Spy.files.append(self)
+            Spy.most_open = max(Spy.most_open, sum(not file.closed for file in Spy.files))
+            return super().pread(buffer, *arguments)
+
+    monkeypatch.setattr(kvikio, "CuFile", Spy)
+    return Spy
+
+
+def test_raw_chunks_go_through_kvikio_straight_into_their_arrays(store, cupy, kvikio_reads):
+    store.save("m", model())
+    loaded = store.load("m", device=GPU)
+    assert_same(on_host(loaded, cupy), model())
+    assert len(kvikio_reads.addresses) == len(files_in(store, "chunks"))
+    start = loaded["embedding"].data.ptr
+    assert kvikio_reads.addresses[:3] == [start, start + 8 * MIB, start + 16 * MIB]
+
+
+def test_compressed_chunks(tmp_path, cupy, decoder):
+    store = Store(tmp_path, compression="zstd")
+    store.save("m", model())
+    assert {path.suffix for path in files_in(store, "chunks")} == {"", ".zst", ".planes"}
+    assert_same(on_host(store.load("m", device=GPU), cupy), model())
+
+
+def test_loads_work_without_kvikio(store, cupy, monkeypatch):
+    monkeypatch.setattr("casstore._gpu.load.usable_kvikio", lambda: None)
+    store.save("m", model())
+    assert_same(on_host(store.load("m", device=GPU), cupy), model())
+
+
+def test_one_bounded_window_spans_all_names(store, cupy, kvikio_reads, monkeypatch):
+    monkeypatch.setattr("casstore._gpu.window.MAX_FILES", 5)
+    values = [weights(20_000, seed) for seed in range(12)]
+    for seed, value in enumerate(values):
+        store.save(str(seed), value)
+    loaded = store.load_many(map(str, range(12)), device=GPU)
+    assert_same([array.get() for array in loaded], values)
+    assert kvikio_reads.most_open == 5
+    assert all(file.closed for file in kvikio_reads.files)
+
+
+def test_small_tensors_go_up_in_one_copy(store, cupy, monkeypatch):
+    from casstore._gpu.lanes import Lane
+
+    value = {i: weights(i + 1, i) for i in range(500)}
+    store.save("m", value)
+    store.load("m", device=GPU)
+    sizes, upload = [], Lane.upload
+    monkeypatch.setattr(Lane, "upload", lambda *a: sizes.append(a[2].nbytes) or upload(*a))
+    assert_same(on_host(store.load("m", device=GPU), cupy), value)
+    assert sum(array.nbytes for array in value.values()) in sizes
+    assert len(sizes) <= 4  # the rest are the kernels' tables
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[:], np.s_[3:50], np.s_[:, 7:30], np.s_[::-3, ::2], np.s_[9], np.s_[5, 5], np.s_[4:4]],
+    ids=str,
+)
+def test_slices(any_store, small_chunks, index):
+    value = {"chunked": weights(6000).reshape(60, 100), "inline": weights(60).reshape(10, 6)}
+    any_store.save("m", value)
+    for key, array in value.items():
+        found = any_store.load_slice("m", key, index, device=GPU)
+        assert_same(found.get(), np.asarray(array[index]))
+
+
+def test_a_slice_reads_only_its_chunks(store, small_chunks):
+    from blake3 import blake3
+
+    array = weights(10 * 1024).reshape(10, 1024)
+    store.save("m", array)
+    needed = {blake3(row.tobytes()).hexdigest() for row in array[2:4]}
+    for path in files_in(store, "chunks"):
+        if path.name not in needed:
+            path.unlink()
+    for index in (np.s_[2:4], np.s_[2:4, 5:9]):
+        assert_same(store.load_slice("m", (), index, device=GPU).get(), array[index])
+
+
+def test_into_fills_the_arrays_themselves(store, cupy, kvikio_reads, monkeypatch):
+    store.save("m", model())
+    into = {key: cupy.empty(array.shape, array.dtype) for key, array in model().items()}
+    monkeypatch.setattr(cupy, "empty", None)
+    loaded = store.load("m", into=into)
+    assert all(loaded[key] is into[key] for key in into)
+    assert kvikio_reads.addresses[0] == into["embedding"].data.ptr
+    assert_same(on_host(into, cupy), model())
+
+
+def test_into_strided_and_host_arrays_together(store, cupy):
+    value = {"strided": weights(60_000).reshape(200, 300), "host": weights(30_000)}
+    store.save("m", value)
+    into = {"strided": cupy.empty((300, 200), "float32").T, "host": np.zeros(30_000, "float32")}
+    store.load("m", into=into)
+    assert_same({"strided": into["strided"].get(), "host": into["host"]}, value)
+    with pytest.raises(MismatchError, match="not on the device"):
+        store.load("m", into=into, device=GPU)
+
+
+def test_like_takes_the_device_of_each_array(store, cupy):
+    value = [weights(30_000), weights(5)]
+    store.save("m", value)
+    gpu, host = store.load("m", like=[cupy.empty((30_000,), "float32"), value[1]])
+    assert_same([gpu.get(), host], value)
+
+
+def test_a_second_gpu(store, cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    store.save("m", model())
+    loaded = store.load("m", device="cuda:1")
+    assert {array.device.id for array in loaded.values()} == {1}
+    assert cupy.cuda.runtime.getDevice() == 0
+    store.save("again", loaded)
+    assert_same(store.load("again"), model())
+
+
+def test_a_gpu_that_is_not_there(store):
+    store.save("m", weights(5))
+    with pytest.raises(DeviceError, match="no cuda:99"):
+        store.load("m", device="cuda:99")
+
+
+DAMAGE = {
+    "flipped": lambda path: flip(path, path.stat().st_size // 2),
+    "cut short": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "missing": lambda path: path.unlink(),
+}
+
+
+def assert_each_chunk_is_checked(store, damage):
+    store.save("m", [weights(2 * MIB + 9), weights(50_000, 1), weights(MIB, 2)])
+    store.load("m", device=GPU)
+    descriptors = open_descriptors()
+    for path in files_in(store, "chunks"):
+        sound = path.read_bytes()
+        DAMAGE[damage](path)
+        with pytest.raises(CorruptError, match=f"'m' is damaged.*{path.stem}"):
+            store.load("m", device=GPU)
+        path.write_bytes(sound)
+    assert open_descriptors() == descriptors
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_raw_chunks(store, damage):
+    assert_each_chunk_is_checked(store, damage)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_compressed_chunks(tmp_path, decoder, damage):
+    assert_each_chunk_is_checked(Store(tmp_path, compression="zstd"), damage)
+
+
+@pytest.mark.parametrize("damage", ["cut short", "missing"])
+def test_a_file_that_changes_just_before_kvikio_opens_it(store, monkeypatch, damage):
+    import kvikio
+
+    store.save("m", weights(5 * MIB))
+    victim, real = files_in(store, "chunks")[1], kvikio.CuFile
+
+    def open_late(path, flags):
+        if path == str(victim):
+            DAMAGE[damage](victim)
+        return real(path, flags)
+
+    monkeypatch.setattr(kvikio, "CuFile", open_late)
+    with pytest.raises(CorruptError, match=victim.name):
+        store.load("m", device=GPU)
+
+
+def test_verify_false_hashes_nothing(store):
+    store.save("m", np.zeros(MIB, np.uint8))
+    flip(files_in(store, "chunks")[0], 5)
+    assert Store(store.location, verify=False).load("m", device=GPU).get().nonzero()[0] == [5]
+
+
+def test_running_out_of_memory_is_a_device_error_and_starts_no_read(
+    store, cupy, kvikio_reads, monkeypatch
+):
+    store.save("m", model())
+    empty = cupy.empty
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy, "empty", lambda s, d: empty((1 << 42,) if d == "float64" else s, d))
+        with pytest.raises(DeviceError, match="out of memory"):
+            store.load("m", device=GPU)
+    assert kvikio_reads.addresses == []
+    assert_same(on_host(store.load("m", device=GPU), cupy), model())
+
+
+def test_running_out_of_memory_in_mid_read_leaves_nothing_in_flight(
+    store, cupy, kvikio_reads, monkeypatch
+):
+    from casstore._gpu.lanes import Lane
+
+    store.save("m", model())
+    store.load("m", device=GPU)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "scratch", lambda *_, **__: cupy.cuda.Memory(1 << 42))
+        with pytest.raises(DeviceError, match="out of memory"):
+            store.load("m", device=GPU)
+    assert all(file.closed for file in kvikio_reads.files)
+    assert_same(on_host(store.load("m", device=GPU), cupy), model())
+
+
+def test_many_threads_and_tasks_at_once(any_store, cupy):
+    values = [{"w": weights(MIB, seed), "b": weights(9, seed)} for seed in range(8)]
+    for seed, value in enumerate(values):
+        any_store.save(str(seed), value)
+
+    async def gather():
+        store = AsyncStore(any_store.location)
+        return await asyncio.gather(*(store.load(str(i), device=GPU) for i in range(8)))
+
+    with ThreadPoolExecutor(8) as pool:
+        threaded = list(pool.map(lambda i: any_store.load(str(i), device=GPU), range(8)))
+    for loaded in (threaded, asyncio.run(gather())):
+        assert_same([on_host(value, cupy) for value in loaded], values)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_use_spawn(store):
+    store.save("m", weights(MIB))
+    store.load("m", device=GPU)
+    if (child := os.fork()) == 0:
+        try:
+            store.load("m", device=GPU)
+        except DeviceError as error:
+            os._exit(0 if "spawn" in str(error) and store.load("m").size == MIB else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

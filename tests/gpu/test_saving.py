@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from casstore import Store
+from tests.helpers import MIB, assert_same, files_in, weights
+
+pytestmark = pytest.mark.gpu
+
+
+def test_gpu_arrays_make_the_same_chunks_as_host_arrays(any_store, cupy, monkeypatch):
+    value = {"w": weights(5 * MIB + 1), "b": weights(9), "none": weights(0), "one": np.array(3)}
+    with monkeypatch.context() as patch:
+        patch.setattr("casstore._gpu.save.digest_of", None)  # so it is the device that hashes
+        patch.setattr("casstore._engine.saving.digest_of", None)
+        any_store.save("gpu", {key: cupy.asarray(array) for key, array in value.items()})
+    chunks = files_in(any_store, "chunks")
+    assert_same(any_store.load("gpu"), value)
+    any_store.save("host", value)
+    assert files_in(any_store, "chunks") == chunks
+
+
+def test_strided_arrays(store, cupy, small_chunks):
+    array = weights(7 * 50 * 33).reshape(7, 50, 33)
+    resident = cupy.asarray(array)
+    store.save("v", [resident.T, resident[:, ::-2, 1:], resident[0, :3, :3].T])
+    assert_same(store.load("v"), [array.T, array[:, ::-2, 1:], array[0, :3, :3].T])
+
+
+def test_an_array_changed_in_mid_save_still_gives_sound_chunks(store, cupy, monkeypatch):
+    from casstore._gpu.lanes import Lane
+
+    array, download = cupy.asarray(weights(5 * MIB)), Lane.download
+
+    def download_then_change(lane, out, source):
+        download(lane, out, source)
+        array[...] = float(np.random.default_rng().random())
+        cupy.cuda.get_current_stream().synchronize()
+
+    monkeypatch.setattr(Lane, "download", download_then_change)
+    store.save("v", array)
+    assert store.check().ok
+
+
+@pytest.mark.parametrize("room", ["on the device", "only on the host"])
+def test_a_background_save_keeps_the_values_of_its_call(tmp_path, cupy, monkeypatch, room):
+    from casstore._storage import locks
+
+    if room == "only on the host":
+        monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (MIB, MIB))
+    store = Store(tmp_path)
+    value = [weights(3 * MIB), weights(9), weights(90_000).reshape(300, 300)]
+    resident = [cupy.asarray(value[0]), cupy.asarray(value[1]), cupy.asarray(value[2].T.copy()).T]
+    with locks.collecting(store._parts.directory, 1):  # keeps the save from getting far
+        future = store.save_in_background("v", resident)
+        for array in resident:
+            array[...] = 0
+        cupy.cuda.get_current_stream().synchronize()
+    future.result()
+    assert_same(store.load("v"), value)
