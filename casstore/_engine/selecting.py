@@ -9,15 +9,13 @@ from casstore.errors import NotFoundError
 
 class Selected:
     def __init__(self, name: str, root: Node, request: Request) -> None:
-        self._name = name
-        self._root = root
         self._keys = None if request.keys is None else set(request.keys)
         self._above_keys = {key[:depth] for key in request.keys or () for depth in range(len(key))}
         self.slices: dict[Tensor, Selection] = {}
         for key in request.keys or ():
-            self._find(key)
+            node_at(name, root, key)
         for key, index in request.slices.items():
-            tensor = self._find(key)
+            tensor = node_at(name, root, key)
             if not isinstance(tensor, Tensor) or tensor.kind == BYTES:
                 raise TypeError(f"{key_of(key)!r} in {name!r} is not an array, so has no slices")
             if not self._includes(key):
@@ -39,10 +37,10 @@ class Selected:
         selection = self.slices.get(tensor)
         return tensor.spec if selection is None else TensorSpec(tensor.spec.dtype, selection.shape)
 
-    def _find(self, path: Path) -> Node:
-        node = self._root
-        for segment in path:
-            if not isinstance(node, Branch) or segment not in node.children:
-                raise NotFoundError(f"{self._name!r} has no key {key_of(path)!r}")
-            node = node.children[segment]
-        return node
+
+def node_at(name: str, node: Node, path: Path) -> Node:
+    for segment in path:
+        if not isinstance(node, Branch) or segment not in node.children:
+            raise NotFoundError(f"{name!r} has no key {key_of(path)!r}")
+        node = node.children[segment]
+    return node

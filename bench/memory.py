@@ -1,0 +1,73 @@
+"""Peak memory beyond the arrays themselves, for a 3 GiB tensor and a 3 GiB stream."""
+
+import multiprocessing
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.harness import Session
+from casstore import Store
+from casstore.interop import export_file, import_file
+
+MIB = 1 << 20
+
+
+def _status(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) << 10
+
+
+def _pieces(size: int) -> Iterator[np.ndarray]:
+    """Like weights, and all different, so that nothing is deduplicated."""
+    piece = np.random.default_rng(0).standard_normal(MIB // 4, np.float32)
+    for number in range(size // MIB):
+        piece[0] = number
+        yield piece
+
+
+def _tensor(size: int) -> np.ndarray:
+    tensor = np.empty((size // MIB, MIB // 4), np.float32)
+    for row, piece in zip(tensor, _pieces(size), strict=True):
+        row[:] = piece
+    return tensor
+
+
+def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
+    """Runs in a fresh process, so that no earlier work's buffers hide in the baseline."""
+    store = Store(folder / "store", compression=compression)
+    tensor = _tensor(size) if work.startswith("save") else None
+    exported = folder / "tensor.safetensors"
+    steps: dict[str, Callable[[], object]] = {
+        "save": lambda: store.save("tensor", tensor),
+        "load": lambda: store.load("tensor"),
+        "export": lambda: export_file(store, "tensor", exported),
+        "import": lambda: import_file(store, "imported", exported),
+        "save, strided": lambda: store.save("tensor", tensor[::-1, ::-1]),
+        "put_stream": lambda: store.put_stream(_pieces(size)),
+        "stream": lambda: sum(map(len, store.stream(store.digests()[0]))),
+    }
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    steps[work]()
+    return (_status("VmHWM") - before - (size if work == "load" else 0)) / MIB
+
+
+def run(session: Session, folder: Path) -> None:
+    size = 32 * MIB if session.quick else 3 << 30
+    works = ("save", "load", "export", "import", "save, strided", "put_stream", "stream")
+    rows: list[dict[str, Any]] = [{"work": work} for work in works]
+    spawn = multiprocessing.get_context("spawn")
+    for compression in (None, "zstd"):
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as own,
+            ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+        ):
+            for row in rows:
+                peak = pool.submit(_measure, row["work"], Path(own), compression, size)
+                row[f"{compression or 'raw'}, MiB"] = peak.result()
+    session.report(f"Peak memory beyond the arrays, for {size // MIB:,} MiB", rows)

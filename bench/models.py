@@ -1,0 +1,12 @@
+"""Real models, from the Hugging Face hub."""
+
+from pathlib import Path
+
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+GPT2 = "openai-community/gpt2"
+
+
+def fetch(model: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, "model.safetensors"))

@@ -1,0 +1,37 @@
+"""The `casstore` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from casstore._runtime.task import reporting_to
+from casstore.cli._arguments import make_parser
+from casstore.cli._output import Bars, printable
+from casstore.errors import CasStoreError
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 0 on success, 1 on an error or damage, 2 on bad usage and 130 on Ctrl-C."""
+    options = make_parser().parse_args(arguments)
+    try:
+        with Bars() as bars, reporting_to(bars):
+            outcome = options.run(options)
+        outcome.print(as_json=options.json)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        return 141
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except OSError as error:
+        place = "" if error.filename is None else f": {error.filename}"
+        return _fail(f"{error.strerror or error}{place}")
+    except (CasStoreError, ValueError) as error:
+        return _fail(str(error))
+    return 0 if outcome.failure is None else _fail(outcome.failure)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"casstore: {printable(message)}", file=sys.stderr)
+    return status

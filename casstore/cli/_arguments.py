@@ -1,0 +1,80 @@
+"""The verbs and their arguments."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from casstore import __version__
+from casstore.cli import _commands as commands
+from casstore.cli._doctor import doctor
+from casstore.cli._output import Outcome, printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"casstore: {printable(message)} (see `{self.prog} --help`)\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="casstore", description="A checked, crash-safe store for tensors and blobs."
+    )
+    parser.add_argument("--version", action="version", version=f"casstore {__version__}")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+
+    def verb(
+        name: str, run: Callable[[argparse.Namespace], Outcome], *, needs_store: bool = True
+    ) -> argparse.ArgumentParser:
+        summary = (run.__doc__ or "").rstrip(".")
+        sub = verbs.add_parser(name, help=summary, description=summary)
+        nargs = None if needs_store else "?"
+        sub.add_argument("store", metavar="STORE", nargs=nargs, help="the store's directory")
+        sub.add_argument(
+            "--json",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="print JSON instead of text",
+        )
+        sub.set_defaults(run=run)
+        return sub
+
+    put = verb("put", commands.put)
+    put.add_argument("file", metavar="FILE", help="a file, or - for standard input")
+
+    get = verb("get", commands.get)
+    get.add_argument("digest", metavar="DIGEST")
+    get.add_argument("-o", "--output", metavar="FILE", help="instead of standard output")
+
+    import_ = verb("import", commands.import_)
+    import_.add_argument("source", metavar="SOURCE", help="a file, a sharded index, or a folder")
+    import_.add_argument("name", metavar="NAME")
+    import_.add_argument("--no-overwrite", action="store_true", help="fail if NAME exists")
+    for writing in (put, import_):
+        writing.add_argument("--compression", choices=["zstd"], help="compress what is written")
+
+    export = verb("export", commands.export)
+    export.add_argument("name", metavar="NAME")
+    export.add_argument("file", metavar="FILE", help="ending in .safetensors or .npz")
+    export.add_argument("--key", help="export only this top-level key of the value")
+
+    ls = verb("ls", commands.ls)
+    ls.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help="whole segments")
+    ls.add_argument("--blobs", action="store_true", help="list blobs instead of names")
+
+    verb("info", commands.info).add_argument("name", metavar="NAME")
+
+    rm = verb("rm", commands.rm)
+    rm.add_argument("name", metavar="NAME")
+    rm.add_argument("--blob", action="store_true", help="NAME is the digest of a blob")
+
+    verb("stats", commands.stats)
+    verb("check", commands.check)
+
+    gc = verb("gc", commands.gc)
+    gc.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    gc.add_argument("--offline", action="store_true", help="promise that no other host is writing")
+    gc.add_argument("--timeout", type=float, default=60, help="seconds to wait for running writes")
+
+    verb("doctor", doctor, needs_store=False)
+    return parser

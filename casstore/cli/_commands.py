@@ -1,0 +1,161 @@
+"""One function for each verb. Its docstring is its help."""
+
+import json
+import os
+import stat
+import sys
+from argparse import Namespace
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from casstore import CorruptError, FormatError, Info, NotFoundError, Store
+from casstore._runtime import task
+from casstore._storage.output import replacing
+from casstore.cli._output import Outcome, jsonable, printable, size, table
+from casstore.interop import export_file
+from casstore.interop._import import read_path
+
+
+def _existing(options: Namespace, *, writable: bool = False) -> Store:
+    """A mistyped path must not become a store."""
+    store = Store(options.store, read_only=True)
+    return Store(options.store) if writable else store
+
+
+def _summary(found: Info) -> dict[str, Any]:
+    return {field: getattr(found, field) for field in ("name", "version", "nbytes", "saved_at")}
+
+
+def _local_time(found: Info) -> str:
+    return f"{found.saved_at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def put(options: Namespace) -> Outcome:
+    """store a file as a blob, and print its digest"""
+    with nullcontext(sys.stdin.buffer) if options.file == "-" else open(options.file, "rb") as file:
+        status = os.fstat(file.fileno())
+        task.begin("storing", status.st_size if stat.S_ISREG(status.st_mode) else None)
+        digest = Store(options.store, compression=options.compression).put_stream(file)
+    return Outcome({"digest": digest}, [digest])
+
+
+def get(options: Namespace) -> Outcome:
+    """write out a blob, checked"""
+    to_stdout = options.output in (None, "-")
+    if options.json and to_stdout:
+        raise ValueError("with --json, the blob needs somewhere else to go: give --output")
+    pieces = _existing(options).stream(options.digest)
+    with nullcontext(sys.stdout.buffer) if to_stdout else replacing(Path(options.output)) as file:
+        nbytes = sum(map(file.write, pieces))
+    return Outcome({"digest": options.digest, "file": options.output, "nbytes": nbytes}, [])
+
+
+def import_(options: Namespace) -> Outcome:
+    """store safetensors, .npy, .npz, .pt or MLFS tensors under a name"""
+    value, meta = read_path(Path(options.source))  # first, so that a bad source makes no store
+    store = Store(options.store, compression=options.compression)
+    saved = store.save(options.name, value, meta=meta, overwrite=not options.no_overwrite)
+    line = f"imported {printable(saved.name)}: {len(saved.tensors):,} tensors, {size(saved.nbytes)}"
+    return Outcome({**_summary(saved), "tensors": len(saved.tensors)}, [line])
+
+
+def export(options: Namespace) -> Outcome:
+    """write a value as a safetensors or .npz file"""
+    key = () if options.key is None else options.key
+    export_file(_existing(options), options.name, options.file, key=key)
+    nbytes = os.path.getsize(options.file)
+    line = printable(f"exported {options.name} to {options.file}: {size(nbytes)}")
+    return Outcome({"name": options.name, "file": options.file, "nbytes": nbytes}, [line])
+
+
+def ls(options: Namespace) -> Outcome:
+    """list names, or blobs"""
+    store = _existing(options)
+    if options.blobs:
+        digests = [digest for digest in store.digests() if digest.startswith(options.prefix)]
+        return Outcome(digests, digests)
+    data: list[dict[str, Any]] = []
+    rows, unreadable = [("NAME", "TENSORS", "SIZE", "SAVED")], 0
+    for name in store.names(options.prefix):
+        try:
+            found = store.info(name)
+        except NotFoundError:
+            continue
+        except (CorruptError, FormatError) as error:
+            unreadable += 1
+            data.append({"name": name, "error": str(error)})
+            rows.append((name, "", "", "unreadable"))
+        else:
+            data.append({**_summary(found), "tensors": len(found.tensors)})
+            rows.append((name, f"{len(found.tensors):,}", size(found.nbytes), _local_time(found)))
+    failure = f"{unreadable} unreadable: run `casstore check`" if unreadable else None
+    return Outcome(data, table(rows, right=(1, 2)) if data else [], failure)
+
+
+def info(options: Namespace) -> Outcome:
+    """show a value's version, metadata and tensors"""
+    found = _existing(options).info(options.name)
+    tensors = [{"key": key, **asdict(spec)} for key, spec in found.tensors.items()]
+    facts = [("name", found.name), ("version", found.version), ("saved", _local_time(found))]
+    facts.append(("size", size(found.nbytes)))
+    if found.meta is not None:
+        facts.append(("meta", json.dumps(jsonable(found.meta), ensure_ascii=False)))
+    rows = [("KEY", "DTYPE", "SHAPE", "SIZE")]
+    for key, spec in found.tensors.items():
+        label = ("/".join(map(str, key)) or "()") if isinstance(key, tuple) else str(key)
+        rows.append((label, spec.dtype, str(list(spec.shape)), size(spec.nbytes)))
+    lines = [*table(facts), *(["", *table(rows, right=(3,))] if tensors else [])]
+    return Outcome({**_summary(found), "meta": found.meta, "tensors": tensors}, lines)
+
+
+def rm(options: Namespace) -> Outcome:
+    """remove a name, or a blob"""
+    store = _existing(options, writable=True)
+    (store.delete_blob if options.blob else store.delete)(options.name)
+    return Outcome({"removed": options.name}, [f"removed {printable(options.name)}"])
+
+
+def stats(options: Namespace) -> Outcome:
+    """show logical and stored bytes, and what dedup and compression saved"""
+    found = _existing(options).stats()
+    rows = [
+        ("names", f"{found.names:,}"),
+        ("blobs", f"{found.blobs:,}"),
+        ("chunks", f"{found.chunks:,}"),
+        ("logical size", size(found.logical_bytes)),
+        ("saved by dedup", size(found.dedup_saved_bytes)),
+        ("saved by compression", size(found.compression_saved_bytes)),
+        ("overhead", size(found.overhead_bytes)),
+        ("garbage, for gc", size(found.garbage_bytes)),
+        ("stored size", size(found.stored_bytes)),
+    ]
+    return Outcome(asdict(found), table(rows, right=(1,)))
+
+
+def check(options: Namespace) -> Outcome:
+    """read and hash everything, and report damage"""
+    report = _existing(options).check()
+    lines = []
+    for damage in report.damage:
+        lines.append(printable(damage.problem))
+        lines += (f"  affects {printable(name)}" for name in damage.names)
+    lines.append(f"{report.checked_files:,} sound files, {size(report.checked_bytes)}")
+    if report.ok:
+        lines[-1] = f"ok: {lines[-1]}"
+    data = {"ok": report.ok, "damaged_names": report.damaged_names, **asdict(report)}
+    failure = f"{len(report.damage):,} damaged files: saving or putting the data again repairs them"
+    return Outcome(data, lines, None if report.ok else failure)
+
+
+def gc(options: Namespace) -> Outcome:
+    """remove chunks that no name needs, and dead writers' temporary files"""
+    report = _existing(options, writable=True).gc(
+        dry_run=options.dry_run, offline=options.offline, timeout=options.timeout
+    )
+    line = (
+        f"{'would remove' if report.dry_run else 'removed'} {report.removed_chunks:,} chunks and "
+        f"{report.removed_temporary_files:,} temporary files: {size(report.freed_bytes)}"
+    )
+    return Outcome(asdict(report), [line])

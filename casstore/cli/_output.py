@@ -1,0 +1,106 @@
+"""Tables, JSON and progress bars."""
+
+import json
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a command prints, in both forms."""
+
+    data: Any
+    lines: Sequence[str]
+    failure: str | None = None
+
+    def print(self, *, as_json: bool) -> None:
+        for line in [json.dumps(jsonable(self.data), indent=2)] if as_json else self.lines:
+            print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        sys.stdout.flush()
+
+
+def jsonable(value: Any) -> Any:
+    """Strict JSON has no NaN, bytes or times, so those become text."""
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, np.generic):
+        return jsonable(value.item())
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return hex(value)
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value
+
+
+def printable(text: str) -> str:
+    """A name can hold anything, and must not break a line or steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[str]:
+    """`right` lists the columns that are aligned to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+            for at, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    ]
+
+
+class Bars:
+    """One bar for each stage, on standard error, if that is a terminal."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._updating = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def begin(self, stage: str, total: int | None, unit: str) -> None:
+        if not sys.stderr.isatty():
+            return
+        from tqdm import tqdm
+
+        self.__exit__()
+        self._bar = tqdm(
+            desc=stage,
+            total=total,
+            unit=unit if unit == "B" else f" {unit}",
+            unit_scale=unit == "B",
+            unit_divisor=1024,
+            leave=False,
+        )
+
+    def advance(self, amount: int) -> None:
+        if self._bar is not None:
+            with self._updating:
+                self._bar.update(amount)

@@ -1,0 +1,92 @@
+"""MLFS files: `NAME` holds a tensor's raw bytes, and `NAME.meta` its dtype, rank and sides."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from casstore._engine.flatten import check_depth
+from casstore._format.dtypes import ITEM_BYTES, TensorSpec
+from casstore._format.tree import BYTES
+from casstore.errors import FormatError
+from casstore.interop._sources import FileSource, Imported, check_size
+
+SUFFIX = ".meta"
+_LIST_MARK = "dir.meta"
+_MAX_META_BYTES = 64 << 10
+_SHORT_DTYPES = {
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+}
+
+
+def meta_of(path: Path) -> Path:
+    return Path(f"{path}{SUFFIX}")
+
+
+def read(path: Path) -> Imported:
+    """A tensor, given either of its files, or a folder of them."""
+    if path.name.endswith(SUFFIX) and not path.is_dir():
+        path = path.with_name(path.name.removesuffix(SUFFIX))
+    return Imported(_read_folder(path, ()) if path.is_dir() else _read_tensor(path))
+
+
+def _read_meta(meta: Path) -> tuple[str, list[int]]:
+    with meta.open("rb") as file:
+        data = file.read(_MAX_META_BYTES)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    words = data.decode("utf-16" if wide else "utf-8-sig", "replace").split()
+    if len(words) < 2:
+        raise FormatError(f"{meta} is truncated: expected a dtype, a rank, and one size a line")
+    for word in words[1:]:
+        if not (word.isascii() and word.isdigit() and len(word) < 20):
+            raise FormatError(f"{meta} has {word[:40]!r} where a size should be")
+    return words[0].lower(), [int(word) for word in words[1:]]
+
+
+def _read_tensor(path: Path) -> FileSource:
+    meta = meta_of(path)
+    code, (rank, *shape) = _read_meta(meta)
+    if (dtype := _SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
+        raise FormatError(f"{meta} has the unknown dtype {code[:40]!r}")
+    if rank != len(shape):
+        raise FormatError(f"{meta} gives rank {rank}, but {len(shape)} sizes")
+    if not path.is_file():
+        raise FormatError(f"{meta} describes {path}, which is missing")
+    spec, status = TensorSpec(dtype, tuple(shape)), path.stat()
+    check_size(f"{path}, a {spec},", status.st_size, spec.nbytes)
+    return FileSource(spec, path, 0, status)
+
+
+def _read_folder(folder: Path, keys: tuple[str, ...]) -> Any:
+    check_depth(keys, str(folder))
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    marks = [meta_of(folder.absolute()), folder / _LIST_MARK]
+    mark = next((at for at in marks if at.is_file() and _read_meta(at)[0] == "list"), None)
+    children: dict[str, Any] = {}
+    for path in paths:
+        if path.is_dir():
+            children[path.name] = _read_folder(path, (*keys, path.name))
+        elif not path.name.endswith(SUFFIX):
+            if not meta_of(path).exists():
+                children[path.name] = _read_plain_file(path)
+        elif path != mark and not (described := path.with_suffix("")).is_dir():
+            children[described.name] = _read_tensor(described)
+    if mark is None:
+        return children
+    count = _read_meta(mark)[1][0]
+    items = {name.partition(".")[0]: child for name, child in children.items()}
+    if len(children) != count or any(str(index) not in items for index in range(count)):
+        raise FormatError(f"{mark} marks a list of {count}, but {folder} has other entries")
+    return [items[str(index)] for index in range(count)]
+
+
+def _read_plain_file(path: Path) -> FileSource:
+    """A file with no `.meta` is kept as `bytes`."""
+    if not path.is_file():
+        raise FormatError(f"{path} is not a regular file")
+    status = path.stat()
+    source = FileSource(TensorSpec("uint8", (status.st_size,)), path, 0, status)
+    source.kind = BYTES
+    return source
