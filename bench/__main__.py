@@ -2,13 +2,15 @@
 
 import argparse
 import importlib
+import pkgutil
 import sys
 import tempfile
 from pathlib import Path
 
+from bench import suites
 from bench.harness import Session
 
-SUITES = ("checkpoint", "memory", "scale", "gpu")
+SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
 
 def main() -> int:
@@ -24,10 +26,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="casstore-bench-", dir=options.dir) as folder:
         rounds = 1 if options.quick else options.rounds
         session = Session(Path(folder), rounds, options.quick, options.json)
-        for suite in options.suites or SUITES[:-1]:
+        for suite in options.suites or [suite for suite in SUITES if suite != "gpu"]:
             try:
                 with tempfile.TemporaryDirectory(dir=folder) as own:
-                    importlib.import_module(f"bench.{suite}").run(session, Path(own))
+                    importlib.import_module(f"bench.suites.{suite}").run(session, Path(own))
             except Exception:
                 session.fail(suite)
     return 1 if session.failures else 0

@@ -14,7 +14,7 @@ from casstore._storage.files import File
 from casstore.errors import CorruptError
 
 # Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 _INDEX_GUESS_BYTES = 4096
 _PARALLEL_FROM_BYTES = 32 << 20
 
