@@ -16,7 +16,7 @@ from casstore._engine.info import Info
 from casstore._engine.requests import Request
 from casstore._engine.stats import Stats
 from casstore._engine.store import Framework, Location, Store, batch_of, prepare_save
-from casstore._engine.streams import AsyncBlobStream, async_pieces_of
+from casstore._engine.streams import AsyncBlobStream, async_pieces_of, turn_for
 from casstore._format.digests import parse_digest
 from casstore._format.tree import Key
 from casstore._runtime.process import PerProcess
@@ -89,18 +89,17 @@ class AsyncStore:
         self, source: Any, *, max_bytes: int | None = None, expected_digest: str | None = None
     ) -> str:
         """Also takes async iterables, and async files such as those of aiofiles and anyio."""
-        bridge, upload = (
-            self._bridge(),
-            blobs.Upload(self._store._parts, max_bytes, expected_digest),
-        )
-        try:
-            async with aclosing(async_pieces_of(source)) as pieces:
-                async for piece in pieces:
-                    for batch in upload.gather(piece):
-                        await bridge.run(partial(upload.write, batch), outlast=True)
-            return await bridge.run(upload.finish, outlast=True)
-        finally:
-            await bridge.clean_up(upload.close)
+        bridge = self._bridge()
+        upload = blobs.Upload(self._store._parts, max_bytes, expected_digest)
+        async with turn_for(source):
+            try:
+                async with aclosing(async_pieces_of(source)) as pieces:
+                    async for piece in pieces:
+                        for batch in upload.gather(piece):
+                            await bridge.run(partial(upload.write, batch), outlast=True)
+                return await bridge.run(upload.finish, outlast=True)
+            finally:
+                await bridge.clean_up(upload.close)
 
     async def get(self, digest: str) -> bytes:
         if (data := blobs.get_if_cached(self._store._parts, parse_digest(digest))) is None:

@@ -133,6 +133,7 @@ class Upload:
             self._blobs.add_staged(self._writer, digest, self._size, lambda: (file, suffix))
         self._writer.flush()
         task.advance(len(self._gathered))
+        self.close()  # at once: an async caller's own close waits behind other calls
         return digest
 
     def close(self) -> None:
@@ -190,8 +191,11 @@ def get_if_cached(parts: Parts, digest: str) -> bytes | None:
 def stream(parts: Parts, digest: str) -> Generator[bytes, None, None]:
     with open_blob(parts, digest) as content:
         task.begin("reading", content.size)
+        left = content.size
         for piece in content.pieces(verify=parts.verify):
             task.advance(piece.size)
+            if (left := left - piece.size) == 0:
+                content.file.release()  # so that a small blob's stream holds none between steps
             yield piece.tobytes()
 
 

@@ -3,15 +3,20 @@
 import inspect
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Self
 
 import anyio
+import anyio.lowlevel
 
 from casstore._engine.blobs import BATCH_BYTES
 from casstore._engine.bridge import Bridge, on_asyncio
+from casstore._runtime.process import descriptor_share
 
 _HOP_BYTES = 1 << 20
 _PIECE_COST = 256  # so that endless empty pieces end a batch too
+
+_path_turns = anyio.lowlevel.RunVar[anyio.Semaphore]("casstore path streams")
 
 
 def pieces_of(source: Any) -> Generator[Any, None, None]:
@@ -53,6 +58,18 @@ async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
     else:
         async for piece in source:
             yield piece
+
+
+def turn_for(source: Any) -> AbstractAsyncContextManager[Any]:
+    """Only so many paths are streamed at once, which bounds descriptors and memory.
+
+    Other sources are not held back: they may be waiting for each other.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return nullcontext()
+    if (turns := _path_turns.get(None)) is None:
+        _path_turns.set(turns := anyio.Semaphore(descriptor_share(one_in=16, at_most=8)))
+    return turns
 
 
 async def _open(path: str | os.PathLike[str]) -> Any:

@@ -17,29 +17,46 @@ _WRITEV_BUFFERS = 512
 _ONE_READ_BYTES = 1 << 20
 
 
+class _Disarmed:
+    __slots__ = ("fd",)
+    fd: int
+
+
+class _Armed(_Disarmed):
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            os.close(self.fd)
+
+
 class Descriptor:
-    """Owns a file descriptor. Dropping it closes it, so Ctrl-C at a bad moment leaks nothing."""
+    """Owns a file descriptor. Dropping it closes it, so Ctrl-C at a bad moment leaks nothing.
+
+    Python discards a Ctrl-C that arrives during a finaliser, so one is armed only while it is open.
+    """
 
     fd = -1
 
     def __init__(self, path: str, flags: int) -> None:
-        self.fd = os.open(path, flags, 0o666)
+        self._guard = guard = _Disarmed()
+        # After a call, a signal handler may run before the assignment. After unpacking it cannot.
+        (guard.fd,) = map(os.open, (path,), (flags,), (0o666,))
+        guard.__class__ = _Armed
+        self.fd = guard.fd
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
+            self._guard.__class__ = _Disarmed
             os.close(fd)
 
     def release(self) -> None:
         """Close, where a failure to close can lose nothing."""
-        try:  # noqa: SIM105 - `suppress` may be gone when this runs at exit
+        try:  # noqa: SIM105 - `suppress` costs a tenth of a small read
             self.close()
         except OSError:
             pass
-
-    def __del__(self) -> None:
-        if self.fd >= 0:
-            self.release()
 
     def __enter__(self) -> Self:
         return self

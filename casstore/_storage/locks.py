@@ -17,14 +17,15 @@ from casstore.errors import ConflictError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
 
-_open_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+_open_locks: "set[weakref.ref[Lock]]" = set()
 _registry = threading.RLock()
 
 
 def _close_inherited() -> None:
     # Closed, not unlocked: the lock is the parent's, and must end when the parent dies.
-    for lock in list(_open_locks):
-        Descriptor.close(lock)
+    while _open_locks:
+        if (lock := _open_locks.pop()()) is not None:
+            Descriptor.close(lock)
     _registry.release()
 
 
@@ -48,7 +49,7 @@ class Lock(Descriptor):
                 if not os.path.exists(path):
                     raise
                 super().__init__(path, os.O_RDONLY)  # another user's: enough on a local disk
-            _open_locks.add(self)
+            _open_locks.add(weakref.ref(self))
         try:
             directory.share(self)
         except BaseException:
@@ -60,6 +61,7 @@ class Lock(Descriptor):
             if self.fd >= 0:
                 with suppress(OSError):
                     fcntl.flock(self.fd, fcntl.LOCK_UN)  # a child forked from C may hold a copy
+            _open_locks.discard(weakref.ref(self))
             super().close()
 
     def try_take(self, mode: int) -> bool:

@@ -1,5 +1,6 @@
 """`.npy` and `.npz`, without pickle."""
 
+import io
 import os
 import tokenize
 import zipfile
@@ -18,6 +19,7 @@ from casstore.interop._entries import Entries
 from casstore.interop._sources import FileSource, Imported, check_size
 
 MAGIC = npy.MAGIC_PREFIX
+_MAX_HEADER_BYTES = 16 << 10
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
@@ -28,10 +30,11 @@ class _Header(NamedTuple):
 
 
 def _read_header(file: IO[bytes], size: int, what: str) -> _Header:
+    start = io.BytesIO(file.read(_MAX_HEADER_BYTES))  # NumPy would allocate any length it is told
     try:
-        major, _ = npy.read_magic(file)
+        major, _ = npy.read_magic(start)
         parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, fortran_order, dtype = parse(file)
+        shape, fortran_order, dtype = parse(start)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise FormatError(f"the header of {what} is truncated or damaged: {error}") from None
     if dtype.hasobject:
@@ -42,7 +45,7 @@ def _read_header(file: IO[bytes], size: int, what: str) -> _Header:
         spec = TensorSpec(dtype_name(dtype), tuple(map(int, shape)))
     except UnsupportedValueError as error:
         raise UnsupportedValueError(f"cannot import {what}: {error}") from None
-    check_size(what, size, file.tell() + spec.nbytes)
+    check_size(what, size, file.seek(start.tell()) + spec.nbytes)
     dtypes.enforce_limits(spec)
     return _Header(spec, dtype, "F" if fortran_order else "C")
 

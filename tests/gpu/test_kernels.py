@@ -80,3 +80,11 @@ def test_kernels_that_fail_their_self_test_give_way_to_the_host(store, monkeypat
     flip(files_in(store, "chunks")[0], 99)
     with pytest.raises(CorruptError):
         store.load("v", device="cuda:0")
+
+
+def test_doctor_reports_the_kernels_and_the_mode_of_reads():
+    from casstore._gpu.diagnosis import examine
+
+    found = {finding.topic: finding.state for finding in examine()}
+    assert found["cuda:0"].endswith("hashing on the device")
+    assert found["reads"].startswith(("GPUDirect", "compat mode"))

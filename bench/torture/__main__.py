@@ -1,0 +1,47 @@
+"""`python -m bench.torture`."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.torture import faults, kills, power_cuts, races, sync_order
+
+# Each trial, and how many times its quick and its long form repeat.
+TRIALS = {
+    "power-cuts": (power_cuts.run, 1, 6),
+    "sync-order": (sync_order.run, 1, 20),
+    "faults": (faults.run, 1, 4),
+    "kills": (kills.sigkill, 40, 1000),
+    "interrupts": (kills.ctrl_c, 100, 3000),
+    "shared-content": (races.shared_content, 40, 1500),
+    "first-open": (races.first_open, 1, 30),
+    "counter": (races.counter, 20, 500),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.torture", description=__doc__)
+    parser.add_argument("trials", nargs="*", help=f"of {', '.join(TRIALS)}; default: all")
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dir", type=Path, help="a folder on the disk to try")
+    options = parser.parse_args()
+    if unknown := set(options.trials) - set(TRIALS):
+        parser.error(f"there is no trial {min(unknown)!r}")
+    if not __debug__:
+        sys.exit("the trials are made of assertions: run them without -O")
+    for name in options.trials or TRIALS:
+        trial, quick, long = TRIALS[name]
+        if name == "power-cuts" and (reason := power_cuts.why_impossible()):
+            print(f"{name}: skipped, because {reason}")
+            continue
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory(prefix="casstore-torture-", dir=options.dir) as folder:
+            summary = trial(Path(folder), quick if options.quick else long, options.seed)
+        print(f"{name}: {summary}; nothing lost ({time.monotonic() - start:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""Every kind of write, each with what the store must hold before and after it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from blake3 import blake3
+
+from casstore import Store
+from casstore._storage.mounts import Mount
+
+CHUNK_BYTES = 16 << 10
+
+State = dict[str, bytes]
+"""The content of each name, and of each blob under `blob:<digest>`."""
+
+
+@dataclass
+class Step:
+    title: str
+    act: Callable[[Path], object]
+    before: State
+    after: State
+    set_up: Callable[[Path], object] | None = None
+    """Leaves unsynced files behind, as a writer that died would."""
+
+
+@contextmanager
+def scaled_down() -> Iterator[None]:
+    """Small sizes then take the paths of large ones."""
+    with (
+        patch("casstore._engine.saving.CHUNK_BYTES", CHUNK_BYTES),
+        patch("casstore._engine.saving.SMALL_BYTES", 1024),
+        patch("casstore._engine.blobs.BATCH_BYTES", 128 << 10),
+        patch("casstore._storage.writer._BULK_FILES", 4),
+        patch.object(Mount, "suits_syncfs", lambda _: True),
+    ):
+        yield
+
+
+def content(seed: int, size: int = 2 * CHUNK_BYTES + 800) -> bytes:
+    return np.random.default_rng(seed).standard_normal(size // 4, np.float32).round(1).tobytes()
+
+
+def as_value(data: bytes) -> dict[str, Any]:
+    array = np.frombuffer(data, np.float32)
+    return {"large": array[:-100], "small": array[-100:]}
+
+
+def as_content(value: dict[str, Any]) -> bytes:
+    return value["large"].tobytes() + value["small"].tobytes()
+
+
+def read_state(store: Store) -> State:
+    state = {name: as_content(store.load(name)) for name in store.names()}
+    return state | {f"blob:{digest}": store.get(digest) for digest in store.digests()}
+
+
+def require_between(found: State, before: State, after: State, where: str) -> None:
+    for key in found.keys() | before.keys() | after.keys():
+        assert found.get(key) in (before.get(key), after.get(key)), (
+            f"{where}: {key} is lost or wrong"
+        )
+
+
+def temporary_files(root: Path) -> list[Path]:
+    return list(root.glob("tmp/*/*"))
+
+
+def _blobs(*datas: bytes) -> dict[str, bytes | None]:
+    return {f"blob:{blake3(data).hexdigest()}": data for data in datas}
+
+
+def _leave_unsynced_chunks(root: Path, data: bytes) -> None:
+    parts = Store(root, durable=False)._parts
+    large = as_value(data)["large"].tobytes()
+    with parts.writer() as writer:
+        for start in range(0, len(large), CHUNK_BYTES):
+            chunk = large[start : start + CHUNK_BYTES]
+            parts.chunks.add(writer, blake3(chunk).hexdigest(), chunk)
+
+
+def _damage_garbage(root: Path, data: bytes) -> None:
+    """Give the first chunk of `data` a bad file in another encoding."""
+    _leave_unsynced_chunks(root, data)
+    (path,) = root.glob(f"chunks/*/*/{blake3(data[:CHUNK_BYTES]).hexdigest()}")
+    path.rename(path.with_suffix(".zst"))
+
+
+def steps(seed: int) -> list[Step]:
+    """Each step opens the store anew, so that it can lean on no earlier step's memory."""
+    a, b, c, d, e, f, g = (content(100 * seed + i) for i in range(7))
+    blob, streamed = content(100 * seed + 7, 5000), content(100 * seed + 8, 300_000)
+    few, many = ([content(100 * seed + 10 * n + i, 800) for i in range(n)] for n in (2, 5))
+    changed = b[:CHUNK_BYTES] + c[CHUNK_BYTES:]
+    found: list[Step] = []
+
+    def step(title: str, act: Callable[[Store], object], changes: dict, set_up=None, **options):
+        before = found[-1].after if found else {}
+        after = {key: data for key, data in (before | changes).items() if data is not None}
+        found.append(Step(title, lambda root: act(Store(root, **options)), before, after, set_up))
+
+    def save(title: str, name: str, data: bytes, **options: Any) -> None:
+        step(title, lambda store: store.save(name, as_value(data)), {name: data}, **options)
+
+    def swap(store: Store) -> None:
+        store.save("run/1/a", as_value(changed), if_version=store.info("run/1/a").version)
+
+    def in_background(store: Store) -> None:
+        store.save_in_background("later", as_value(d)).result()
+
+    save("the first save, which creates the store", "run/1/a", a)
+    save("an overwrite", "run/1/a", b)
+    step("a conditional save of a partly changed value", swap, {"run/1/a": changed})
+    save("a compressed save", "packed", e, compression="zstd")
+    step("a background save", in_background, {"later": d})
+    save("a save onto unsynced chunks", "heir", f, set_up=lambda r: _leave_unsynced_chunks(r, f))
+    save("a save that repairs a chunk", "mended", g, set_up=lambda r: _damage_garbage(r, g))
+    step("a copy", lambda store: store.copy("packed", "best/a"), {"best/a": e})
+    step("a delete", lambda store: store.delete("later"), {"later": None})
+    step("gc", lambda store: store.gc(), {})
+    step("a put", lambda store: store.put(blob), _blobs(blob))
+    step("a put of a few", lambda store: store.put_many(few), _blobs(*few))
+    step("a put of many", lambda store: store.put_many(many), _blobs(*many))
+    step("a stream", lambda s: s.put_stream([streamed]), _blobs(streamed), compression="zstd")
+    step("a blob's delete", lambda s: s.delete_blob(s.put(blob)), dict.fromkeys(_blobs(blob)))
+    step(
+        "gc after an unsynced delete",
+        lambda store: store.gc(),
+        {"heir": None},
+        set_up=lambda root: Store(root, durable=False).delete("heir"),
+    )
+    return found

@@ -1,0 +1,196 @@
+import errno
+import os
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from casstore import ConflictError, CorruptError, GcReport, NotFoundError, Store
+from casstore._engine import loading
+from casstore._storage import locks
+from casstore._storage.mounts import Mount
+from casstore._storage.objects import Objects
+from tests.helpers import MIB, assert_same, files_in, flip, noise, python, weights
+
+
+@pytest.fixture
+def littered(store):
+    """One live chunk and one of garbage, of 400,000 bytes each."""
+    store.save("run/v", weights(100_000, 1))
+    store.save("run/v", weights(100_000))
+    return store
+
+
+def test_it_removes_exactly_the_garbage(littered):
+    assert littered.gc(dry_run=True) == GcReport(1, 0, 400_000, dry_run=True)
+    assert len(files_in(littered, "chunks")) == 2
+    assert littered.gc() == GcReport(1, 0, 400_000, dry_run=False)
+    assert littered.gc() == GcReport(0, 0, 0, dry_run=False)
+    assert_same(littered.load("run/v"), weights(100_000))
+
+
+def test_stats_add_up(tmp_path):
+    store, array = Store(tmp_path, compression="zstd"), weights(100_000)
+    store.save("a", weights(50_000, 1))
+    store.save("a", [array, array, weights(10)])
+    store.copy("a", "b")
+    store.put_many([bytes(5000), noise(7)])
+    stats = store.stats()
+    sizes = {t: sum(map(os.path.getsize, files_in(store, t))) for t in ("names", "chunks", "blobs")}
+    assert (stats.names, stats.blobs, stats.chunks) == (2, 2, 2)
+    assert (stats.logical_bytes, stats.dedup_saved_bytes) == (2 * 800_040 + 5007, 3 * 400_000)
+    assert (stats.stored_bytes, stats.overhead_bytes) == (sum(sizes.values()), sizes["names"] - 80)
+    saved = stats.dedup_saved_bytes + stats.compression_saved_bytes
+    extra = stats.overhead_bytes + stats.garbage_bytes
+    assert stats.stored_bytes == stats.logical_bytes - saved + extra
+    assert stats.garbage_bytes == store.gc().freed_bytes > 0
+
+
+def test_a_name_saved_after_the_first_marking_keeps_its_chunks(littered, monkeypatch):
+    real = locks.collecting
+
+    def save_first(*arguments):
+        (path,) = files_in(littered, "names")
+        stamp = path.stat()
+        littered.save("run/v", weights(100_000, 1))
+        os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+        return real(*arguments)
+
+    monkeypatch.setattr(locks, "collecting", save_first)
+    assert littered.gc().removed_chunks == 0
+    assert_same(littered.load("run/v"), weights(100_000, 1))
+
+
+def test_it_waits_for_a_running_save_and_times_out(littered, monkeypatch):
+    reached, resume, real = threading.Event(), threading.Event(), Objects.add
+
+    def add_then_pause(*arguments):
+        real(*arguments)
+        reached.set()
+        resume.wait()
+
+    monkeypatch.setattr(Objects, "add", add_then_pause)
+    future = littered.save_in_background("revived", weights(100_000, 1))
+    reached.wait()
+    try:
+        with pytest.raises(ConflictError, match="removed nothing"):
+            littered.gc(timeout=0.05)
+        littered.save("the gate is open again", 1)
+    finally:
+        resume.set()
+    future.result()
+    assert littered.gc().removed_chunks == 0
+
+
+def test_a_relay_of_writers_cannot_starve_it(littered):
+    stop = threading.Event()
+
+    def hold_in_turn():
+        while not stop.is_set():
+            with locks.holding_off_collection(littered._parts.directory):
+                stop.wait(0.02)
+
+    threads = [threading.Thread(target=hold_in_turn) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    try:
+        assert littered.gc(timeout=20).removed_chunks == 1
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_a_stream_neither_blocks_it_nor_loses_its_file(littered):
+    def source():
+        yield noise(5 * MIB)
+        assert len(files_in(littered, "tmp")) == 1
+        assert littered.gc(timeout=0) == GcReport(1, 0, 400_000, dry_run=False)
+        yield b"end"
+
+    assert littered.get(littered.put_stream(source())).endswith(b"end")
+
+
+def test_it_clears_a_writers_files_once_that_is_dead_even_if_its_child_lives(store):
+    code = """
+        import os, sys, casstore
+        def source():
+            yield bytes(4 << 20)
+            if os.fork() == 0:
+                print(flush=True)
+            sys.stdin.read()
+            os._exit(0)
+        casstore.Store(sys.argv[1]).put_stream(source())
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python(code, store.location), **pipes) as writer:
+        writer.stdout.readline()
+        assert store.gc().removed_temporary_files == 0
+        writer.kill()
+        writer.wait()
+        assert store.gc(dry_run=True) == GcReport(0, 1, 4 * MIB, dry_run=True)
+        assert store.gc() == GcReport(0, 1, 4 * MIB, dry_run=False)
+    assert files_in(store, "tmp") == []
+
+
+def unreadable_folder(store, monkeypatch):
+    real = os.scandir
+
+    def scandir(path):
+        if str(path).endswith("run.d"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+
+
+def folder_on_a_lost_disk(store, _):
+    shutil.rmtree(folder := Path(store.location, "names/run.d"))
+    folder.symlink_to("/no/such/disk")
+
+
+@pytest.mark.parametrize(
+    ("harm", "error"),
+    [
+        (lambda store, _: flip(files_in(store, "names")[0], 150), CorruptError),
+        (lambda store, _: shutil.rmtree(Path(store.location, "names")), CorruptError),
+        (unreadable_folder, OSError),
+        (folder_on_a_lost_disk, OSError),
+    ],
+)
+def test_any_doubt_about_the_names_stops_the_sweep(littered, monkeypatch, harm, error):
+    harm(littered, monkeypatch)
+    with pytest.raises(error):
+        littered.gc()
+    assert len(files_in(littered, "chunks")) == 2
+
+
+def test_where_locks_may_not_span_hosts_it_needs_offline(littered):
+    littered._parts.directory.mount = Mount("nfs", frozenset({"nolock"}))
+    with pytest.raises(ConflictError, match="nolock.*offline=True"):
+        littered.gc()
+    assert littered.gc(dry_run=True).removed_chunks == littered.gc(offline=True).removed_chunks == 1
+
+
+@pytest.mark.parametrize("meanwhile", ["replaced", "deleted", "replaced for ever"])
+def test_a_reader_whose_value_is_collected_starts_again(store, monkeypatch, meanwhile):
+    store.save("v", [np.zeros(5), np.zeros(100_000)])
+    real, rounds = loading._fill, iter(range(1, 99 if meanwhile.endswith("ever") else 2))
+
+    def interfere(*arguments):
+        if fill := next(rounds, None):
+            store.save("v", [np.full(5, float(fill)), np.full(100_000, float(fill))])
+            if meanwhile == "deleted":
+                store.delete("v")
+            store.gc()
+        real(*arguments)
+
+    monkeypatch.setattr(loading, "_fill", interfere)
+    if meanwhile == "replaced":
+        assert_same(store.load("v"), [np.ones(5), np.ones(100_000)])
+    else:
+        with pytest.raises(NotFoundError if meanwhile == "deleted" else ConflictError):
+            store.load("v")

@@ -1,0 +1,133 @@
+"""The quick form of `python -m bench.torture`, and proof that its trials can fail."""
+
+import contextlib
+import errno
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+
+from bench.torture import power_cuts, sync_order
+from bench.torture.__main__ import TRIALS
+from casstore import Store
+from casstore._storage import files
+from casstore._storage.directory import Directory
+from casstore._storage.staging import StagedFile
+from tests.helpers import MIB, ROOT, assert_same, files_in, noise, python, weights
+
+needs_a_disk_image = pytest.mark.skipif(
+    power_cuts.why_impossible() is not None, reason=str(power_cuts.why_impossible())
+)
+
+
+@pytest.mark.parametrize(
+    "trial", [pytest.param(t, marks=[needs_a_disk_image] * (t == "power-cuts")) for t in TRIALS]
+)
+def test_nothing_is_lost(trial, tmp_path):
+    command = [sys.executable, "-m", "bench.torture", "--quick", "--dir", tmp_path, trial]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "nothing lost" in done.stdout
+
+
+def without(owner, method, when=lambda *_: True):
+    real = getattr(owner, method)
+    return patch.object(owner, method, lambda *a: None if when(*a) else real(*a))
+
+
+def without_folder_syncs_in(tree):
+    return without(files, "sync_folder", lambda path: f"/store/{tree}" in path)
+
+
+def without_syncfs(nth):
+    calls = iter(range(99))
+    return without(files, "sync_file_system", lambda _: next(calls) == nth)
+
+
+def called_from(function):
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+def without_file_syncs_in(function):
+    return without(StagedFile, "sync", lambda _: called_from(function))
+
+
+# Each kind of sync, and for those that ext4 can show, whether its journal must be eager.
+SYNCS = {
+    "a new chunk or blob": (lambda: without_file_syncs_in("add"), False),
+    "a manifest": (lambda: without_file_syncs_in("commit"), False),
+    "the marker, or a repair": (lambda: without_file_syncs_in("overwrite_durably"), False),
+    "a dedup hit": (lambda: without(files.File, "sync"), False),
+    "a name's folder": (lambda: without_folder_syncs_in("names"), False),
+    "a blob's folder": (
+        lambda: without(Directory, "sync", lambda *_: called_from("put_many")),
+        False,
+    ),
+    "a batch's data": (lambda: without_syncfs(0), True),
+    "a batch's renames": (lambda: without_syncfs(1), False),
+    "a chunk's folder": (lambda: without_folder_syncs_in("chunks"), None),
+    "the root's ancestors": (lambda: without(Directory, "_anchor_root"), None),
+    "gc's names": (lambda: without(Directory, "sync", lambda *_: called_from("collect")), None),
+}
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_the_order_of_calls_shows_any_one_missing_sync(tmp_path, sync):
+    with SYNCS[sync][0](), pytest.raises(AssertionError, match="synced|could come back"):
+        sync_order.run(tmp_path, 1, 0)
+
+
+@needs_a_disk_image
+@pytest.mark.parametrize("sync", [sync for sync in SYNCS if SYNCS[sync][1] is not None])
+def test_a_power_cut_shows_a_missing_sync(tmp_path, sync):
+    remove, eager_journal = SYNCS[sync]
+    with remove(), pytest.raises(AssertionError, match="lost or wrong|Damage|cut short|damaged"):
+        power_cuts.cut_everywhere(tmp_path, 0, eager_journal=eager_journal)
+
+
+@pytest.mark.parametrize(
+    ("lock", "race"), [("holding_off_collection", "shared_content"), ("changing_name", "counter")]
+)
+def test_the_races_show_a_missing_lock(tmp_path, lock, race):
+    code = """
+        import contextlib, pathlib, sys
+        from bench.torture import races
+        from casstore._storage import locks
+        setattr(locks, sys.argv[2], lambda *_: contextlib.nullcontext())
+        getattr(races, sys.argv[3])(pathlib.Path(sys.argv[1], sys.argv[2]), 300, 0)
+    """
+    done = subprocess.run(python(code, tmp_path, lock, race), capture_output=True, cwd=ROOT)
+    assert b"is missing" in done.stderr or b"an increment was lost" in done.stderr
+
+
+@needs_a_disk_image
+def test_a_disk_that_is_really_full(tmp_path):
+    with power_cuts.mounted(power_cuts.make_image(tmp_path / "disk.img")) as disk:
+        store = Store(disk / "store")
+        store.save("v", weights(MIB // 2))
+        with pytest.raises(OSError, match="No space") as raised:
+            store.save("v", weights(MIB, 1))
+        assert (raised.value.errno, files_in(store, "tmp")) == (errno.ENOSPC, [])
+        with contextlib.suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
+            while filler.write(bytes(1024)):
+                pass
+        assert_same(store.load("v"), weights(MIB // 2))
+        store.delete("v")
+        assert store.gc().freed_bytes == 2 * MIB
+        store.put(noise(MIB))
+
+
+@needs_a_disk_image
+def test_a_read_only_mount(tmp_path):
+    with power_cuts.mounted(image := power_cuts.make_image(tmp_path / "disk.img")) as disk:
+        Store(disk / "store").save("v", weights(100_000))
+    with power_cuts.mounted(image, "ro") as disk:
+        store = Store(disk / "store")
+        assert_same(store.load("v"), weights(100_000))
+        assert store.check().ok and store.stats().names == 1
+        with pytest.raises(OSError, match="Read-only file system"):
+            store.save("v", 0)

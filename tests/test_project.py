@@ -1,0 +1,89 @@
+"""The package, the docs' examples, the demo and the benchmark, as a user meets them."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bench.__main__ import SUITES
+from tests.helpers import ROOT, weights
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(*command, cwd=ROOT, **options):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def examples(page):
+    pattern = r"^(<!-- not run -->\n)?```python\n(.*?)^```"
+    return [code for skip, code in re.findall(pattern, page.read_text(), re.M | re.S) if not skip]
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(examples(page)))
+    run(sys.executable, "example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+
+
+def test_the_reader_in_the_format_page_reads_the_format_1_store():
+    from tests.test_compatibility import STORES, format_1_values
+
+    exec(examples(ROOT / "docs" / "format.md")[0], reader := {})
+    found = reader["read_tensors"](STORES / "format-1", "names/%52un%201.d/chunks.manifest")
+    assert found == {
+        key: value if key == "bytes" else value.tobytes()
+        for key, value in format_1_values()["Run 1/chunks"].items()
+    }
+
+
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
+    checkout, target = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(ROOT / "casstore", checkout / "casstore")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, checkout)
+    pip = [sys.executable, "-m", "pip"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
+        (requirement,) = tmp_path.glob("casstore-*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *arguments, cwd=checkout)
+        requirement = f"git+{checkout.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", target, requirement)
+    shutil.rmtree(checkout)
+    assert (target / "casstore/py.typed").exists()
+    assert (target / "casstore/_gpu/kernels.cu").exists()
+
+    # Without `site`, the editable install of this checkout is not seen.
+    path = {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
+    command = [sys.executable, "-S", target / "bin" / "casstore"]
+    np.save(tmp_path / "a.npy", weights(100_000))
+    run(*command, "import", "store", "a.npy", "v", cwd=tmp_path, env=path)
+    assert run(*command, "check", "store", cwd=tmp_path, env=path).startswith("ok: 2 ")
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["fetched model", "given file"])
+def test_the_demo(tmp_path, given):
+    np.savez(tmp_path / "a.npz", **{f"h.{i}.w": weights(100_000, i) for i in range(11)})
+    printed = run(sys.executable, "-m", "bench.demo", *[tmp_path / "a.npz"] * given)
+    assert f"bit for bit. They differ in {'h.10' if given else 'encoder.layer.5'}." in printed
+    assert 40 < int(re.search(r"saved by dedup.* (\d+)%", printed)[1]) < 50
+
+
+@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite != "gpu"])
+def test_the_benchmark_runs(tmp_path, suite):
+    report = tmp_path / "report.json"
+    run(sys.executable, "-m", "bench", suite, "--quick", "--dir", tmp_path, "--json", report)
+    results = json.loads(report.read_text())["results"]
+    assert results and all(result["rows"] for result in results)
