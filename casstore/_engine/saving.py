@@ -10,7 +10,7 @@ from casstore._arrays.base import DeviceSource, Source
 from casstore._engine.flatten import Flattened
 from casstore._engine.info import Info, info_of
 from casstore._engine.parts import Parts
-from casstore._format import manifest, names
+from casstore._format import limits, manifest, names
 from casstore._format.digests import digest_of
 from casstore._format.dtypes import plane_width
 from casstore._format.tree import BYTES, Chunk, Node, Tensor
@@ -68,6 +68,19 @@ def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
         return _commit(parts, writer, target, body, inline, trees, condition)
 
 
+@contextmanager
+def self_contained(name: str, flattened: Flattened) -> Iterator[list[Data]]:
+    """The pieces of a manifest that holds all of its tensors, and so needs no chunk."""
+    limits.enforce("the size of the value in bytes", flattened.nbytes, limits.MANIFEST_INLINE_BYTES)
+    end = 0
+    for tensor in flattened.sources:
+        end = _place_inline(tensor, end)
+    with scratch(end) as inline:
+        _fill_inline(inline, flattened.sources)
+        body = manifest.encode_body(flattened.value, flattened.meta)
+        yield [manifest.encode_head(name, *body, inline.data), inline.data]
+
+
 def _commit(
     parts: Parts,
     writer: Writer,
@@ -85,19 +98,30 @@ def _commit(
 
 
 def _pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
-    placed, end = [], 0
-    for tensor, source in sources.items():
+    end = 0
+    for tensor in sources:
         size = tensor.spec.nbytes
         if size <= _TINY_BYTES or (size <= SMALL_BYTES and end + size <= _INLINE_BUDGET):
-            tensor.inline_at = start = end + -end % manifest.ALIGNMENT
-            end = start + size
-            placed.append((source, start, end))
-    inline = np.zeros(end, np.uint8)
-    for source, start, stop in placed:
-        if stop > start:
-            source.read_into(inline[start:stop], 0)
-            task.advance(stop - start)
+            end = _place_inline(tensor, end)
+    inline = np.empty(end, np.uint8)
+    _fill_inline(inline, sources)
     return inline
+
+
+def _place_inline(tensor: Tensor, end: int) -> int:
+    tensor.inline_at = end + -end % manifest.ALIGNMENT
+    return tensor.inline_at + tensor.spec.nbytes
+
+
+def _fill_inline(inline: Memory, sources: dict[Tensor, Source]) -> None:
+    end = 0
+    for tensor, source in sources.items():
+        if (start := tensor.inline_at) is not None:
+            inline[end:start] = 0
+            end = start + tensor.spec.nbytes
+            if end > start:
+                source.read_into(inline[start:end], 0)
+                task.advance(end - start)
 
 
 def _store_chunk(

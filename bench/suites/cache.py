@@ -1,0 +1,168 @@
+"""The caches, beside diskcache and JAX's own file cache."""
+
+import asyncio
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diskcache
+import numpy as np
+from jax._src.lru_cache import LRUCache
+
+from bench.harness import Contender, Session, fsync
+from casstore import Store
+from casstore.cache import AsyncCache, Cache, TuneCache
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_ROOMY = 1 << 40
+_LRU = {"eviction_policy": "least-recently-used"}
+
+
+class _DiskCache:
+    """Its default policy does not track reads, which makes them its fastest."""
+
+    def __init__(self, folder: Path, *, durable: bool = False, **settings: Any) -> None:
+        disk = _SyncedDisk if durable else diskcache.Disk
+        settings = {"size_limit": _ROOMY, "sqlite_synchronous": 2 if durable else 0, **settings}
+        cache = diskcache.Cache(str(folder), disk=disk, **settings)
+        self.get, self.put = cache.get, cache.set
+
+
+class _SyncedDisk(diskcache.Disk):
+    """diskcache keeps large values in files, which it does not sync."""
+
+    def store(self, *arguments: Any, **options: Any) -> Any:
+        size, mode, file, value = super().store(*arguments, **options)
+        if file is not None:
+            fsync(Path(self._directory, file))
+        return size, mode, file, value
+
+
+class _SyncedJaxCache(LRUCache):
+    def put(self, key: str, value: bytes) -> None:
+        super().put(key, value)
+        fsync(Path(self.path, f"{key}-cache"))
+
+
+def _ours(folder: Path, max_bytes: int = _ROOMY, **options: Any) -> Cache:
+    return Cache(Store(folder, **options), "bench", max_bytes=max_bytes)
+
+
+def _getter(name: str, cache: Any, keys: list[str], value: Any, passes: int) -> Contender:
+    for key in keys:
+        cache.put(key, value)
+
+    def get_all() -> Any:
+        get = cache.get
+        for key in keys * passes:
+            found = get(key)
+        return found
+
+    return Contender(name, get_all, verify=partial(_require_equal, value))
+
+
+def _require_equal(expected: Any, found: Any) -> None:
+    if found is None or bytes(found) != bytes(expected):
+        raise AssertionError("the cache did not give back what was put")
+
+
+def _gets(session: Session, folder: Path, label: str, value: Any, count: int) -> None:
+    caches = {
+        "casstore (LRU, checked)": _ours(folder / "ours"),
+        "casstore, durable=False": _ours(folder / "quick", durable=False),
+        "diskcache": _DiskCache(folder / "diskcache"),
+        "diskcache, LRU": _DiskCache(folder / "diskcache-lru", **_LRU),
+    }
+    if isinstance(value, bytes):
+        caches["JAX, unbounded"] = LRUCache(str(folder / "jax"), max_size=-1)
+        caches["JAX, LRU"] = LRUCache(str(folder / "jax-lru"), max_size=_ROOMY)
+    keys = [f"key-{number}" for number in np.random.default_rng(0).permutation(count)]
+    contenders = [_getter(name, cache, keys, value, 3) for name, cache in caches.items()]
+    awaited = AsyncCache(Store(folder / "ours"), "bench")
+
+    async def get_all() -> Any:
+        for key in keys * 3:
+            found = await awaited.get(key)
+        return found
+
+    check = partial(_require_equal, value)
+    contenders.append(Contender("casstore, awaited", lambda: asyncio.run(get_all()), verify=check))
+    os.sync()
+    session.race(f"Gets of {label}", contenders, 3 * count, "gets/s")
+
+
+def _putter(name: str, cache: Any, value: bytes, count: int) -> Contender:
+    fresh = itertools.count()
+
+    def put_all() -> str:
+        for number in itertools.islice(fresh, count):
+            cache.put(key := f"key-{number}", value)
+        return key
+
+    return Contender(name, put_all, os.sync, lambda key: _require_equal(value, cache.get(key)))
+
+
+def _puts(session: Session, folder: Path, label: str, value: bytes, count: int) -> None:
+    """The bounded caches are full, so each put also evicts."""
+    limit = count * (len(value) + _KIB) + 256 * _KIB
+    # diskcache evicts ten entries at a time, which must not include the newest.
+    bounded = {"size_limit": limit, "cull_limit": max(1, min(10, count // 4)), **_LRU}
+    for durable in (False, True):
+        at, jax_cache = folder / str(durable), _SyncedJaxCache if durable else LRUCache
+        caches = {
+            "casstore (LRU)": _ours(at / "ours", limit, durable=durable),
+            "diskcache, LRU": _DiskCache(at / "disk", durable=durable, **bounded),
+            "JAX, unbounded": jax_cache(str(at / "jax"), max_size=-1),
+            "JAX, LRU": jax_cache(str(at / "jax-lru"), max_size=limit),
+        }
+        contenders = [_putter(name, cache, value, count) for name, cache in caches.items()]
+        kind = "Durable puts (peers plus fsync)" if durable else "Puts without syncs"
+        session.race(f"{kind} of {label}", contenders, count, "puts/s")
+
+
+def _microseconds(work: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return 1e6 * (time.perf_counter() - start) / calls
+
+
+def _tuning(session: Session, folder: Path) -> None:
+    tuned, candidates = TuneCache(Store(folder), "bench"), {"sum": np.sum, "max": np.max}
+    key, settings = ("reduce", (1024, 1024), "float32"), {"op": "reduce", "rows": 1024}
+    for each in (key, settings):
+        tuned.best(each, candidates, measure=id, checksum="v1")
+    tuned.best(key, candidates, measure=id)
+    lookups = {
+        "get, tuple key": partial(tuned.get, key, "v1"),
+        "get, dict key": partial(tuned.get, settings, "v1"),
+        "best, given a checksum": partial(tuned.best, key, candidates, checksum="v1"),
+        "best, computing the checksum": partial(tuned.best, key, candidates),
+    }
+    rows = []
+    for name, lookup in lookups.items():
+        if lookup() not in candidates:
+            raise AssertionError(f"{name} missed")
+        calls = 10 if session.quick else 5_000
+        taken = statistics.median(_microseconds(lookup, calls) for _ in range(session.rounds))
+        rows.append({"name": name, "microseconds": taken})
+    session.report("TuneCache memory hits", rows)
+
+
+def run(session: Session, folder: Path) -> None:
+    session.note_versions("diskcache", "jax")
+    random = np.random.default_rng(0)
+    small, large = random.bytes(4 * _KIB), random.bytes(128 * _KIB if session.quick else 4 * _MIB)
+    large_label = "128 KiB" if session.quick else "4 MiB"
+    many, some, few = (8, 4, 2) if session.quick else (500, 100, 12)
+    _gets(session, folder / "get-small", "4 KiB of bytes", small, many)
+    _gets(session, folder / "get-array", "a 4 KiB array", np.frombuffer(small, np.float32), many)
+    _gets(session, folder / "get-large", f"{large_label} of bytes", large, few)
+    _puts(session, folder / "put-small", "4 KiB", small, some)
+    _puts(session, folder / "put-large", large_label, large, few)
+    _tuning(session, folder / "tuning")

@@ -1,0 +1,72 @@
+"""Names for kinds of device, on which the same candidate can be expected to win."""
+
+import ctypes
+import platform
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from casstore._format.digests import digest_of
+from casstore._runtime.process import usable_cores
+from casstore.errors import DeviceError
+
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+_CPU_KIND_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+
+
+def device_id(device: Any = "cpu") -> str:
+    """An id for `TuneCache`, equal on machines with the same hardware.
+
+    `device` is `"cpu"`, `"cuda"` for the current GPU, `"cuda:N"`, or a torch or JAX device. A CPU's
+    id has its model and usable cores; a GPU's its model, multiprocessors and CUDA driver version.
+    """
+    if re.fullmatch(r"cpu(:\d+)?|TFRT_CPU_\d+", text := str(device)):
+        return _cpu_id()
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    return _gpu_id(int(match[1]) if match[1] else None)
+
+
+def _cpu_id() -> str:
+    fields: dict[str, str] = {}
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            field, _, value = line.partition(":")
+            fields.setdefault(field.strip(), value.strip())
+    model = fields.get("model name") or platform.processor() or "unknown"
+    # Virtual machines give many generations one name, and ARM gives none.
+    kind = digest_of(repr([fields.get(field) for field in _CPU_KIND_FIELDS]).encode())[:8]
+    return f"cpu {model} {platform.machine()} {kind} {usable_cores()} cores"
+
+
+def _gpu_id(ordinal: int | None) -> str:
+    """From the driver itself, so that it is the same under every framework and needs none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(f"there is no usable GPU: {error}") from None
+
+    def call(function: str, *arguments: Any) -> None:
+        if status := getattr(driver, function)(*arguments):
+            wanted = "GPU" if ordinal is None else f"cuda:{ordinal}"
+            raise DeviceError(f"there is no usable {wanted}: {function} gave CUDA error {status}")
+
+    def number(function: str, *arguments: int) -> int:
+        call(function, ctypes.byref(result := ctypes.c_int()), *arguments)
+        return result.value
+
+    call("cuInit", 0)
+    if ordinal is None and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        ordinal = torch.cuda.current_device()
+    if ordinal is None:
+        with suppress(DeviceError):  # this thread has no context yet
+            ordinal = number("cuCtxGetDevice")
+    gpu = number("cuDeviceGet", ordinal or 0)
+    call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), gpu)
+    major, minor, units = (
+        number("cuDeviceGetAttribute", attribute, gpu)
+        for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSORS)
+    )
+    version = number("cuDriverGetVersion")
+    return f"cuda {name.value.decode()} sm_{major}{minor} {units} SMs driver {version}"

@@ -1,0 +1,164 @@
+"""Turns a key into a digest that is the same in every process."""
+
+import dataclasses
+import enum
+import pathlib
+import sys
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+
+from casstore._arrays import imported_adapters
+from casstore._arrays.base import Source
+from casstore._format import limits
+from casstore._runtime.budget import scratch
+from casstore._runtime.task import checkpoint
+from casstore.errors import LimitError, UnsupportedValueError
+
+DIGEST_BYTES = 20
+
+_HASHED_AT_ONCE = 1 << 20
+_NUMPY_TWINS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)
+
+
+def digest_of_key(key: Any) -> str:
+    if type(key) is str:
+        return blake3(_text(key)).hexdigest(DIGEST_BYTES)
+    return EncodedKey(key).digest()
+
+
+def qualified_name(named: Any) -> str:
+    # A spawned worker runs the main script under another name.
+    module = str(getattr(named, "__module__", "")).replace("__mp_main__", "__main__")
+    return f"{module}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def _text(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogatepass")
+    return b"s%d:%b" % (len(data), data)
+
+
+class _UnsupportedPartError(Exception):
+    """Collects the path to the part while it unwinds, so that good keys need not track one."""
+
+    path = ""
+
+
+class EncodedKey:
+    """Every part is tagged and delimited, so different keys never share an encoding.
+
+    Arrays are only noted here, on the thread whose CUDA stream matters. `digest` reads them.
+    Unless `exact`, a `torch.Size` or a NumPy scalar stands for the Python value that it equals.
+    """
+
+    def __init__(self, key: Any, *, exact: bool = False, root: str = "key") -> None:
+        self._exact = exact
+        self.arrays: list[Source] = []
+        try:
+            self._data = self._encode(key, 0)
+        except _UnsupportedPartError as error:
+            raise UnsupportedValueError(f"{root}{error.path} cannot be a key: {error}") from None
+
+    def digest(self) -> str:
+        hasher = blake3(self._data)
+        for array in self.arrays:
+            for start in range(0, size := array.spec.nbytes, _HASHED_AT_ONCE):
+                checkpoint()
+                with scratch(min(_HASHED_AT_ONCE, size - start)) as piece:
+                    array.read_into(piece, start)
+                    hasher.update(piece.data)
+        return hasher.hexdigest(DIGEST_BYTES)
+
+    def _encode(self, part: Any, depth: int) -> bytes:
+        kind = type(part)
+        if kind is str:
+            return _text(part)
+        if kind is int:
+            return b"i%x;" % part
+        if kind is float:
+            return b"f%b;" % part.hex().encode()
+        if kind is bytes:
+            return b"b%d:%b" % (len(part), part)
+        if part is None or kind is bool:
+            return b"N" if part is None else b"T" if part else b"F"
+        if depth >= limits.NESTING:
+            raise LimitError(f"a key is nested more than {depth} deep, or contains itself")
+        if kind is tuple or kind is list:
+            return (b"(%b)" if kind is tuple else b"[%b]") % self._values(enumerate(part), depth)
+        if kind is set or kind is frozenset:
+            return b"<%b>" % b"".join(sorted(self._member(each, depth) for each in part))
+        if kind is dict:
+            names = {self._member(name, depth): name for name in part}
+            if len(names) < len(part):
+                raise _UnsupportedPartError("two keys of the dict cannot be told apart")
+            order = sorted(names)
+            items = ((names[each], part[names[each]]) for each in order)
+            return b"{%b|%b}" % (b"".join(order), self._values(items, depth))
+        try:
+            return self._other(part, depth + 1)
+        except UnsupportedValueError as error:
+            raise _UnsupportedPartError(error) from None
+
+    def _values(self, items: Iterable[tuple[Any, Any]], depth: int) -> bytes:
+        encoded = []
+        for name, value in items:
+            try:
+                encoded.append(self._encode(value, depth + 1))
+            except _UnsupportedPartError as error:
+                error.path = f"[{name!r}]{error.path}"
+                raise
+        return b"".join(encoded)
+
+    def _member(self, part: Any, depth: int) -> bytes:
+        """Members are sorted by their encoding, which does not hold an array's content."""
+        arrays = len(self.arrays)
+        encoded = self._encode(part, depth + 1)
+        if len(self.arrays) > arrays:
+            raise _UnsupportedPartError("an array is in a set, or is the key of a dict")
+        return encoded
+
+    def _other(self, part: Any, depth: int) -> bytes:
+        if not self._exact:
+            if isinstance(part, _NUMPY_TWINS) and not isinstance(part, np.timedelta64):
+                return self._encode(part.item(), depth)
+            if type(part) is getattr(sys.modules.get("torch"), "Size", None):
+                return self._encode(tuple(part), depth)
+        kind, content = self._describe(part)
+        return b"o%b%b" % (_text(kind), self._encode(content, depth))
+
+    def _describe(self, part: Any) -> tuple[str, Any]:
+        """What kind of thing it is, and plainer data that tells it from others of that kind."""
+        kind = qualified_name(type(part))
+        if isinstance(part, enum.Enum):
+            return kind, part.value if isinstance(part, enum.Flag) else part.name
+        if isinstance(part, pathlib.PurePath):
+            return "path", str(part)
+        if isinstance(part, type) and "<locals>" not in part.__qualname__:
+            return "type", qualified_name(part)
+        if isinstance(part, np.generic) and not part.dtype.hasobject:
+            return "scalar", (repr(part.dtype), part.tobytes())
+        if isinstance(part, np.dtype) or kind in ("torch.dtype", "torch.device", "ellipsis"):
+            return "named", repr(part)
+        if type(part) is complex:
+            return kind, (part.real, part.imag)
+        if type(part) is bytearray:
+            return kind, bytes(part)
+        if type(part) in (range, slice):
+            return kind, (part.start, part.stop, part.step)
+        if type(part) is OrderedDict:  # its order is part of its equality
+            return kind, list(part.items())
+        for adapter in imported_adapters():
+            if adapter.owns(part):
+                self.arrays.append(array := adapter.source(part))
+                return "array", (array.kind, array.spec.dtype, array.spec.shape, array.traits)
+        # Not through JAX's view of a pytree, which leaves out its static fields.
+        if dataclasses.is_dataclass(part) and not isinstance(part, type):
+            return kind, {each.name: getattr(part, each.name) for each in dataclasses.fields(part)}
+        if isinstance(part, tuple) and (hasattr(part, "_fields") or kind == "torch.Size"):
+            return kind, tuple(part)
+        if type(part) in (Counter, defaultdict):
+            return kind, dict(part)
+        raise _UnsupportedPartError(f"{kind} is not supported")

@@ -1,0 +1,150 @@
+"""The size of a namespace, and its entries from the least recently used on.
+
+The entries' files are the truth, and their modification times say when each was last used. The
+ledger spares a put from listing them. It lives in the namespace's lock file and is never synced:
+whenever it may be wrong, it is made again.
+"""
+
+import fcntl
+import os
+import re
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from casstore._runtime.task import checkpoint
+from casstore._storage import files
+from casstore._storage.directory import Directory
+from casstore._storage.files import Descriptor
+from casstore._storage.locks import Lock
+from casstore.cache._keys import DIGEST_BYTES
+
+SUFFIX = ".manifest"
+
+_ENTRY_FILE = re.compile(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}{re.escape(SUFFIX)}")
+_STATE = struct.Struct("<qQq")  # total bytes, offset of the next in line, the folder's change time
+_IN_LINE = struct.Struct(f"<q{DIGEST_BYTES}s")  # time of last use, digest
+_HEADER_BYTES = _STATE.size + 4
+_SECOND_NS = 10**9
+
+
+def mark_used(file: int | str) -> None:
+    now = time.time_ns()  # the kernel's own stamp is too coarse to order quick uses
+    try:
+        # An access time that lies ahead spares the next read from updating it.
+        os.utime(file, ns=(now + _SECOND_NS, now))
+    except OSError:
+        with suppress(OSError):
+            os.utime(file)  # all that is allowed on another user's file
+
+
+@contextmanager
+def changing(directory: Directory, folder: str, lock_name: str) -> Iterator["Ledger"]:
+    """Entries come and go only in here. A crash or an error inside leaves the ledger void."""
+    with Lock(directory, lock_name) as lock:
+        fcntl.flock(lock.fd, fcntl.LOCK_EX)
+        checkpoint()  # a cancelled write must not land on top of a later one
+        ledger = Ledger(directory, folder, lock.fd)
+        yield ledger
+        ledger.settle()
+
+
+class Ledger:
+    def __init__(self, directory: Directory, folder: str, fd: int) -> None:
+        self._directory = directory
+        self._folder = folder
+        self._fd = fd
+        self._total, self._next = 0, _HEADER_BYTES
+        self._known = False
+        self.recounted = False
+        header = os.pread(fd, _HEADER_BYTES, 0)
+        if len(header) == _HEADER_BYTES and header == _with_checksum(header[: _STATE.size]):
+            self._total, self._next, changed_at = _STATE.unpack_from(header)
+            # It differs after a power cut, a copy of the store, or a change from outside the cache.
+            self._known = changed_at == self._folder_changed_at()
+            os.pwrite(fd, bytes(_HEADER_BYTES), 0)
+
+    def settle(self) -> None:
+        if self._known:
+            state = _STATE.pack(self._total, self._next, self._folder_changed_at())
+            os.pwrite(self._fd, _with_checksum(state), 0)
+
+    def admit(self, digest: str, size: int, max_bytes: int | None) -> None:
+        """Count an entry that is about to be put in place, and evict until it fits."""
+        if not self._known and max_bytes is not None:
+            self._recount()
+        if not self._known:
+            return
+        growth = size - (self._directory.size(self._path(digest)) or 0)
+        while max_bytes is not None and self._total + growth > max_bytes:
+            record = os.pread(self._fd, _IN_LINE.size, self._next)
+            if len(record) == _IN_LINE.size:
+                self._next += _IN_LINE.size
+                used_at, oldest = _IN_LINE.unpack(record)
+                if oldest.hex() != digest:
+                    # Busy readers must not keep a fresh line from ever yielding an entry.
+                    self.remove(oldest.hex(), None if self.recounted else used_at)
+            elif self.recounted:
+                break
+            else:
+                self._recount()
+        self._total += growth
+
+    def remove(self, digest: str, if_used_at: int | None = None) -> bool:
+        location = self._directory.locate(self._path(digest))
+        try:
+            status = os.stat(location)
+            if if_used_at not in (None, status.st_mtime_ns):
+                return False
+            os.unlink(location)
+        except FileNotFoundError:
+            return False
+        self._total -= status.st_size
+        return True
+
+    def remove_all(self) -> bool:
+        entries = self._entries()
+        for entry in entries:
+            files.remove_if_present(entry.path)
+        self._known = False
+        os.ftruncate(self._fd, 0)
+        return bool(entries)
+
+    def _recount(self) -> None:
+        """Lines up every entry, so the next recount is as many evictions or hits away."""
+        self._total, line = 0, []
+        for entry in self._entries():
+            with suppress(FileNotFoundError):
+                status = entry.stat()
+                if status.st_mtime_ns > time.time_ns() + _SECOND_NS:
+                    mark_used(entry.path)  # or a wrong clock would keep it for good
+                self._total += status.st_size
+                line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(SUFFIX))))
+        line.sort()
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        content = bytes(_HEADER_BYTES) + b"".join(_IN_LINE.pack(*each) for each in line)
+        files.write_all(self._fd, [content])
+        os.ftruncate(self._fd, len(content))
+        self._next = _HEADER_BYTES
+        self._known = self.recounted = True
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        found = self._directory.entries(self._folder)
+        return [entry for entry in found if _ENTRY_FILE.fullmatch(entry.name) and entry.is_file()]
+
+    def _path(self, digest: str) -> str:
+        return f"{self._folder}/{digest}{SUFFIX}"
+
+    def _folder_changed_at(self) -> int:
+        try:
+            # Opening it makes NFS ask the server, where `stat` would answer from a cache.
+            with Descriptor(self._directory.locate(self._folder), os.O_RDONLY) as folder:
+                return os.fstat(folder.fd).st_ctime_ns
+        except FileNotFoundError:
+            return 0
+
+
+def _with_checksum(state: bytes) -> bytes:
+    return state + zlib.crc32(state).to_bytes(4, "little")

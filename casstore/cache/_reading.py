@@ -1,0 +1,138 @@
+"""The short way from a sound, self-contained manifest to its value.
+
+It raises `UnusualError` for everything else, and leaves it to the engine's load to say what that
+is. Values of one shape share their JSON, so that is parsed once.
+"""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from casstore._arrays import adapter_named
+from casstore._engine.containers import make_container
+from casstore._engine.rebuild import plain_value
+from casstore._format import manifest
+from casstore._format.manifest import MAGIC, Manifest
+from casstore._format.marker import FORMAT
+from casstore._format.tree import BYTES, Branch, Node, Tensor, tensors_in
+from casstore._runtime.memory import Memory, as_memory, blank_bytes
+from casstore._runtime.task import checkpoint
+from casstore._storage.files import File
+
+FIRST_READ_BYTES = 64 << 10
+
+_FIXED = struct.Struct(manifest._PREAMBLE.format + manifest._HEADER.format.removeprefix("<"))
+_CHECKSUMMED_FROM = manifest._CHECKSUMMED_FROM
+_NAME_AT = _FIXED.size
+_REMEMBERED_JSON_BYTES = 4096
+_PIECE_BYTES = 256 << 10  # hashed while it is still in the core's cache
+
+
+class UnusualError(Exception):
+    pass
+
+
+class _Layout(NamedTuple):
+    root: Node
+    tensors: list[tuple[Tensor, int, int]]
+    """With their ranges in the inline bytes."""
+    is_bytes: bool
+    needs_framework: bool
+
+
+def _parse(document: bytes, inline_bytes: int) -> _Layout:
+    root = Manifest("", "", 0, 0, inline_bytes, b"", b"", document).value
+    tensors, end = [], 0
+    for _, tensor in tensors_in(root):
+        if (start := tensor.inline_at) is None or start < end:
+            raise UnusualError
+        tensors.append((tensor, start, end := start + tensor.spec.nbytes))
+    if end != inline_bytes:
+        raise UnusualError
+    is_bytes = isinstance(root, Tensor) and root.kind == BYTES and root.inline_at == 0
+    return _Layout(
+        root, tensors, is_bytes, any(t.kind not in (BYTES, "numpy") for t, *_ in tensors)
+    )
+
+
+_parse_remembered = functools.lru_cache(maxsize=256)(_parse)
+
+
+def _check_head(data: bytes, file_size: int, name: bytes) -> tuple[_Layout, int, bytes]:
+    """Gives the layout, and the offset and digest of the inline bytes."""
+    if len(data) < _NAME_AT:
+        raise UnusualError
+    magic, checksum, head, version, features, name_bytes, chunks, json_bytes, inline, digest, *_ = (
+        _FIXED.unpack_from(data)
+    )
+    json_at = _NAME_AT + name_bytes
+    if (
+        magic != MAGIC
+        or version != FORMAT
+        or features
+        or chunks
+        or head + inline != file_size
+        or data[_NAME_AT:json_at] != name
+        or blake3(data[_CHECKSUMMED_FROM:head]).digest() != checksum
+    ):
+        raise UnusualError
+    parse = _parse_remembered if json_bytes <= _REMEMBERED_JSON_BYTES else _parse
+    return parse(data[json_at : json_at + json_bytes], inline), head, digest
+
+
+def decode(data: bytes, name: bytes, verify: bool, may_block: bool = True) -> Any:
+    """The value in a whole file. A framework may block: on its import, or on its device."""
+    layout, head, digest = _check_head(data, len(data), name)
+    inline = data[head:]
+    if verify and blake3(inline).digest() != digest:
+        raise UnusualError
+    if layout.is_bytes:
+        return inline
+    if layout.needs_framework and not may_block:
+        raise UnusualError
+    arrays, content = {}, as_memory(inline)
+    for tensor, start, stop in layout.tensors:
+        memory, arrays[tensor] = _allocate(tensor)
+        memory[:] = content[start:stop]
+    return _build(layout.root, arrays)
+
+
+def read_large(file: File, name: bytes, verify: bool) -> Any:
+    """Reads each tensor straight into its own memory."""
+    data = file.read(0, manifest.PREAMBLE_BYTES)
+    data = file.read(0, manifest.head_size(data, file.size, file.label))
+    layout, head, digest = _check_head(data, file.size, name)
+    arrays, hasher, end = {}, blake3(), 0
+    for tensor, start, stop in layout.tensors:
+        hasher.update(file.read(head + end, start - end))
+        memory, arrays[tensor] = _allocate(tensor)
+        for at in range(0, stop - start, _PIECE_BYTES):
+            checkpoint()
+            file.read_into(memory[at : at + _PIECE_BYTES], head + start + at)
+            if verify:
+                hasher.update(memory[at : at + _PIECE_BYTES].data)
+        end = stop
+        del memory  # with no view left, `bytes` need no copy
+    if verify and hasher.digest() != digest:
+        raise UnusualError
+    return _build(layout.root, arrays)
+
+
+def _allocate(tensor: Tensor) -> tuple[Memory, Callable[[], Any]]:
+    if tensor.kind == BYTES:
+        return blank_bytes(tensor.spec.nbytes)
+    adapter = adapter_named("numpy" if tensor.kind == "cupy" else tensor.kind)
+    target: Any = adapter.allocate(tensor.spec, tensor.traits, adapter.placement(None))
+    return target.memory, target.finish
+
+
+def _build(node: Node, arrays: dict[Tensor, Callable[[], Any]]) -> Any:
+    if isinstance(node, Tensor):
+        return arrays[node]()
+    if not isinstance(node, Branch):
+        return plain_value(node)
+    children = {key: _build(child, arrays) for key, child in node.children.items()}
+    return make_container(node.kind, children, plain_value(node.extra))

@@ -1,0 +1,189 @@
+"""`TuneCache`: which of several candidates is the fastest on a device."""
+
+import copy
+import marshal
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from casstore._engine.async_store import AsyncStore
+from casstore._engine.flatten import PLAIN_TYPES, flatten
+from casstore._engine.store import Store
+from casstore.cache._cache import entries_in
+from casstore.cache._computing import claim
+from casstore.cache._entries import MISS
+from casstore.cache._functions import fingerprint
+from casstore.cache._keys import EncodedKey, digest_of_key
+
+_FEWEST_RUNS, _MOST_RUNS = 3, 100
+_SECONDS_PER_CANDIDATE = 0.05
+_WITHOUT_IDENTITY = 2  # the last version of `marshal` whose output does not depend on identity
+
+
+class _Result(NamedTuple):
+    choice: Any
+    timings: dict[str, float]
+
+
+class TuneCache:
+    """The results of autotuning on one kind of device, in memory and in a store.
+
+    A result counts only under the checksum that it was stored with. Each is a file of its own, so
+    processes that tune different keys cannot lose each other's.
+    """
+
+    def __init__(self, store: Store | AsyncStore, device_id: str) -> None:
+        if not isinstance(device_id, str):
+            raise TypeError(f"device_id is a str, not {type(device_id).__name__}")
+        if not device_id:
+            raise ValueError("device_id cannot be empty")
+        self._store, self._device_id = store, device_id
+        readable = re.sub(r"[^a-z0-9]+", "-", device_id.lower())[:100]
+        self._entries = entries_in(store, f"tune/{readable}", None)
+        self._by_digest: dict[str, _Result] = {}
+        self._digests: dict[bytes, str] = {}
+
+    def __repr__(self) -> str:
+        return f"TuneCache({self._store!r}, {self._device_id!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store, self._device_id)
+
+    @staticmethod
+    def checksum(candidates: Mapping[str, Any]) -> str:
+        """The checksum that `best` uses by default: of the names, and the code or the settings."""
+        _check_candidates(candidates)
+        return digest_of_key({n: fingerprint(c, with_data=False) for n, c in candidates.items()})
+
+    def get(self, key: Any, checksum: Any) -> Any:
+        """The choice stored for this key under this checksum, or None."""
+        if (result := self._find(self._digest(key, checksum))) is None:
+            return None
+        choice = result.choice
+        return choice if type(choice) in PLAIN_TYPES else copy.deepcopy(choice)
+
+    def timings(self, key: Any, checksum: Any) -> dict[str, float] | None:
+        """What `best` measured, by name, or None. Candidates that failed are left out."""
+        result = self._find(self._digest(key, checksum))
+        return None if result is None else dict(result.timings)
+
+    def put(self, key: Any, checksum: Any, choice: Any) -> None:
+        """Store a choice that was made elsewhere: a name, an index, or other plain data."""
+        if choice is None:
+            raise ValueError("a choice cannot be None, which is what get() gives for a miss")
+        self._keep(self._digest(key, checksum), _Result(choice, {}))
+
+    def best(
+        self,
+        key: Any,
+        candidates: Mapping[str, Any],
+        *,
+        measure: Callable[[Any], float] | None = None,
+        checksum: Any = None,
+    ) -> str:
+        """The name of the candidate with the lowest `measure(candidate)`.
+
+        They are measured once, by one of all the threads and processes that ask. Those that raise
+        are skipped; if all do, so does this. By default a candidate is timed as `candidate()`.
+        """
+        digest = self._digest(key, self.checksum(candidates) if checksum is None else checksum)
+        if (name := self._winner(digest, candidates)) is not None:
+            return name
+        _check_candidates(candidates)
+        if not (measure is None or callable(measure)):
+            raise TypeError(f"measure is a function of one candidate, not {measure!r}")
+        with claim(self._entries, digest):
+            if (name := self._winner(digest, candidates)) is None:
+                timings = _measure_all(candidates, measure or _time_calls)
+                name = min(timings, key=timings.__getitem__)
+                self._keep(digest, _Result(name, timings))
+            return name
+
+    def _digest(self, key: Any, checksum: Any) -> str:
+        # `marshal` tells 1 from 1.0 as the digest does, takes dicts, and is ten times as quick.
+        try:
+            shorthand = marshal.dumps((key, checksum), _WITHOUT_IDENTITY)
+        except ValueError:
+            shorthand = b""
+        if (digest := self._digests.get(shorthand)) is None:
+            parts = {"device": self._device_id, "key": key, "checksum": checksum}
+            digest = EncodedKey(parts, root="arguments").digest()
+            if shorthand and _marshals_faithfully((key, checksum)):
+                self._digests[shorthand] = digest
+        return digest
+
+    def _find(self, digest: str) -> _Result | None:
+        if (result := self._by_digest.get(digest)) is None:
+            if (stored := self._entries.read(digest)) is MISS:
+                return None
+            result = self._by_digest.setdefault(digest, _Result(**stored))
+        return result
+
+    def _winner(self, digest: str, candidates: Mapping[str, Any]) -> str | None:
+        if (result := self._find(digest)) is None:
+            return None
+        return name if isinstance(name := result.choice, str) and name in candidates else None
+
+    def _keep(self, digest: str, result: _Result) -> None:
+        flattened = flatten(result._asdict(), None)
+        self._by_digest[digest] = copy.deepcopy(result)
+        self._entries.write(digest, flattened)
+
+
+def _marshals_faithfully(part: Any) -> bool:
+    """`marshal` writes every buffer, such as an array, as if it were `bytes`."""
+    if type(part) is dict:
+        part = list(part.items())
+    if type(part) in (tuple, list, set, frozenset):
+        return all(map(_marshals_faithfully, part))
+    return type(part) in PLAIN_TYPES
+
+
+def _check_candidates(candidates: object) -> None:
+    if not isinstance(candidates, Mapping) or not all(type(name) is str for name in candidates):
+        raise TypeError("candidates is a dict whose keys, their names, are str")
+    if not candidates:
+        raise ValueError("there are no candidates")
+
+
+def _measure_all(
+    candidates: Mapping[str, Any], measure: Callable[[Any], float]
+) -> dict[str, float]:
+    timings, failures = {}, {}
+    for name, candidate in candidates.items():
+        try:
+            if math.isnan(timing := float(measure(candidate))) or timing == math.inf:
+                raise ValueError(f"it measured {timing}")
+        except Exception as error:
+            failures[name] = error
+        else:
+            timings[name] = timing
+    if not timings:
+        causes = "; ".join(f"{name}: {error!r}" for name, error in failures.items())
+        errors = ExceptionGroup("the candidates' errors", list(failures.values()))
+        raise RuntimeError(f"no candidate could be measured. {causes}") from errors
+    return timings
+
+
+def _time_calls(candidate: Callable[[], Any]) -> float:
+    """The quickest of several calls, after one that may compile or fill caches."""
+    _finish(candidate())
+    times: list[float] = []
+    while len(times) < (_MOST_RUNS if sum(times) < _SECONDS_PER_CANDIDATE else _FEWEST_RUNS):
+        start = time.perf_counter()
+        _finish(candidate())
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _finish(result: Any) -> None:
+    """Frameworks return before their device is done."""
+    if (jax := sys.modules.get("jax")) is not None:
+        jax.block_until_ready(result)
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    if (cupy := sys.modules.get("cupy")) is not None and isinstance(result, cupy.ndarray):
+        cupy.cuda.get_current_stream().synchronize()

@@ -1,0 +1,1 @@
+"""casstore inside other libraries. Each module imports the one library that it serves."""

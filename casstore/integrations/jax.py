@@ -1,0 +1,107 @@
+"""JAX's persistent compilation cache, in a store.
+
+JAX runs what its cache gives it. Share the store only with those whom you would let run code.
+"""
+
+import importlib
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from casstore._engine.store import Location, Store
+from casstore.cache import Cache
+from casstore.cache._entries import check_max_bytes
+
+__all__ = ["install"]
+
+_NAMESPACE = "jax"
+_HOOK = "get_file_cache"
+
+
+def install(location: Location | Store, *, max_bytes: int | None = None) -> None:
+    """Keep JAX's compiled programs in the store at `location`, in atomic, checked entries.
+
+    `max_bytes` bounds their size, and defaults to `jax_compilation_cache_max_size`. Give a `Store`
+    to choose its options. Raises `RuntimeError`, and changes nothing, if this JAX has no such hook.
+    """
+    max_bytes = check_max_bytes(max_bytes)
+    module = _hooked_module()
+    store = location if isinstance(location, Store) else Store(location)
+    current = getattr(module, _HOOK)
+    original = current.original if isinstance(current, _Hook) else current
+    setattr(module, _HOOK, _Hook(module, original, store, max_bytes))
+    jax.config.update("jax_compilation_cache_dir", store.location)  # type: ignore[no-untyped-call]
+    module.reset_cache()
+
+
+def _hooked_module() -> Any:
+    try:
+        module = importlib.import_module("jax._src.compilation_cache")
+    except ImportError as error:
+        raise _moved(str(error)) from None
+    for name in (_HOOK, "reset_cache", "CacheInterface"):
+        if not hasattr(module, name):
+            raise _moved(f"{module.__name__} has no {name}")
+    if len(inspect.signature(getattr(module, _HOOK)).parameters) != 1:
+        raise _moved(f"{_HOOK} no longer takes just a path")
+    functions = filter(inspect.isfunction, vars(module).values())
+    if not any(_HOOK in function.__code__.co_names for function in functions):
+        raise _moved(f"{module.__name__} no longer calls {_HOOK}")
+    if unknown := set(module.CacheInterface.__abstractmethods__) - {"get", "put"}:
+        raise _moved(f"CacheInterface now needs {min(unknown)}")
+    return module
+
+
+def _moved(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"casstore cannot hook the compilation cache of JAX {jax.__version__}: {reason}. Upgrade "
+        "casstore, or use JAX's own cache by setting jax_compilation_cache_dir"
+    )
+
+
+class _Hook:
+    """Stands in for `get_file_cache`. JAX calls it at its first compilation after a reset."""
+
+    def __init__(self, module: Any, original: Any, store: Store, max_bytes: int | None) -> None:
+        self.original = original
+        self._module = module
+        self._store = store
+        self._max_bytes = max_bytes
+
+    def __call__(self, path: str) -> Any:
+        if os.fspath(path) != self._store.location:  # the program has chosen another cache since
+            return self.original(path)
+        options, max_bytes = jax.config.values, self._max_bytes
+        if max_bytes is None and options.get("jax_compilation_cache_max_size", -1) != -1:
+            max_bytes = options["jax_compilation_cache_max_size"]
+        cache = _compile_cache(self._module.CacheInterface, self._store, max_bytes)
+        if options.get("jax_compilation_cache_check_contents"):
+            if not hasattr(self._module, "VerificationCache"):
+                raise _moved("jax_compilation_cache_check_contents has no VerificationCache")
+            cache = self._module.VerificationCache(cache)
+        return cache, path
+
+
+def _compile_cache(interface: Any, store: Store, max_bytes: int | None) -> Any:
+    """The class is made here, because a JAX whose base class has moved must get a clear error."""
+    cache = Cache(store, _NAMESPACE, max_bytes=max_bytes)
+
+    class CompileCache(interface):  # type: ignore[misc]
+        _path = Path(store.location)
+
+        def get(self, key: str) -> Any:
+            return cache.get(_checked(key))
+
+        def put(self, key: str, value: bytes) -> None:
+            cache.put(_checked(key), value)
+
+    return CompileCache()
+
+
+def _checked(key: str) -> str:
+    if not key:
+        raise ValueError("key cannot be empty")
+    return key
