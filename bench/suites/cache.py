@@ -93,7 +93,19 @@ def _gets(session: Session, folder: Path, label: str, value: Any, count: int) ->
     check = partial(_require_equal, value)
     contenders.append(Contender("casstore, awaited", lambda: asyncio.run(get_all()), verify=check))
     os.sync()
-    session.race(f"Gets of {label}", contenders, 3 * count, "gets/s")
+    session.race(f"Gets of {label}, over {count} keys", contenders, 3 * count, "gets/s")
+
+
+def _first_gets(session: Session, folder: Path, value: bytes, count: int) -> None:
+    """More keys than casstore remembers the digests and headers of, taken in a circle."""
+    caches = {
+        "casstore (LRU, checked)": _ours(folder / "ours", durable=False),
+        "diskcache": _DiskCache(folder / "diskcache"),
+    }
+    keys = [f"key-{number}" for number in np.random.default_rng(0).permutation(count)]
+    contenders = [_getter(name, cache, keys, value, 1) for name, cache in caches.items()]
+    os.sync()
+    session.race(f"Gets of 4 KiB of bytes, over {count:,} keys", contenders, count, "gets/s")
 
 
 def _putter(name: str, cache: Any, value: bytes, count: int) -> Contender:
@@ -159,8 +171,9 @@ def run(session: Session, folder: Path) -> None:
     random = np.random.default_rng(0)
     small, large = random.bytes(4 * _KIB), random.bytes(128 * _KIB if session.quick else 4 * _MIB)
     large_label = "128 KiB" if session.quick else "4 MiB"
-    many, some, few = (8, 4, 2) if session.quick else (500, 100, 12)
+    many, some, few = (8, 4, 2) if session.quick else (500, 50, 8)
     _gets(session, folder / "get-small", "4 KiB of bytes", small, many)
+    _first_gets(session, folder / "get-first", small, 40 * many)
     _gets(session, folder / "get-array", "a 4 KiB array", np.frombuffer(small, np.float32), many)
     _gets(session, folder / "get-large", f"{large_label} of bytes", large, few)
     _puts(session, folder / "put-small", "4 KiB", small, some)

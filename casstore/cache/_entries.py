@@ -18,10 +18,10 @@ from casstore._runtime.task import uncancellable
 from casstore._storage.files import File
 from casstore._storage.staging import clear_dead_writers
 from casstore._storage.writer import Writer
-from casstore.cache import _ledger, _reading
+from casstore.cache import _ledger
 from casstore.cache._keys import DIGEST_BYTES
 from casstore.cache._ledger import SUFFIX, Ledger, mark_used
-from casstore.cache._reading import FIRST_READ_BYTES, UnusualError
+from casstore.cache._reading import FIRST_READ_BYTES, UnusualError, decode, read_large
 from casstore.errors import CorruptError, FormatError, LimitError, NotFoundError
 
 MISS: Any = object()
@@ -55,6 +55,7 @@ class Entries:
         self._encoded_prefix = names.encode_text(self._prefix)
         self._folder = names.folder_of(f"{namespace}/{segment}")
         self._location = parts.directory.locate(self._folder)
+        self._durable = parts._durable
         self._swept = False
         if names.is_hashed(names.path_of(self._prefix + "00" * DIGEST_BYTES)):
             raise LimitError(f"the namespace {namespace[:40]!r}... is too long to be a path")
@@ -71,12 +72,24 @@ class Entries:
         location = f"{self._location}/{digest}{SUFFIX}"
         is_use = is_use and not self.parts.read_only
         if request is None:
+            fd, name = -1, self._encoded_prefix + digest.encode()
             try:
-                return self._read_directly(location, digest, is_use)
+                fd = os.open(location, os.O_RDONLY)
+                if len(data := os.read(fd, FIRST_READ_BYTES)) < FIRST_READ_BYTES:
+                    value = decode(data, name, self.parts.verify)
+                else:
+                    with File(location, location) as file:
+                        value = read_large(file, name, self.parts.verify)
+                if is_use:
+                    mark_used(fd)
+                return value
             except FileNotFoundError:
                 return MISS
             except (UnusualError, OSError, *_UNREADABLE):
                 request = Request()
+            finally:
+                if fd >= 0:
+                    os.close(fd)
         try:
             [value] = loading.load_many(self.parts, [self._prefix + digest], request)
         except NotFoundError:
@@ -88,21 +101,6 @@ class Entries:
             mark_used(location)
         return value
 
-    def _read_directly(self, location: str, digest: str, is_use: bool) -> Any:
-        name = self._encoded_prefix + digest.encode()
-        fd = os.open(location, os.O_RDONLY)
-        try:
-            if len(data := os.read(fd, FIRST_READ_BYTES)) < FIRST_READ_BYTES:
-                value = _reading.decode(data, name, self.parts.verify)
-            else:
-                with File(location, location) as file:
-                    value = _reading.read_large(file, name, self.parts.verify)
-            if is_use:
-                mark_used(fd)
-            return value
-        finally:
-            os.close(fd)
-
     def read_if_cached(self, digest: str) -> Any:
         """A small, sound entry, if it can be had without waiting for the disk. Or else `MISS`."""
         path = f"{self._folder}/{digest}{SUFFIX}"
@@ -110,7 +108,7 @@ class Entries:
             return MISS
         name = self._encoded_prefix + digest.encode()
         try:
-            value = _reading.decode(data, name, self.parts.verify, may_block=False)
+            value = decode(data, name, self.parts.verify, may_block=False)
         except (UnusualError, *_UNREADABLE):
             return MISS
         if not self.parts.read_only:
@@ -132,20 +130,20 @@ class Entries:
 
     def _publish(self, digest: str, flattened: Flattened) -> None:
         directory = self.parts.directory
+        self.parts.require_writable()
         self._require_room(flattened.nbytes)
         # The syncs are done here, outside the lock, so that writers overlap them.
-        durable = self.parts.writer().syncs_each_file
         with Writer(directory, durable=False) as writer:
             with saving.self_contained(self._prefix + digest, flattened) as pieces:
                 self._require_room(size := sum(map(len, pieces)))
                 file = writer.stage(pieces)
             with file:
                 mark_used(file.fd)
-                file.seal(sync=durable)
+                file.seal(sync=self._durable)
             with _ledger.changing(directory, self._folder, self._ledger_lock) as ledger:
                 ledger.admit(digest, size, self.max_bytes)
                 writer.replace(file, f"{self._folder}/{digest}{SUFFIX}")
-        if durable:
+        if self._durable:
             directory.sync([self._folder])
         if self.max_bytes is not None and (ledger.recounted or not self._swept):
             self._sweep()
@@ -168,10 +166,10 @@ class Entries:
         self._remove(Ledger.remove_all)
 
     def _remove(self, remove: Callable[[Ledger], bool]) -> bool:
-        durable = self.parts.writer().syncs_each_file
+        self.parts.require_writable()
         with _ledger.changing(self.parts.directory, self._folder, self._ledger_lock) as ledger:
             removed = remove(ledger)
-        if removed and durable:
+        if removed and self._durable:
             with uncancellable():
                 self.parts.directory.sync([self._folder])
         return removed

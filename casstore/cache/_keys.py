@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import marshal
 import pathlib
 import sys
 from collections import Counter, OrderedDict, defaultdict
@@ -13,6 +14,7 @@ from blake3 import blake3
 
 from casstore._arrays import imported_adapters
 from casstore._arrays.base import Source
+from casstore._engine.flatten import PLAIN_TYPES
 from casstore._format import limits
 from casstore._runtime.budget import scratch
 from casstore._runtime.task import checkpoint
@@ -22,12 +24,34 @@ DIGEST_BYTES = 20
 
 _HASHED_AT_ONCE = 1 << 20
 _NUMPY_TWINS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)
+_WITHOUT_IDENTITY = 2  # the last version of `marshal` whose output does not depend on identity
+_RECENT_KEYS, _RECENT_KEY_BYTES = 1 << 14, 512
+
+_recent: dict[bytes, str] = {}
 
 
 def digest_of_key(key: Any) -> str:
-    if type(key) is str:
-        return blake3(_text(key)).hexdigest(DIGEST_BYTES)
-    return EncodedKey(key).digest()
+    # `marshal` tells 1 from 1.0 as the digest does, takes dicts, and is ten times as quick.
+    try:
+        shorthand = marshal.dumps(key, _WITHOUT_IDENTITY)
+    except ValueError:
+        return EncodedKey(key).digest()
+    if (digest := _recent.get(shorthand)) is None:
+        digest = EncodedKey(key).digest()
+        if len(shorthand) <= _RECENT_KEY_BYTES and _marshals_faithfully(key):
+            if len(_recent) >= _RECENT_KEYS:
+                _recent.clear()
+            _recent[shorthand] = digest
+    return digest
+
+
+def _marshals_faithfully(part: Any) -> bool:
+    """`marshal` writes every buffer, such as an array, as if it were `bytes`."""
+    if (kind := type(part)) in PLAIN_TYPES:
+        return True
+    if kind in (tuple, list, set, frozenset, dict):
+        return all(map(_marshals_faithfully, part.items() if kind is dict else part))
+    return False
 
 
 def qualified_name(named: Any) -> str:

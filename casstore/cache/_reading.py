@@ -1,7 +1,7 @@
 """The short way from a sound, self-contained manifest to its value.
 
 It raises `UnusualError` for everything else, and leaves it to the engine's load to say what that
-is. Values of one shape share their JSON, so that is parsed once.
+is. A head or a JSON document that equals a recent one, byte for byte, is not parsed again.
 """
 
 import functools
@@ -24,10 +24,12 @@ from casstore._storage.files import File
 
 FIRST_READ_BYTES = 64 << 10
 
-_FIXED = struct.Struct(manifest._PREAMBLE.format + manifest._HEADER.format.removeprefix("<"))
+# The preamble and the header, up to the digest of the inline bytes.
+_FIXED = struct.Struct(manifest._PREAMBLE.format + "IIIQQ32s")
 _CHECKSUMMED_FROM = manifest._CHECKSUMMED_FROM
-_NAME_AT = _FIXED.size
-_REMEMBERED_JSON_BYTES = 4096
+_NAME_AT = manifest._NAME_AT
+_HEAD_SIZE = slice(_CHECKSUMMED_FROM, _CHECKSUMMED_FROM + 8)
+_REMEMBERED_BYTES = 2048
 _PIECE_BYTES = 256 << 10  # hashed while it is still in the core's cache
 
 
@@ -61,12 +63,12 @@ def _parse(document: bytes, inline_bytes: int) -> _Layout:
 _parse_remembered = functools.lru_cache(maxsize=256)(_parse)
 
 
-def _check_head(data: bytes, file_size: int, name: bytes) -> tuple[_Layout, int, bytes]:
-    """Gives the layout, and the offset and digest of the inline bytes."""
-    if len(data) < _NAME_AT:
+def _check_head(head: bytes, file_size: int, name: bytes) -> tuple[_Layout, bytes]:
+    """Also gives the digest of the inline bytes."""
+    if len(head) < _NAME_AT:
         raise UnusualError
-    magic, checksum, head, version, features, name_bytes, chunks, json_bytes, inline, digest, *_ = (
-        _FIXED.unpack_from(data)
+    magic, checksum, _, version, features, name_bytes, chunks, json_bytes, inline, digest = (
+        _FIXED.unpack_from(head)
     )
     json_at = _NAME_AT + name_bytes
     if (
@@ -74,18 +76,23 @@ def _check_head(data: bytes, file_size: int, name: bytes) -> tuple[_Layout, int,
         or version != FORMAT
         or features
         or chunks
-        or head + inline != file_size
-        or data[_NAME_AT:json_at] != name
-        or blake3(data[_CHECKSUMMED_FROM:head]).digest() != checksum
+        or len(head) + inline != file_size
+        or head[_NAME_AT:json_at] != name
+        or blake3(head[_CHECKSUMMED_FROM:]).digest() != checksum
     ):
         raise UnusualError
-    parse = _parse_remembered if json_bytes <= _REMEMBERED_JSON_BYTES else _parse
-    return parse(data[json_at : json_at + json_bytes], inline), head, digest
+    parse = _parse_remembered if json_bytes <= _REMEMBERED_BYTES else _parse
+    return parse(head[json_at : json_at + json_bytes], inline), digest
+
+
+_check_remembered_head = functools.lru_cache(maxsize=4096)(_check_head)
 
 
 def decode(data: bytes, name: bytes, verify: bool, may_block: bool = True) -> Any:
     """The value in a whole file. A framework may block: on its import, or on its device."""
-    layout, head, digest = _check_head(data, len(data), name)
+    head = int.from_bytes(data[_HEAD_SIZE], "little")
+    check = _check_remembered_head if head <= _REMEMBERED_BYTES else _check_head
+    layout, digest = check(data[:head], len(data), name)
     inline = data[head:]
     if verify and blake3(inline).digest() != digest:
         raise UnusualError
@@ -102,9 +109,8 @@ def decode(data: bytes, name: bytes, verify: bool, may_block: bool = True) -> An
 
 def read_large(file: File, name: bytes, verify: bool) -> Any:
     """Reads each tensor straight into its own memory."""
-    data = file.read(0, manifest.PREAMBLE_BYTES)
-    data = file.read(0, manifest.head_size(data, file.size, file.label))
-    layout, head, digest = _check_head(data, file.size, name)
+    head = manifest.head_size(file.read(0, manifest.PREAMBLE_BYTES), file.size, file.label)
+    layout, digest = _check_head(file.read(0, head), file.size, name)
     arrays, hasher, end = {}, blake3(), 0
     for tensor, start, stop in layout.tensors:
         hasher.update(file.read(head + end, start - end))

@@ -1,7 +1,6 @@
 """`TuneCache`: which of several candidates is the fastest on a device."""
 
 import copy
-import marshal
 import math
 import re
 import sys
@@ -16,11 +15,10 @@ from casstore.cache._cache import entries_in
 from casstore.cache._computing import claim
 from casstore.cache._entries import MISS
 from casstore.cache._functions import fingerprint
-from casstore.cache._keys import EncodedKey, digest_of_key
+from casstore.cache._keys import digest_of_key
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 100
 _SECONDS_PER_CANDIDATE = 0.05
-_WITHOUT_IDENTITY = 2  # the last version of `marshal` whose output does not depend on identity
 
 
 class _Result(NamedTuple):
@@ -43,8 +41,7 @@ class TuneCache:
         self._store, self._device_id = store, device_id
         readable = re.sub(r"[^a-z0-9]+", "-", device_id.lower())[:100]
         self._entries = entries_in(store, f"tune/{readable}", None)
-        self._by_digest: dict[str, _Result] = {}
-        self._digests: dict[bytes, str] = {}
+        self._memory: dict[str, _Result] = {}
 
     def __repr__(self) -> str:
         return f"TuneCache({self._store!r}, {self._device_id!r})"
@@ -103,23 +100,13 @@ class TuneCache:
             return name
 
     def _digest(self, key: Any, checksum: Any) -> str:
-        # `marshal` tells 1 from 1.0 as the digest does, takes dicts, and is ten times as quick.
-        try:
-            shorthand = marshal.dumps((key, checksum), _WITHOUT_IDENTITY)
-        except ValueError:
-            shorthand = b""
-        if (digest := self._digests.get(shorthand)) is None:
-            parts = {"device": self._device_id, "key": key, "checksum": checksum}
-            digest = EncodedKey(parts, root="arguments").digest()
-            if shorthand and _marshals_faithfully((key, checksum)):
-                self._digests[shorthand] = digest
-        return digest
+        return digest_of_key((key, checksum, self._device_id))
 
     def _find(self, digest: str) -> _Result | None:
-        if (result := self._by_digest.get(digest)) is None:
+        if (result := self._memory.get(digest)) is None:
             if (stored := self._entries.read(digest)) is MISS:
                 return None
-            result = self._by_digest.setdefault(digest, _Result(**stored))
+            result = self._memory.setdefault(digest, _Result(**stored))
         return result
 
     def _winner(self, digest: str, candidates: Mapping[str, Any]) -> str | None:
@@ -129,17 +116,8 @@ class TuneCache:
 
     def _keep(self, digest: str, result: _Result) -> None:
         flattened = flatten(result._asdict(), None)
-        self._by_digest[digest] = copy.deepcopy(result)
+        self._memory[digest] = copy.deepcopy(result)
         self._entries.write(digest, flattened)
-
-
-def _marshals_faithfully(part: Any) -> bool:
-    """`marshal` writes every buffer, such as an array, as if it were `bytes`."""
-    if type(part) is dict:
-        part = list(part.items())
-    if type(part) in (tuple, list, set, frozenset):
-        return all(map(_marshals_faithfully, part))
-    return type(part) in PLAIN_TYPES
 
 
 def _check_candidates(candidates: object) -> None:
