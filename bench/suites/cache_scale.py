@@ -1,6 +1,7 @@
 """What a put into a full cache costs at 1,000 entries and at 100,000."""
 
 import itertools
+import os
 import statistics
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from casstore import Store
 from casstore.cache import Cache
 
 _VALUE = bytes(300)
-_TURNS = 20
+_TURNS = 10
 
 
 def run(session: Session, folder: Path) -> None:
@@ -24,11 +25,12 @@ def run(session: Session, folder: Path) -> None:
         for _ in range(count - 1):
             caches[-1].put(next(fresh), _VALUE)
     # The first eviction lists all the entries. The larger cache would not do so again for 100,000
-    # puts, so timing a fifth as many overstates its mean.
+    # puts, so timing a tenth as many overstates its mean.
     times: tuple[list[float], ...] = ([], [])
     for _ in range(_TURNS):
+        os.sync()  # or only the small cache would evict files that never reached the disk
         for cache, taken in zip(caches, times, strict=True):
-            for key in itertools.islice(fresh, counts[1] // (5 * _TURNS)):
+            for key in itertools.islice(fresh, counts[1] // (10 * _TURNS)):
                 start = time.perf_counter()
                 cache.put(key, _VALUE)
                 taken.append(1e6 * (time.perf_counter() - start))

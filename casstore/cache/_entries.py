@@ -74,7 +74,8 @@ class Entries:
         if request is None:
             fd, name = -1, self._encoded_prefix + digest.encode()
             try:
-                fd = os.open(location, os.O_RDONLY)
+                # A `File` would cost a fifth of a small hit. Unpacked, so Ctrl-C leaks nothing.
+                (fd,) = map(os.open, (location,), (os.O_RDONLY,))
                 if len(data := os.read(fd, FIRST_READ_BYTES)) < FIRST_READ_BYTES:
                     value = decode(data, name, self.parts.verify)
                 else:

@@ -37,8 +37,9 @@ def digest_of_key(key: Any) -> str:
     except ValueError:
         return EncodedKey(key).digest()
     if (digest := _recent.get(shorthand)) is None:
-        digest = EncodedKey(key).digest()
-        if len(shorthand) <= _RECENT_KEY_BYTES and _marshals_faithfully(key):
+        is_text = type(key) is str
+        digest = blake3(_text(key)).hexdigest(DIGEST_BYTES) if is_text else EncodedKey(key).digest()
+        if len(shorthand) <= _RECENT_KEY_BYTES and (is_text or _marshals_faithfully(key)):
             if len(_recent) >= _RECENT_KEYS:
                 _recent.clear()
             _recent[shorthand] = digest

@@ -27,14 +27,13 @@ _ENTRY_FILE = re.compile(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}{re.escape(SUFFIX)}")
 _STATE = struct.Struct("<qQq")  # total bytes, offset of the next in line, the folder's change time
 _IN_LINE = struct.Struct(f"<q{DIGEST_BYTES}s")  # time of last use, digest
 _HEADER_BYTES = _STATE.size + 4
-_SECOND_NS = 10**9
 
 
 def mark_used(file: int | str) -> None:
-    now = time.time_ns()  # the kernel's own stamp is too coarse to order quick uses
+    now = time.time()  # the kernel's own stamp is too coarse to order quick uses
     try:
         # An access time that lies ahead spares the next read from updating it.
-        os.utime(file, ns=(now + _SECOND_NS, now))
+        os.utime(file, (now + 1, now))
     except OSError:
         with suppress(OSError):
             os.utime(file)  # all that is allowed on another user's file
@@ -114,14 +113,16 @@ class Ledger:
 
     def _recount(self) -> None:
         """Lines up every entry, so the next recount is as many evictions or hits away."""
-        self._total, line = 0, []
+        self._total, line, soon = 0, [], time.time() + 60
         for entry in self._entries():
-            with suppress(FileNotFoundError):
-                status = entry.stat()
-                if status.st_mtime_ns > time.time_ns() + _SECOND_NS:
-                    mark_used(entry.path)  # or a wrong clock would keep it for good
-                self._total += status.st_size
-                line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(SUFFIX))))
+            try:
+                status = os.stat(entry.path)  # `entry.stat()` would keep every result alive
+            except FileNotFoundError:
+                continue
+            if status.st_mtime > soon:
+                mark_used(entry.path)  # or a wrong clock would keep it for good
+            self._total += status.st_size
+            line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(SUFFIX))))
         line.sort()
         os.lseek(self._fd, 0, os.SEEK_SET)
         content = bytes(_HEADER_BYTES) + b"".join(_IN_LINE.pack(*each) for each in line)

@@ -5,6 +5,7 @@ is. A head or a JSON document that equals a recent one, byte for byte, is not pa
 """
 
 import functools
+import os
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -111,6 +112,11 @@ def read_large(file: File, name: bytes, verify: bool) -> Any:
     """Reads each tensor straight into its own memory."""
     head = manifest.head_size(file.read(0, manifest.PREAMBLE_BYTES), file.size, file.label)
     layout, digest = _check_head(file.read(0, head), file.size, name)
+    if layout.is_bytes:  # the one way to `bytes` that does not zero them first
+        inline = os.pread(file.fd, file.size - head, head)
+        if head + len(inline) != file.size or (verify and blake3(inline).digest() != digest):
+            raise UnusualError
+        return inline
     arrays, hasher, end = {}, blake3(), 0
     for tensor, start, stop in layout.tensors:
         hasher.update(file.read(head + end, start - end))

@@ -117,10 +117,10 @@ def test_damage_to_any_byte_is_a_miss(store, cache, value):
 
 
 @pytest.mark.parametrize("offset", [0, 50, 200, -MIB, -420, -1])
+@pytest.mark.parametrize("value", [noise(MIB + 1), [noise(MIB + 1), weights(100)]], ids=type)
 def test_damage_to_a_large_entry_is_a_logged_miss_that_computing_repairs(
-    store, cache, offset, caplog
+    store, cache, value, offset, caplog
 ):
-    value = [noise(MIB + 1), weights(100)]
     cache.put("key", value)
     flip(entry_files(store)[0], offset)
     assert cache.get("key") is None

@@ -87,11 +87,11 @@ def test_size_limits(configure, store, option, max_bytes, entries):
 
 def test_real_programs_are_evicted(configure, store):
     install(store)
-    compile_programs(1)
-    limit = 5 * bytes_on_disk(store) // 2
-    install(store, max_bytes=limit)
     compile_programs(5)
-    assert len(store.names()) == 2
+    limit = bytes_on_disk(store) // 2
+    install(store, max_bytes=limit)
+    compile_programs(6)
+    assert limit / 2 < bytes_on_disk(store) <= limit
 
 
 def test_check_contents(configure, store):
