@@ -168,6 +168,7 @@ def _tuning(session: Session, folder: Path) -> None:
 
 def run(session: Session, folder: Path) -> None:
     session.note_versions("diskcache", "jax")
+    _tuning(session, folder / "tuning")  # first, while the kernel has nothing to write back
     random = np.random.default_rng(0)
     small, large = random.bytes(4 * _KIB), random.bytes(128 * _KIB if session.quick else 4 * _MIB)
     large_label = "128 KiB" if session.quick else "4 MiB"
@@ -178,4 +179,3 @@ def run(session: Session, folder: Path) -> None:
     _gets(session, folder / "get-large", f"{large_label} of bytes", large, few)
     _puts(session, folder / "put-small", "4 KiB", small, some)
     _puts(session, folder / "put-large", large_label, large, few)
-    _tuning(session, folder / "tuning")
