@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from casstore._engine.async_store import AsyncStore
 from casstore._engine.bridge import Bridge
@@ -16,6 +16,14 @@ from casstore.cache._functions import CallKeys
 from casstore.cache._keys import EncodedKey, digest_of_key
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _MemoizeOptions(TypedDict, total=False):
+    name: str | None
+    key: Callable[..., Any] | None
+    device: Any
+    framework: Framework | None
+    like: Any
 
 
 def entries_in(store: Store | AsyncStore, namespace: str, max_bytes: int | None) -> Entries:
@@ -54,12 +62,12 @@ class _BaseCache:
         return make, (self._store, self._entries.namespace)
 
     @overload
-    def memoize(self, function: F, /, **options: Any) -> F: ...
+    def memoize(self, function: F, /, **options: Unpack[_MemoizeOptions]) -> F: ...
 
     @overload
-    def memoize(self, /, **options: Any) -> Callable[[F], F]: ...
+    def memoize(self, /, **options: Unpack[_MemoizeOptions]) -> Callable[[F], F]: ...
 
-    def memoize(  # type: ignore[misc]
+    def memoize(
         self,
         function: Callable[..., Any] | None = None,
         /,

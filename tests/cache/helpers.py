@@ -18,6 +18,10 @@ def room_for(entries, size):
     return entries * (size + 400)
 
 
+def kept(cache):
+    return [key for key in range(20) if key in cache]
+
+
 @contextmanager
 def running(code, *arguments):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

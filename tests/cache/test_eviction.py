@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from casstore import Store
 from casstore.cache import Cache
-from tests.cache.helpers import bytes_on_disk, entry_files, room_for, run_together
+from tests.cache.helpers import bytes_on_disk, entry_files, kept, room_for, run_together
 from tests.helpers import files_in, flip, noise, run_python, weights
 
 SIZE = 10_000
@@ -24,10 +24,6 @@ def filled(store, entries, namespace="things"):
     for key in range(entries):
         cache.put(key, VALUE)
     return cache
-
-
-def kept(cache, keys=range(40)):
-    return [key for key in keys if key in cache]
 
 
 def test_the_least_recently_used_goes_first(store):
@@ -74,7 +70,7 @@ def test_it_is_an_exact_lru(tmp_path_factory, script):
             store.delete(store.names()[0])
             [gone] = [each for each in model if each not in cache]
             del model[gone]
-        assert kept(cache, range(8)) == sorted(model)
+        assert kept(cache) == sorted(model)
 
 
 def test_a_value_that_cannot_fit_evicts_nothing_else(store):
