@@ -49,8 +49,8 @@ def test_a_models_round_trip(cli):
     assert "exists already" in cli("import s in.safetensors m/v2 --no-overwrite", 1)
 
     header, first, _ = cli("ls s").splitlines()
-    assert header.split() == ["NAME", "TENSORS", "SIZE", "SAVED"]
-    assert first.split()[:4] == ["m/v1", "2", "4.0", "MiB"]
+    assert header.split() == ["NAME", "HOLDS", "SIZE", "SAVED"]
+    assert first.split()[:5] == ["m/v1", "2", "tensors", "4.0", "MiB"]
     assert [row["name"] for row in cli("ls s m/v2 --json")] == ["m/v2"]
     assert "w    float32  [1024, 1024]  4.0 MiB" in cli("info s m/v1")
     info = cli("info s m/v1 --json")

@@ -10,7 +10,7 @@ from tests.gpu import stand_in
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("module", ["kernels", "loading", "saving", "driver_faults"])
+@pytest.mark.parametrize("module", ["kernels", "loading", "saving", "driver_faults", "datasets"])
 def test_the_gpu_tests_pass_on_the_stand_in(module):
     """In a process of its own, because a driver cannot be unloaded."""
     done = subprocess.run(

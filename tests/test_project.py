@@ -28,7 +28,7 @@ def examples(page):
     return [code for skip, code in re.findall(pattern, page.read_text(), re.M | re.S) if not skip]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
     run(sys.executable, "example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})

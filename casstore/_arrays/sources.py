@@ -24,10 +24,10 @@ def is_stored_layout(array: NDArray[Any]) -> bool:
 class MemorySource(Source):
     def __init__(self, kind: str, spec: TensorSpec, traits: Traits, memory: Memory) -> None:
         super().__init__(kind, spec, traits)
-        self._memory = memory
+        self.memory = memory
 
     def read_into(self, out: Memory, start: int) -> None:
-        out[:] = self._memory[start : start + out.size]
+        out[:] = self.memory[start : start + out.size]
 
 
 class StridedSource(Source):

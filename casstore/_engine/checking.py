@@ -8,6 +8,7 @@ from casstore._format import digests
 from casstore._format.tree import Chunk
 from casstore._runtime import task
 from casstore._runtime.threads import io_width, parallel_map
+from casstore._storage.generations import DamagedPartError, ReplacedError
 from casstore._storage.objects import DAMAGED_MEDIUM, ObjectFile, Objects
 from casstore.errors import CorruptError, LimitError
 
@@ -85,13 +86,20 @@ class _Check:
         try:
             if (found := self._parts.manifests.whole_at(path, verify=True)) is not None:
                 manifest = found[0]
-                _ = manifest.value
-                self._read.append(manifest.head_bytes + manifest.inline_bytes)
-                for chunk in set(manifest.chunks):
+                holders = [manifest]
+                if manifest.is_dataset:
+                    holders += self._parts.generations.all_parts(manifest)
+                else:
+                    _ = manifest.value
+                self._read += (each.head_bytes + each.inline_bytes for each in holders)
+                for chunk in {chunk for holder in holders for chunk in holder.chunks}:
                     self._users[chunk].append((manifest.name, manifest.version))
+        except ReplacedError:
+            pass
         except (CorruptError, LimitError, OSError) as error:
             problem, name = _problem(path, error), self._parts.manifests.name_at(path)
-            self._damage.append(Damage(path, problem, [name] if name else []))
+            damaged = error.path if isinstance(error, DamagedPartError) else path
+            self._damage.append(Damage(damaged, problem, [name] if name else []))
         task.advance(1)
 
     def _check_listed_chunk(self, chunk: Chunk) -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from casstore._engine.parts import Parts
 from casstore._format import names
+from casstore._format.datasets import decode_root
 from casstore._runtime import task
 from casstore._runtime.threads import io_width, parallel_map
 from casstore._storage import files, locks
+from casstore._storage.manifests import Manifests
 from casstore._storage.objects import ObjectFile
 from casstore._storage.staging import clear_dead_writers
 from casstore.errors import ConflictError, CorruptError
@@ -35,10 +37,12 @@ def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> Gc
     marks = _Marks(parts)
     marks.update()
     unlisted = [at for at in parts.chunks if at.digest not in marks.digests]
-    if unlisted and directory.size(names.TREE) is None:
+    dead = parts.generations.stored() - marks.generations
+    if (unlisted or dead) and directory.size(names.TREE) is None:
         raise CorruptError(f"{directory.locate(names.TREE)} is missing, so gc removes nothing")
     sizes: list[int] = []
-    if unlisted:
+    parts_bytes = 0
+    if unlisted or dead:
         with nullcontext() if dry_run else locks.collecting(directory, timeout):
             folders = marks.update()
             if not dry_run:
@@ -48,32 +52,45 @@ def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> Gc
             task.begin("sweeping", len(garbage), "files")
             swept = parallel_map(lambda at: _sweep(parts, at, dry_run), garbage, io_width())
             sizes = [size for size in swept if size is not None]
+            parts_bytes = sum(
+                parts.generations.remove(each, dry_run) for each in dead - marks.generations
+            )
     temporary = [] if parts.read_only else list(clear_dead_writers(directory, dry_run=dry_run))
-    return GcReport(len(sizes), len(temporary), sum(sizes) + sum(temporary), dry_run)
+    return GcReport(len(sizes), len(temporary), sum(sizes) + parts_bytes + sum(temporary), dry_run)
 
 
 class _Marks:
     def __init__(self, parts: Parts) -> None:
-        self._manifests = parts.manifests
+        self._parts = parts
         self._versions: dict[str, str] = {}
         self.digests: set[str] = set()
+        self.generations: set[str] = set()
 
     def update(self) -> list[str]:
-        """Mark the chunks of every manifest not seen before. Gives the folders that it listed."""
+        """Mark what every manifest not seen before needs. Gives the folders that it listed."""
         task.begin("marking", None, "names")
-        folders = []
-        for folder, paths in self._manifests.walk():
-            folders.append(folder)
-            for path in paths:
-                self._mark(path)
+        folders = self._mark_below(self._parts.manifests, None)
+        for generation in list(self.generations):
+            folders += self._mark_below(self._parts.generations.manifests, generation)
         return folders
 
-    def _mark(self, path: str) -> None:
+    def _mark_below(self, manifests: Manifests, prefix: str | None) -> list[str]:
+        folders = []
+        for folder, paths in manifests.walk(prefix):
+            if paths or prefix is None:
+                folders.append(folder)
+            for path in paths:
+                self._mark(manifests, path)
+        return folders
+
+    def _mark(self, manifests: Manifests, path: str) -> None:
         task.checkpoint()
         try:
-            manifest = self._manifests.head_at(path)
+            manifest = manifests.head_at(path)
             if manifest is not None and self._versions.get(path) != manifest.version:
                 self.digests.update(chunk.digest for chunk in manifest.chunks)
+                if manifest.is_dataset and manifests is self._parts.manifests:
+                    self.generations.update(each.id for each in decode_root(manifest))
                 self._versions[path] = manifest.version
         except CorruptError as error:
             raise CorruptError(

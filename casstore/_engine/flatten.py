@@ -31,10 +31,11 @@ class Flattened:
         return sum(tensor.spec.nbytes for tensor in self.sources)
 
 
-def flatten(value: Any, meta: Any) -> Flattened:
+def flatten(value: Any, meta: Any, root: str = "value") -> Flattened:
     sources: dict[Tensor, Source] = {}
-    value_node = _Flattener("value", sources).node(value, ())
-    return Flattened(value_node, _Flattener("meta", None).node(meta, ()), sources)
+    value_node = _Flattener(root, sources).node(value, ())
+    meta_node = None if meta is None else _Flattener("meta", None).node(meta, ())
+    return Flattened(value_node, meta_node, sources)
 
 
 def check_depth(path: Path, root: str) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from casstore._engine.parts import Parts
 from casstore._engine.rebuild import plain_value
 from casstore._format.dtypes import TensorSpec
 from casstore._format.manifest import Manifest
@@ -26,6 +27,8 @@ class Info:
     saved_at: datetime
     tensors: dict[Key, TensorSpec] = field(repr=False)
     """By top-level key, by tuple path if nested, or by `()` for a bare array."""
+    is_dataset: bool = False
+    """If so, `meta` holds its `elements`, `shards` and `complete`, and `tensors` is empty."""
 
 
 def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
@@ -34,9 +37,26 @@ def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
         version=manifest.version,
         meta=plain_value(meta),
         nbytes=logical_bytes(value),
-        saved_at=_EPOCH + timedelta(microseconds=manifest.saved_at_ns // 1000),
+        saved_at=_saved_at(manifest),
         tensors={key_of(path): tensor.spec for path, tensor in arrays_in(value)},
     )
+
+
+def describe(parts: Parts, manifest: Manifest) -> Info:
+    if not manifest.is_dataset:
+        return info_of(manifest, manifest.value, manifest.meta)
+    _, shards = parts.generations.visible(manifest)
+    meta = {
+        "elements": sum(shard.count for shard in shards),
+        "shards": len(shards),
+        "complete": all(shard.sealed for shard in shards),
+    }
+    nbytes = sum(shard.nbytes for shard in shards)
+    return Info(manifest.name, manifest.version, meta, nbytes, _saved_at(manifest), {}, True)
+
+
+def _saved_at(manifest: Manifest) -> datetime:
+    return _EPOCH + timedelta(microseconds=manifest.saved_at_ns // 1000)
 
 
 def logical_bytes(value: Node) -> int:

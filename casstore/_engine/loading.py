@@ -84,17 +84,25 @@ class _Load:
         return self._assembly.build(lambda tensor: self._finishers.pop(tensor)())
 
 
+def fill_on_host(chunks: Objects, reads: list[Read[Memory]]) -> None:
+    parallel_map(partial(_fill_on_host, chunks), reads, read_width())
+
+
+def fill_on_gpu(chunks: Objects, gpu: int, reads: list[Read[DeviceSpan]]) -> None:
+    from casstore._gpu import load
+
+    shielded_from_interrupts(partial(load.fill_on_gpu, chunks, gpu, reads))
+
+
 def _fill(chunks: Objects, loads: list[_Load]) -> None:
     on_host = [read for load in loads for read in load.on_host]
     by_gpu: dict[int, list[Read[DeviceSpan]]] = defaultdict(list)
     for load in loads:
         for read in load.on_gpus:
             by_gpu[read.target.device].append(read)
-    parallel_map(partial(_fill_on_host, chunks), on_host, read_width())
+    fill_on_host(chunks, on_host)
     for gpu, reads in by_gpu.items():
-        from casstore._gpu.load import fill_on_gpu
-
-        shielded_from_interrupts(partial(fill_on_gpu, chunks, gpu, reads))
+        fill_on_gpu(chunks, gpu, reads)
 
 
 def read_width() -> int:

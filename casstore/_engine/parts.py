@@ -1,6 +1,7 @@
 """The parts of an open store that its pipelines work on."""
 
 from casstore._storage.directory import Directory
+from casstore._storage.generations import Generations
 from casstore._storage.manifests import Manifests
 from casstore._storage.objects import Objects
 from casstore._storage.writer import Writer
@@ -16,6 +17,7 @@ class Parts:
         self.blobs = Objects(directory, "blobs", compress=compress, verify=verify)
         self.chunks = Objects(directory, "chunks", compress=compress, verify=verify)
         self.manifests = Manifests(directory)
+        self.generations = Generations(directory)
         self._durable = durable
         self.read_only = read_only
 

@@ -79,6 +79,13 @@ class Request:
         root = into if self.in_place else like
         self.template = None if root is None else self._template(root, ())
 
+    @property
+    def wants_gpu(self) -> bool:
+        return self._gpu is not None or self._framework == "cupy"
+
+    def template_of(self, value: Any) -> Template:
+        return self._template(value, ())
+
     def placement(self, kind: str) -> Placement:
         """For an array that was saved from the framework `kind`."""
         if kind in ("numpy", "cupy"):

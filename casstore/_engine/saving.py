@@ -8,7 +8,7 @@ import numpy as np
 
 from casstore._arrays.base import DeviceSource, Source
 from casstore._engine.flatten import Flattened
-from casstore._engine.info import Info, info_of
+from casstore._engine.info import Info, describe, info_of
 from casstore._engine.parts import Parts
 from casstore._format import limits, manifest, names
 from casstore._format.digests import digest_of
@@ -21,6 +21,7 @@ from casstore._runtime.memory import Data, Memory
 from casstore._runtime.threads import io_width, parallel_map
 from casstore._storage import locks
 from casstore._storage.writer import Writer
+from casstore.errors import ConflictError
 
 CHUNK_BYTES = BUFFER_BYTES
 SMALL_BYTES = 64 << 10
@@ -38,34 +39,57 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
     parts.manifests.check_condition(name, *condition)  # again at the commit; this one saves work
     task.begin("saving", flattened.nbytes)
     inline = _pack_small_tensors(flattened.sources)
-    pending = [
-        (tensor, source, start)
-        for tensor, source in flattened.sources.items()
-        if tensor.inline_at is None
-        for start in range(0, tensor.spec.nbytes, CHUNK_BYTES)
-    ]
-    small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor, _, _ in pending)
+    chunked = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
+    small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor in chunked)
     with parts.writer(small_files) as writer, locks.holding_off_collection(parts.directory):
-        claims: dict[str, object] = {}
-        chunks = parallel_map(
-            lambda each: _store_chunk(parts, writer, claims, *each[1:]), pending, io_width()
-        )
-        for (tensor, _, _), chunk in zip(pending, chunks, strict=True):
-            tensor.chunks.append(chunk)
+        store_chunks(parts, writer, chunked)
         body = manifest.encode_body(flattened.value, flattened.meta)
         trees = flattened.value, flattened.meta
         return _commit(parts, writer, name, body, inline.data, trees, condition)
+
+
+def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) -> None:
+    """Store each source, and give its tensor the chunks. The caller holds off collection."""
+    pending = [(t, start) for t in sources for start in range(0, t.spec.nbytes, CHUNK_BYTES)]
+    claims: dict[str, object] = {}
+    chunks = parallel_map(
+        lambda each: _store_chunk(parts, writer, claims, sources[each[0]], each[1]),
+        pending,
+        io_width(),
+    )
+    for (tensor, _), chunk in zip(pending, chunks, strict=True):
+        tensor.chunks.append(chunk)
 
 
 def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
     with parts.writer() as writer, locks.holding_off_collection(parts.directory):
         original, inline = parts.manifests.whole(source, verify=True)
         parts.manifests.check_condition(target, *condition)
-        # The target may be a sound value, which a damaged source must not replace.
-        chunks = list(set(original.chunks))
-        parallel_map(lambda chunk: parts.chunks.adopt(writer, *chunk), chunks, io_width())
+        if original.is_dataset:
+            return _copy_dataset(parts, writer, original, target, condition)
+        _adopt(parts, writer, original.chunks)
         body, trees = (original.table, original.document), (original.value, original.meta)
         return _commit(parts, writer, target, body, inline, trees, condition)
+
+
+def _adopt(parts: Parts, writer: Writer, chunks: list[Chunk]) -> None:
+    """The target of a copy may be a sound value, which a damaged source must not replace."""
+    parallel_map(lambda chunk: parts.chunks.adopt(writer, *chunk), list(set(chunks)), io_width())
+
+
+def _copy_dataset(
+    parts: Parts, writer: Writer, root: manifest.Manifest, target: str, condition: Condition
+) -> Info:
+    generation, shards = parts.generations.visible(root)
+    if not all(shard.sealed for shard in shards):
+        raise ConflictError(f"the dataset {root.name!r} cannot be copied until it is complete")
+    held = [part for shard in shards for part in parts.generations.parts_of(root.name, shard)]
+    _adopt(parts, writer, [chunk for part in held for chunk in part.chunks])
+    for part in held:
+        parts.generations.manifests.adopt(writer, part.name)
+    writer.flush()
+    copied = [generation._replace(complete=True)]
+    return describe(parts, parts.generations.commit_root(writer, target, copied, *condition))
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """`stats()`: where a store's bytes go. It reads manifests and indexes, but no content."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from casstore._engine.parts import Parts
 from casstore._format.tree import tensors_in
 from casstore._runtime import task
+from casstore._storage.generations import ReplacedError
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,25 @@ class Stats:
 def measure(parts: Parts) -> Stats:
     names = small = listed = manifest_bytes = 0
     unique: dict[str, int] = {}
+    counted_parts: set[str] = set()
     task.begin("reading names", None, "names")
     for path in parts.manifests.paths():
         task.checkpoint()
         if (manifest := parts.manifests.head_at(path)) is None:
             continue
         names += 1
-        manifest_bytes += manifest.head_bytes + manifest.inline_bytes
-        for _, tensor in tensors_in(manifest.value):
-            small += 0 if tensor.chunks else tensor.spec.nbytes
-        listed += sum(chunk.size for chunk in manifest.chunks)
-        unique.update(manifest.chunks)
+        holders = [manifest]
+        if manifest.is_dataset:
+            with suppress(ReplacedError):
+                holders += parts.generations.all_parts(manifest)
+        else:
+            small += sum(t.spec.nbytes for _, t in tensors_in(manifest.value) if not t.chunks)
+        for holder in holders:
+            if holder is manifest or holder.name not in counted_parts:  # a copy shares them
+                manifest_bytes += holder.head_bytes + holder.inline_bytes
+            listed += sum(chunk.size for chunk in holder.chunks)
+            unique.update(holder.chunks)
+        counted_parts.update(part.name for part in holders[1:])
         task.advance(1)
 
     task.begin("measuring files", None, "files")

@@ -11,7 +11,7 @@ from casstore._engine.background import BackgroundQueue, BackgroundSave, Ticket
 from casstore._engine.checking import CheckReport
 from casstore._engine.collection import GcReport
 from casstore._engine.flatten import Flattened, flatten
-from casstore._engine.info import Info, info_of
+from casstore._engine.info import Info, describe
 from casstore._engine.parts import Parts
 from casstore._engine.requests import Request, check_version_argument, path_of
 from casstore._engine.saving import Condition
@@ -211,8 +211,7 @@ class Store:
 
     def info(self, name: str) -> Info:
         """The version, metadata, and tensors' dtypes and shapes. No tensor is read."""
-        manifest = self._parts.manifests.head(check_name(name))
-        return info_of(manifest, manifest.value, manifest.meta)
+        return describe(self._parts, self._parts.manifests.head(check_name(name)))
 
     def names(self, prefix: str = "") -> list[str]:
         """Names, sorted. The prefix matches whole segments: `run1` does not list `run10`."""

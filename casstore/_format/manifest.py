@@ -8,8 +8,11 @@ import json
 import os
 import struct
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from blake3 import blake3
 
@@ -18,7 +21,7 @@ from casstore._format.digests import DIGEST_BYTES
 from casstore._format.marker import FORMAT, check_format
 from casstore._format.tree import Chunk, Node
 from casstore._runtime.memory import Data
-from casstore.errors import CasStoreError, CorruptError, FormatError
+from casstore.errors import CasStoreError, CorruptError, FormatError, UnsupportedValueError
 
 MAGIC = b"casstore"
 ALIGNMENT = 64
@@ -32,7 +35,12 @@ _ENTRY = struct.Struct("<32sQ")
 
 PREAMBLE_BYTES = _PREAMBLE.size
 _NAME_AT = _PREAMBLE.size + _HEADER.size
-_KNOWN_FEATURES = 0
+
+DATASET = 1
+"""The JSON describes a dataset, or a part of one, instead of a value."""
+_KNOWN_FEATURES = DATASET
+
+_to_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,11 @@ class Manifest:
     inline_digest: bytes
     table: bytes
     document: bytes
+    features: int = 0
+
+    @property
+    def is_dataset(self) -> bool:
+        return bool(self.features & DATASET)
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -67,37 +80,58 @@ class Manifest:
 
     @cached_property
     def _trees(self) -> tuple[Node, Node]:
-        try:
-            document = json.loads(names.decode_text(self.document))
+        if self.is_dataset:
+            raise UnsupportedValueError(
+                f"{self.name!r} is a dataset, not a value: open it with casstore.datasets.Dataset"
+            )
+        with parsing(f"the manifest of {self.name!r}"):
+            document = parse_json(self.document)
             value = tree.from_json(document["value"], self.chunks, self.inline_bytes)
             return value, tree.require_plain(tree.from_json(document["meta"], [], 0))
-        except CasStoreError:
-            raise
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise CorruptError(f"the manifest of {self.name!r} is malformed: {error}") from None
 
     def check_inline(self, inline: Data) -> None:
         if blake3(inline).digest() != self.inline_digest:
             raise CorruptError(f"the small tensors in the manifest of {self.name!r} are damaged")
 
 
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """JSON of the wrong shape fails in many ways, which all mean the same."""
+    try:
+        yield
+    except CasStoreError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise CorruptError(f"{what} is malformed: {error}") from None
+
+
+def parse_json(data: bytes) -> Any:
+    return json.loads(names.decode_text(data))
+
+
+def encode_json(document: Any) -> bytes:
+    return names.encode_text(_to_text(document))
+
+
+def encode_table(chunks: list[Chunk]) -> bytes:
+    return b"".join(_ENTRY.pack(bytes.fromhex(chunk.digest), chunk.size) for chunk in chunks)
+
+
 def encode_body(value: Node, meta: Node) -> tuple[bytes, bytes]:
     """The chunk table and the JSON."""
     chunks: list[Chunk] = []
     document = {"value": tree.to_json(value, chunks), "meta": tree.to_json(meta, chunks)}
-    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"), check_circular=False)
-    table = b"".join(_ENTRY.pack(bytes.fromhex(chunk.digest), chunk.size) for chunk in chunks)
-    return table, names.encode_text(text)
+    return encode_table(chunks), encode_json(document)
 
 
-def encode_head(name: str, table: bytes, document: bytes, inline: Data) -> bytes:
+def encode_head(name: str, table: bytes, document: bytes, inline: Data, features: int = 0) -> bytes:
     """No two heads are equal, so a version never comes back."""
     encoded_name = names.encode_text(name)
     used = _NAME_AT + len(encoded_name) + len(table) + len(document)
     padding = bytes(-used % ALIGNMENT)
     _enforce_limits(used + len(padding), len(inline))
     header = _HEADER.pack(
-        0,
+        features,
         len(encoded_name),
         len(table) // _ENTRY.size,
         len(document),
@@ -154,6 +188,7 @@ def decode_head(head: bytes, file_size: int, path: str) -> Manifest:
         inline_digest=inline_digest,
         table=head[table_at:document_at],
         document=head[document_at:end],
+        features=features,
     )
 
 
@@ -166,7 +201,7 @@ def name_in(start: bytes, path: str) -> str | None:
         name = names.decode_text(start[_NAME_AT : _NAME_AT + min(name_bytes, limits.NAME_BYTES)])
     except UnicodeError:
         return None
-    return name if names.path_of(name) == path else None
+    return name if names.path_of(name, path.partition("/")[0]) == path else None
 
 
 def _enforce_limits(head_bytes: int, inline_bytes: int) -> None:

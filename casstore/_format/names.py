@@ -43,9 +43,9 @@ def _escape(segment: str) -> str:
     return escaped.decode("ascii") or "%"
 
 
-def _spell_out(name: str) -> tuple[str, str | None]:
+def _spell_out(name: str, tree: str) -> tuple[str, str | None]:
     """The deepest folder that spells out the name's start, and its last segment if all fits."""
-    folder, last = TREE, None
+    folder, last = tree, None
     for segment in map(_escape, name.split("/")):
         if last is not None:
             folder = f"{folder}/{last}{_FOLDER}"
@@ -55,16 +55,16 @@ def _spell_out(name: str) -> tuple[str, str | None]:
     return folder, last
 
 
-def path_of(name: str) -> str:
-    folder, last = _spell_out(name)
+def path_of(name: str, tree: str = TREE) -> str:
+    folder, last = _spell_out(name, tree)
     if last is None:
         last = "~" + digest_of(encode_text(name))
     return f"{folder}/{last}{_FILE}"
 
 
-def folder_of(prefix: str) -> str:
+def folder_of(prefix: str, tree: str = TREE) -> str:
     """A folder that holds every name below `prefix`."""
-    folder, last = _spell_out(prefix)
+    folder, last = _spell_out(prefix, tree)
     return folder if last is None else f"{folder}/{last}{_FOLDER}"
 
 
@@ -79,10 +79,10 @@ def is_hashed(path: str) -> bool:
 
 def name_at(path: str) -> str | None:
     """The name that a path spells out, or None for a hashed path or a foreign file."""
-    _, *folders, file = path.split("/")
+    tree, *folders, file = path.split("/")
     segments = [folder.removesuffix(_FOLDER) for folder in folders] + [file.removesuffix(_FILE)]
     try:
         name = "/".join("" if s == "%" else decode_text(unquote_to_bytes(s)) for s in segments)
     except UnicodeError:
         return None
-    return name if name and path_of(name) == path else None
+    return name if name and path_of(name, tree) == path else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import cupy
@@ -72,14 +72,13 @@ class Lane:
         self.stream.synchronize()
 
 
-@cache
-def _lender(gpu: int, role: str, limit: int) -> Lender[Lane]:
-    return Lender(partial(Lane, gpu), limit)
+_lenders: dict[tuple[int, str], Lender[Lane]] = {}
 
 
 @contextmanager
 def _borrow(gpu: int, role: str, limit: int) -> Iterator[Lane]:
-    with as_device_errors(gpu), using_device(gpu), _lender(gpu, role, limit).borrow() as lane:
+    lender = _lenders.setdefault((gpu, role), Lender(partial(Lane, gpu), limit))
+    with as_device_errors(gpu), using_device(gpu), lender.borrow() as lane:
         try:
             yield lane
         finally:

@@ -5,6 +5,7 @@ owns both, and does not close before every read has ended.
 """
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,8 +27,16 @@ MAX_FILES = 64
 _MAX_THREADS = 16
 
 
-@cache
+_setting_up = threading.Lock()
+
+
 def usable_kvikio() -> ModuleType | None:
+    with _setting_up:  # two threads that resize kvikio's pool at once deadlock
+        return _set_up_kvikio()
+
+
+@cache
+def _set_up_kvikio() -> ModuleType | None:
     kvikio = optional_module("kvikio")
     if kvikio is None or tuple(map(int, kvikio.__version__.split(".")[:2])) < MINIMUM_KVIKIO:
         return None

@@ -85,6 +85,16 @@ class Content:
                     self._conclude(hasher)
             yield piece
 
+    def read_range(self, start: int, size: int) -> bytes:
+        """Unchecked: the caller has a hash of its own for these bytes."""
+        if self.index is None:
+            return self.file.read(start, size)
+        block = self.index.block_bytes
+        first, stop = start - start % block, start + size
+        out = np.empty(min(stop + -stop % block, self.size) - first, np.uint8)
+        self._fill(out, first, verify=False)
+        return out[start - first : stop - first].tobytes()
+
     def check(self) -> None:
         for _ in self.pieces(verify=True):
             pass

@@ -1,4 +1,4 @@
-"""The tree of manifests: `names/`."""
+"""A tree of manifests: `names/`, or the parts of datasets in `datasets/`."""
 
 from collections.abc import Iterator
 from typing import NoReturn
@@ -21,14 +21,18 @@ def check_version(found: Manifest, wanted: str | None) -> None:
 
 
 class Manifests:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, tree: str = names.TREE) -> None:
         self._directory = directory
+        self.tree = tree
+
+    def path_of(self, name: str) -> str:
+        return names.path_of(name, self.tree)
 
     def exists(self, name: str) -> bool:
-        return self._directory.size(names.path_of(name)) is not None
+        return self._directory.size(self.path_of(name)) is not None
 
     def head(self, name: str) -> Manifest:
-        return self.head_at(names.path_of(name)) or self._not_found(name)
+        return self.head_at(self.path_of(name)) or self._not_found(name)
 
     def head_at(self, path: str) -> Manifest | None:
         if (file := self._directory.open(path)) is None:
@@ -37,12 +41,12 @@ class Manifests:
             return _read_head(file)[0]
 
     def is_at(self, name: str, version: str) -> bool:
-        current = self.head_at(names.path_of(name))
+        current = self.head_at(self.path_of(name))
         return current is not None and current.version == version
 
     def whole(self, name: str, *, verify: bool) -> tuple[Manifest, Data]:
         """The head and the small tensors."""
-        return self.whole_at(names.path_of(name), verify=verify) or self._not_found(name)
+        return self.whole_at(self.path_of(name), verify=verify) or self._not_found(name)
 
     def whole_at(self, path: str, *, verify: bool) -> tuple[Manifest, Data] | None:
         if (file := self._directory.open(path)) is None:
@@ -56,8 +60,9 @@ class Manifests:
             head.check_inline(inline)
         return head, inline
 
-    def walk(self, top: str = names.TREE) -> Iterator[tuple[str, dict[str, str | None]]]:
+    def walk(self, prefix: str | None = None) -> Iterator[tuple[str, dict[str, str | None]]]:
         """Each folder, with its manifests' paths and the names that those spell out, if any."""
+        top = self.tree if prefix is None else names.folder_of(prefix, self.tree)
         for folder, paths in self._directory.walk(top, names.is_name_folder):
             found = {path: names.name_at(path) for path in paths}
             yield folder, {at: name for at, name in found.items() if name or names.is_hashed(at)}
@@ -69,7 +74,7 @@ class Manifests:
         group = prefix.removesuffix("/")
         found = (
             name or self.name_at(path)
-            for _, paths in self.walk(names.folder_of(group) if prefix else names.TREE)
+            for _, paths in self.walk(group if prefix else None)
             for path, name in paths.items()
         )
         below = f"{group}/" if prefix else ""
@@ -91,9 +96,15 @@ class Manifests:
         if not overwrite and self.exists(name):
             raise ConflictError(f"{name!r} exists already")
         if if_version is not None:
-            if (current := self.head_at(names.path_of(name))) is None:
+            if (current := self.head_at(self.path_of(name))) is None:
                 raise ConflictError(f"{name!r} is not at version {if_version}: it does not exist")
             check_version(current, if_version)
+
+    def adopt(self, writer: Writer, name: str) -> None:
+        """Have `writer` make a manifest durable that is in place already."""
+        if (file := self._directory.open(self.path_of(name))) is not None:
+            with file:
+                writer.adopt(file)
 
     def commit(
         self,
@@ -108,7 +119,7 @@ class Manifests:
             writer.seal(file)
         with locks.changing_name(self._directory, name):
             self.check_condition(name, overwrite, if_version)
-            writer.replace(file, names.path_of(name))
+            writer.replace(file, self.path_of(name))
 
     def remove(self, writer: Writer, name: str, if_version: str | None) -> None:
         # Collection is held off because a delete whose sync fails puts the manifest back.
@@ -120,7 +131,7 @@ class Manifests:
                 check_version(self.head(name), if_version)
             elif not self.exists(name):
                 self._not_found(name)
-            writer.remove(names.path_of(name))
+            writer.remove(self.path_of(name))
 
     def _not_found(self, name: str) -> NoReturn:
         raise NotFoundError(f"there is no value named {name!r} in {self._directory.root}")

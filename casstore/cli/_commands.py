@@ -25,7 +25,14 @@ def _existing(options: Namespace, *, writable: bool = False) -> Store:
 
 
 def _summary(found: Info) -> dict[str, Any]:
-    return {field: getattr(found, field) for field in ("name", "version", "nbytes", "saved_at")}
+    fields = ("name", "version", "nbytes", "saved_at", "is_dataset")
+    return {field: getattr(found, field) for field in fields}
+
+
+def _contents(found: Info) -> str:
+    if not found.is_dataset:
+        return f"{len(found.tensors):,} tensors"
+    return f"{found.meta['elements']:,} elements{'' if found.meta['complete'] else ' so far'}"
 
 
 def _local_time(found: Info) -> str:
@@ -77,7 +84,7 @@ def ls(options: Namespace) -> Outcome:
         digests = [digest for digest in store.digests() if digest.startswith(options.prefix)]
         return Outcome(digests, digests)
     data: list[dict[str, Any]] = []
-    rows, unreadable = [("NAME", "TENSORS", "SIZE", "SAVED")], 0
+    rows, unreadable = [("NAME", "HOLDS", "SIZE", "SAVED")], 0
     for name in store.names(options.prefix):
         try:
             found = store.info(name)
@@ -89,7 +96,7 @@ def ls(options: Namespace) -> Outcome:
             rows.append((name, "", "", "unreadable"))
         else:
             data.append({**_summary(found), "tensors": len(found.tensors)})
-            rows.append((name, f"{len(found.tensors):,}", size(found.nbytes), _local_time(found)))
+            rows.append((name, _contents(found), size(found.nbytes), _local_time(found)))
     failure = f"{unreadable} unreadable: run `casstore check`" if unreadable else None
     return Outcome(data, table(rows, right=(1, 2)) if data else [], failure)
 
@@ -100,7 +107,9 @@ def info(options: Namespace) -> Outcome:
     tensors = [{"key": key, **asdict(spec)} for key, spec in found.tensors.items()]
     facts = [("name", found.name), ("version", found.version), ("saved", _local_time(found))]
     facts.append(("size", size(found.nbytes)))
-    if found.meta is not None:
+    if found.is_dataset:
+        facts += [("dataset", _contents(found)), ("shards", found.meta["shards"])]
+    elif found.meta is not None:
         facts.append(("meta", json.dumps(jsonable(found.meta), ensure_ascii=False)))
     rows = [("KEY", "DTYPE", "SHAPE", "SIZE")]
     for key, spec in found.tensors.items():

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -36,13 +37,14 @@ def without(owner, method, when=lambda *_: True):
     return patch.object(owner, method, lambda *a: None if when(*a) else real(*a))
 
 
-def without_folder_syncs_in(tree):
-    return without(files, "sync_folder", lambda path: f"/store/{tree}" in path)
-
-
 def without_syncfs(nth):
     calls = iter(range(99))
-    return without(files, "sync_file_system", lambda _: next(calls) == nth)
+
+    def sync(fd):
+        if next(calls) != nth:
+            files.sync_file_system(fd)
+
+    return patch("casstore._storage.writer.files", SimpleNamespace(sync_file_system=sync))
 
 
 def called_from(function):
@@ -62,14 +64,20 @@ SYNCS = {
     "a manifest": (lambda: without_file_syncs_in("commit"), False),
     "the marker, or a repair": (lambda: without_file_syncs_in("overwrite_durably"), False),
     "a dedup hit": (lambda: without(files.File, "sync"), False),
-    "a name's folder": (lambda: without_folder_syncs_in("names"), False),
+    "a name's folder": (
+        lambda: without(Directory, "sync", lambda *_: called_from("_all_or_nothing")),
+        False,
+    ),
     "a blob's folder": (
         lambda: without(Directory, "sync", lambda *_: called_from("put_many")),
         False,
     ),
     "a batch's data": (lambda: without_syncfs(0), True),
     "a batch's renames": (lambda: without_syncfs(1), False),
-    "a chunk's folder": (lambda: without_folder_syncs_in("chunks"), None),
+    "a chunk's folder": (
+        lambda: without(files, "sync_folder", lambda path: "/store/chunks" in path),
+        None,
+    ),
     "the root's ancestors": (lambda: without(Directory, "_anchor_root"), None),
     "gc's names": (lambda: without(Directory, "sync", lambda *_: called_from("collect")), None),
 }

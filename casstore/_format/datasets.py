@@ -1,0 +1,122 @@
+"""The manifests of a dataset.
+
+The root, under the dataset's name, lists generations: the one that stands, and one that is being
+written to replace it. Each shard of a generation has a head, which is replaced at every commit.
+Once a head lists many chunks they move to a segment, which never changes, so a commit stays small.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from casstore._format import manifest
+from casstore._format.manifest import Manifest, parsing
+from casstore._format.tree import Chunk
+
+TREE = "datasets"
+MAX_SHARDS = 1 << 16
+
+
+class Generation(NamedTuple):
+    id: str
+    shards: int
+    spec: Any = None
+    """Encoded: the one given, or else that of the first element."""
+    spec_given: bool = False
+    complete: bool = False
+
+
+class Pack(NamedTuple):
+    chunk: Chunk
+    elements: int
+    index_bytes: int
+    index_hash: str
+
+
+@dataclass(frozen=True)
+class Shard:
+    generation: str
+    number: int
+    version: str | None = None
+    """Of its head. None until a writer has opened it."""
+    count: int = 0
+    nbytes: int = 0
+    segments: int = 0
+    sealed: bool = False
+    error: str | None = None
+    spec: Any = None
+    packs: list[Pack] = field(default_factory=list)
+    """Those that are in no segment yet."""
+    chunks: list[Chunk] = field(default_factory=list)
+    """The same packs, and the chunks of their large elements."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation}/{self.number}"
+
+    def segment_name(self, segment: int) -> str:
+        return f"{self.name}-{segment}"
+
+
+def is_generation_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", text) is not None
+
+
+def _encode(name: str, chunks: list[Chunk], document: dict[str, Any]) -> bytes:
+    table, text = manifest.encode_table(chunks), manifest.encode_json(document)
+    return manifest.encode_head(name, table, text, b"", manifest.DATASET)
+
+
+def _counts(*numbers: Any) -> None:
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError("a count is not a whole number")
+
+
+def encode_root(name: str, generations: list[Generation]) -> bytes:
+    return _encode(name, [], {"generations": [each._asdict() for each in generations]})
+
+
+def decode_root(root: Manifest) -> list[Generation]:
+    """Oldest first."""
+    with parsing(f"the manifest of {root.name!r}"):
+        found = [Generation(**each) for each in manifest.parse_json(root.document)["generations"]]
+        _counts(*(each.shards for each in found))
+        if not found or not all(
+            is_generation_id(g.id) and 0 < g.shards <= MAX_SHARDS for g in found
+        ):
+            raise ValueError("it lists no generation, or a bad one")
+        return found
+
+
+def _pack_rows(shard: Shard) -> list[list[Any]]:
+    return [[shard.chunks.index(chunk), *rest] for chunk, *rest in shard.packs]
+
+
+def encode_segment(shard: Shard) -> bytes:
+    return _encode(shard.segment_name(shard.segments), shard.chunks, {"packs": _pack_rows(shard)})
+
+
+def decode_packs(part: Manifest) -> list[Pack]:
+    with parsing(f"the manifest of {part.name!r}"):
+        rows = manifest.parse_json(part.document)["packs"]
+        packs = [Pack(part.chunks[row], *rest) for row, *rest in rows]
+        for pack in packs:
+            _counts(pack.elements, pack.index_bytes, pack.chunk.size - pack.index_bytes)
+        return packs
+
+
+_SHARD_FIELDS = ("count", "nbytes", "segments", "sealed", "error", "spec")
+
+
+def encode_shard(shard: Shard) -> bytes:
+    document = {name: getattr(shard, name) for name in _SHARD_FIELDS}
+    return _encode(shard.name, shard.chunks, document | {"packs": _pack_rows(shard)})
+
+
+def decode_shard(generation: str, number: int, head: Manifest) -> Shard:
+    with parsing(f"the manifest of {head.name!r}"):
+        document = manifest.parse_json(head.document)
+        fields = {name: document[name] for name in _SHARD_FIELDS}
+        _counts(fields["count"], fields["nbytes"], fields["segments"])
+    packs = decode_packs(head)
+    return Shard(generation, number, head.version, **fields, packs=packs, chunks=head.chunks)

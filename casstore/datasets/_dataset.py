@@ -1,0 +1,244 @@
+"""Reads a dataset."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from casstore._engine.async_store import AsyncStore
+from casstore._engine.bridge import Bridge
+from casstore._engine.store import Framework, Store
+from casstore._format.names import check_name
+from casstore._storage.generations import ReplacedError
+from casstore.datasets import _specs
+from casstore.datasets._batches import Batches, EpochPlan
+from casstore.datasets._errors import DatasetError, blocking, reporting_replacement, whole_number
+from casstore.datasets._snapshot import Records, Snapshot
+from casstore.datasets._waiting import Wait
+from casstore.errors import CorruptError, NotFoundError
+
+_HOP_BYTES = 1 << 20
+
+
+class Dataset:
+    """A sequence of checked elements. It works as it is in a torch `DataLoader`.
+
+    It stays on the generation that it opened. While that is being written, its length is the
+    gap-free prefix as of the last `refresh()`, so an index never moves.
+
+    `spec` is checked against the stored one. `wait` waits for the dataset to exist. `timeout`
+    bounds every wait's time without progress, in seconds.
+    """
+
+    def __init__(
+        self,
+        store: Store | AsyncStore,
+        name: str,
+        *,
+        spec: Any = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        self._opening(store, name, spec, wait, timeout).block()
+
+    @classmethod
+    async def open_async(
+        cls,
+        store: Store | AsyncStore,
+        name: str,
+        *,
+        spec: Any = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> Self:
+        """The constructor, awaited."""
+        dataset = cls.__new__(cls)
+        await dataset._opening(store, name, spec, wait, timeout).sleep()
+        return dataset
+
+    def _opening(
+        self, store: Store | AsyncStore, name: str, spec: Any, wait: bool, timeout: float | None
+    ) -> Wait:
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout is a number of seconds or None, not {timeout!r}")
+        self._store = blocking(store)
+        self._records = Records(self._store._parts)
+        self._wanted = None if spec is None else _specs.decode(_specs.encode(spec))
+        self._timeout = timeout
+        return Wait(
+            f"the dataset {name!r}", timeout, partial(self._try_open, check_name(name), wait)
+        )
+
+    def _try_open(self, name: str, wait: bool) -> bool:
+        parts = self._store._parts
+        while True:
+            try:
+                root = parts.manifests.head(name)
+            except NotFoundError:
+                if wait:
+                    return False
+                raise NotFoundError(
+                    f"there is no dataset {name!r} in {self._store.location}"
+                ) from None
+            if not root.is_dataset:
+                raise DatasetError(f"{name!r} is a value, not a dataset: read it with load()")
+            with suppress(ReplacedError):
+                self._adopt(Snapshot.read(parts, name, *parts.generations.visible(root)))
+                self._snapshot.raise_failure()
+                return True
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        if self._wanted is not None and (stored := snapshot.spec) is not None:
+            _specs.require_fit(stored, self._wanted)
+        self._snapshot = snapshot
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_records": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _records=Records(state["_store"]._parts))
+
+    def __repr__(self) -> str:
+        state = "" if self.complete else " so far"
+        return f"<Dataset {self._snapshot.name!r}: {len(self):,} elements{state}>"
+
+    @property
+    def spec(self) -> Any:
+        """What the elements look like. None while there is neither an element nor a given spec."""
+        return self._snapshot.spec
+
+    @property
+    def complete(self) -> bool:
+        """Whether every shard was sealed at the last `refresh()`."""
+        return self._snapshot.complete
+
+    @property
+    def shards(self) -> list[Self]:
+        """Each shard as a dataset of its own, for reading them in another order."""
+        whole, views = self._snapshot, []
+        for shard, segments in zip(whole.shards, whole.segments, strict=True):
+            views.append(view := object.__new__(type(self)))
+            vars(view).update(vars(self))
+            view._snapshot = Snapshot(whole.name, whole.generation, [shard], [segments])
+        return views
+
+    def refresh(self) -> None:
+        """See what has been written since. Raises `DatasetError` if a writer has failed."""
+        self._catch_up()
+        self._snapshot.raise_failure()
+
+    def _catch_up(self) -> None:
+        with reporting_replacement():
+            self._adopt(self._snapshot.refreshed(self._store._parts))
+
+    def _waiting_for(self, length: int) -> Wait:
+        """Until there are that many elements, or the dataset is complete."""
+
+        def ready() -> bool:
+            if len(self) < length:
+                self._catch_up()
+            if len(self) < length:
+                self._snapshot.raise_failure()
+            return len(self) >= length or self.complete
+
+        what = f"the writers of {self._snapshot.name!r}"
+        return Wait(what, self._timeout, ready, lambda: [s.version for s in self._snapshot.shards])
+
+    def __len__(self) -> int:
+        return self._snapshot.length
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice gives a list."""
+        snapshot = self._snapshot
+        if type(index) is not int or not 0 <= index < snapshot.length:
+            if isinstance(index, slice):
+                return self.__getitems__(range(snapshot.length)[index])
+            if not -snapshot.length <= (index := operator.index(index)) < snapshot.length:
+                raise IndexError(f"index {index} is out of range for {snapshot.length} elements")
+            index %= snapshot.length
+        layout, record = self._records.read(snapshot, index)
+        try:
+            return layout.decode(record, self._store._parts.chunks)
+        except CorruptError as error:
+            raise self._records.explain(snapshot, error) from None
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """torch's batched fetch."""
+        return [self[index] for index in indices]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def follow(self, *, start: int = 0) -> "_Following":
+        """The elements from `start` on as they come, until every shard is sealed.
+
+        For `for` and `async for`. A writer's failure is raised after what was written before it.
+        """
+        return _Following(self, whole_number("start", start))
+
+    def batches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        epoch: int = 0,
+        start: int = 0,
+        limit: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: Any = None,
+        framework: Framework | None = None,
+    ) -> Batches:
+        """One rank's batches of one epoch, fetched ahead, for `for` and `async for`.
+
+        `seed` and `epoch` fix the shuffle. `start` counts the epoch's elements that all ranks
+        together have consumed. `limit` makes the epoch the first `limit` elements, and waits for
+        them. A batch has its elements' structure with the leaves stacked, or is what `collate`
+        makes of the list of them.
+        """
+        plan = EpochPlan(size, shuffle, seed, epoch, start, limit, rank, world_size, drop_last)
+        return Batches(self, plan, collate, device, framework)
+
+
+class _Following:
+    def __init__(self, dataset: Dataset, start: int) -> None:
+        self._dataset = dataset
+        self._next = start
+        self._fetched: deque[Any] = deque()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._fetched:
+            self._dataset._waiting_for(self._next + 1).block()
+            self._keep(self._fetch())
+        if not self._fetched:
+            raise StopIteration
+        return self._fetched.popleft()
+
+    async def __anext__(self) -> Any:
+        if not self._fetched:
+            await self._dataset._waiting_for(self._next + 1).sleep()
+            self._keep(await Bridge().run(self._fetch))
+        if not self._fetched:
+            raise StopAsyncIteration
+        return self._fetched.popleft()
+
+    def _fetch(self) -> list[Any]:
+        shards = self._dataset._snapshot.shards
+        average = sum(shard.nbytes for shard in shards) / max(1, sum(s.count for s in shards))
+        count = 1 + int(_HOP_BYTES / max(average, 4096))
+        return list(self._dataset[self._next : self._next + count])
+
+    def _keep(self, elements: list[Any]) -> None:
+        self._fetched += elements
+        self._next += len(elements)

@@ -1,0 +1,47 @@
+"""The errors of datasets, and the checks of their arguments."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from casstore._engine.async_store import AsyncStore
+from casstore._engine.store import Store
+from casstore._storage.generations import ReplacedError
+from casstore.errors import CasStoreError, MismatchError
+
+
+class DatasetError(CasStoreError, RuntimeError):
+    """A dataset's writer failed, it was replaced, a wait timed out, or its spec does not fit."""
+
+
+class SpecError(DatasetError, MismatchError):
+    pass
+
+
+class WaitTimeoutError(DatasetError, TimeoutError):
+    pass
+
+
+@contextmanager
+def reporting_replacement() -> Iterator[None]:
+    try:
+        yield
+    except ReplacedError as error:
+        raise DatasetError(f"{error}: open it again") from None
+
+
+def blocking(store: Store | AsyncStore) -> Store:
+    found = store.sync if isinstance(store, AsyncStore) else store
+    if not isinstance(found, Store):
+        raise TypeError(f"expected a Store or an AsyncStore, not {type(store).__name__}")
+    return found
+
+
+def whole_number(name: str, value: Any, *, least: int = 0, below: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least or (below is not None and value >= below):
+        bounds = f"at least {least}" if below is None else f"from {least} to {below - 1}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+    return operator.index(value)

@@ -1,0 +1,123 @@
+"""What every element of a dataset looks like.
+
+A spec is the element's tree with a `TensorSpec` for each array, where None is a side that varies,
+and a type for each other leaf. `list` stands for any list, and `object` for anything.
+"""
+
+from typing import Any
+
+from casstore._format.dtypes import ITEM_BYTES, TensorSpec
+from casstore._format.tree import BYTES, MAPPINGS, Branch, Node, Path, Scalar, Tensor, show
+from casstore.datasets._errors import SpecError
+
+_TYPES = (bool, int, float, str, bytes, list, tuple, dict, object, type(None))
+_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in _TYPES}
+_SCALARS = {"str": str, "bytes": bytes}
+
+
+def spec_of(node: Node) -> Any:
+    if isinstance(node, Tensor):
+        return bytes if node.kind == BYTES else node.spec
+    if isinstance(node, Scalar):
+        return _SCALARS.get(node.dtype) or TensorSpec(node.dtype, ())
+    if not isinstance(node, Branch):
+        return type(node)
+    if node.kind in MAPPINGS:
+        return {key: spec_of(child) for key, child in node.children.items()}
+    if node.kind != "tuple" and not any(
+        isinstance(c, Tensor | Branch) for c in node.children.values()
+    ):
+        return list if node.kind == "list" else tuple
+    children = [spec_of(child) for child in node.children.values()]
+    return children if node.kind == "list" else tuple(children)
+
+
+def _kind(spec: Any) -> type:
+    return spec if isinstance(spec, type) else type(spec)
+
+
+def _mismatch(path: Path, found: Any, wanted: Any, hint: str = "") -> SpecError:
+    found, wanted = (s if isinstance(s, TensorSpec) else _kind(s).__name__ for s in (found, wanted))
+    return SpecError(f"{show(path, 'element')} is {found}, but the spec has {wanted}{hint}")
+
+
+def _pairs(found: Any, wanted: Any, path: Path) -> list[tuple[Any, Any, Any]]:
+    """The children of two containers of one kind."""
+    if not isinstance(wanted, dict):
+        found, wanted = dict(enumerate(found)), dict(enumerate(wanted))
+    for key in found.keys() ^ wanted.keys():
+        problem = "is not in the spec" if key in found else "is in the spec, but is missing"
+        raise SpecError(f"{show((*path, key), 'element')} {problem}")
+    return [(key, found[key], wanted[key]) for key in wanted]
+
+
+def _same_rank(found: TensorSpec, wanted: TensorSpec) -> bool:
+    return found.dtype == wanted.dtype and len(found.shape) == len(wanted.shape)
+
+
+def require_fit(found: Any, wanted: Any, path: Path = ()) -> None:
+    """Everything that fits `found` must fit `wanted`."""
+    if wanted is object or found == wanted or _kind(found) is wanted:
+        return
+    if type(found) is not type(wanted) or isinstance(found, type):
+        raise _mismatch(path, found, wanted)
+    if isinstance(wanted, TensorSpec):
+        sides = zip(found.shape, wanted.shape, strict=False)
+        if not _same_rank(found, wanted) or any(want not in (None, side) for side, want in sides):
+            raise _mismatch(path, found, wanted)
+        return
+    for key, child, wanted_child in _pairs(found, wanted, path):
+        require_fit(child, wanted_child, (*path, key))
+
+
+def widen(spec: Any, found: Any, path: Path = ()) -> Any:
+    """An inferred spec gives way on sides, lengths of lists, None, and int against float."""
+    if found == spec:
+        return spec
+    kinds = {_kind(spec), _kind(found)}
+    if kinds & {object, type(None)} or kinds == {int, float}:
+        return object
+    if len(kinds) > 1 or (isinstance(spec, TensorSpec) and not _same_rank(found, spec)):
+        raise _mismatch(path, found, spec, ": pass spec= with `object` where anything may stand")
+    if isinstance(spec, TensorSpec):
+        sides = [a if a == b else None for a, b in zip(spec.shape, found.shape, strict=True)]
+        return TensorSpec(spec.dtype, tuple(sides))  # type: ignore[arg-type]
+    if isinstance(spec, type) or isinstance(found, type):
+        return _kind(spec)
+    if type(spec) is list and len(spec) != len(found):
+        return list
+    children = {
+        key: widen(own, other, (*path, key)) for key, other, own in _pairs(found, spec, path)
+    }
+    return children if type(spec) is dict else type(spec)(children.values())
+
+
+def encode(spec: Any, path: Path = ()) -> Any:
+    """As JSON. This is also the check of a spec that the caller gives."""
+    if isinstance(spec, type) and spec in _TYPES:
+        return spec.__name__
+    if isinstance(spec, TensorSpec):
+        sides_fit = all(side is None or (type(side) is int and side >= 0) for side in spec.shape)
+        if isinstance(spec.dtype, str) and spec.dtype in ITEM_BYTES and sides_fit:
+            return ["tensor", spec.dtype, list(spec.shape)]
+    elif isinstance(spec, dict) and all(type(key) in (str, int) for key in spec):
+        return ["dict", [encode(child, (*path, key)) for key, child in spec.items()], list(spec)]
+    elif type(spec) in (list, tuple):
+        return [type(spec).__name__, [encode(child, (*path, i)) for i, child in enumerate(spec)]]
+    raise TypeError(
+        f"{show(path, 'spec')} is {spec!r}, but must be a container, a type such as int, "
+        "or a TensorSpec such as TensorSpec('float32', (None, 3))"
+    )
+
+
+def decode(item: Any) -> Any:
+    if isinstance(item, str):
+        return _BY_NAME[item]
+    if item[0] == "tensor":
+        return TensorSpec(item[1], item[2])
+    children = [decode(child) for child in item[1]]
+    return (
+        dict(zip(item[2], children, strict=True))
+        if item[0] == "dict"
+        else _BY_NAME[item[0]](children)
+    )
