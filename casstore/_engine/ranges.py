@@ -1,0 +1,76 @@
+"""Checked reads of a part of one stored object.
+
+A raw file has one digest, so the first read of a part hashes all of it. That read also notes a
+hash for each block, and later ones check only the blocks that they touch.
+"""
+
+import threading
+from collections import OrderedDict
+
+import numpy as np
+from blake3 import blake3
+
+from casstore._format.digests import DIGEST_BYTES
+from casstore._runtime.memory import Memory
+from casstore._storage.content import Content
+from casstore.errors import CorruptError
+
+_BLOCK_BYTES = 64 << 10
+_LARGE_FROM_BYTES = 1 << 30
+_LARGE_BLOCK_BYTES = 1 << 20
+_REMEMBERED_BYTES = 16 << 20
+_ENTRY_COST = 256
+
+
+def _block_bytes(content: Content) -> int:
+    if content.index is not None:
+        return content.index.block_bytes
+    return _BLOCK_BYTES if content.size < _LARGE_FROM_BYTES else _LARGE_BLOCK_BYTES
+
+
+def _block_hashes(data: Memory, block: int) -> bytes:
+    return b"".join(
+        blake3(data.data[at : at + block]).digest() for at in range(0, data.size, block)
+    )
+
+
+class RangeReader:
+    """For any number of threads. What it remembers is true of a digest, so never goes stale."""
+
+    def __init__(self, *, verify: bool) -> None:
+        self._verify = verify
+        self._hashes: OrderedDict[str, bytes] = OrderedDict()
+        self._remembered_bytes = 0
+        self._remembering = threading.Lock()
+
+    def read(self, content: Content, start: int, stop: int, whole: Memory | None = None) -> Memory:
+        """Bytes `start` to `stop`, in fresh memory or at their own place in `whole`."""
+        block = _block_bytes(content)
+        first, last = start - start % block, min(stop + -stop % block, content.size)
+        if 2 * (last - first) > content.size:
+            first, last = 0, content.size
+        out = np.empty(last - first, np.uint8) if whole is None else whole[first:last]
+        if out.size == content.size:
+            content.read_into(out, verify=self._verify)
+        else:
+            content._fill(out, first, self._verify)  # compressed frames have hashes of their own
+            if self._verify and content.index is None:
+                found, at = _block_hashes(out, block), first // block * DIGEST_BYTES
+                if found != self._hashes_of(content)[at : at + len(found)]:
+                    raise CorruptError(f"{content.file.label} does not match its digest")
+        return out[start - first : stop - first]
+
+    def _hashes_of(self, content: Content) -> bytes:
+        with self._remembering:
+            if content.digest in self._hashes:
+                self._hashes.move_to_end(content.digest)
+                return self._hashes[content.digest]
+        block = _block_bytes(content)
+        hashes = b"".join(_block_hashes(piece, block) for piece in content.pieces(verify=True))
+        with self._remembering:
+            if content.digest not in self._hashes:
+                while self._hashes and self._remembered_bytes + len(hashes) > _REMEMBERED_BYTES:
+                    self._remembered_bytes -= len(self._hashes.popitem(last=False)[1]) + _ENTRY_COST
+                self._hashes[content.digest] = hashes
+                self._remembered_bytes += len(hashes) + _ENTRY_COST
+        return hashes
