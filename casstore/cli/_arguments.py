@@ -8,6 +8,7 @@ from casstore import __version__
 from casstore.cli import _commands as commands
 from casstore.cli._doctor import doctor
 from casstore.cli._output import Outcome, printable
+from casstore.cli._serve import add_serve_arguments, serve
 
 
 class _Parser(argparse.ArgumentParser):
@@ -75,6 +76,8 @@ def make_parser() -> argparse.ArgumentParser:
     gc.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     gc.add_argument("--offline", action="store_true", help="promise that no other host is writing")
     gc.add_argument("--timeout", type=float, default=60, help="seconds to wait for running writes")
+
+    add_serve_arguments(verb("serve", serve))
 
     verb("doctor", doctor, needs_store=False)
     return parser

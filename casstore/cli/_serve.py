@@ -1,0 +1,76 @@
+"""`casstore serve`."""
+
+import os
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from casstore import Store, server
+from casstore._runtime.task import reporting_to
+from casstore.cli._output import Outcome, printable, size
+from casstore.server._protocol import DEFAULT_MAX_BODY_BYTES, DEFAULT_PORT, check_token
+
+_UNITS = ("", "KiB", "MiB", "GiB", "TiB")
+
+
+def _byte_count(text: str) -> int:
+    if not (match := re.fullmatch(rf"([0-9]+) ?({'|'.join(_UNITS)})", text)):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 1048576, 512MiB or 64GiB")
+    return int(match[1]) << 10 * _UNITS.index(match[2])
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 1 << 16):
+        raise ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def add_serve_arguments(parser: ArgumentParser) -> None:
+    parser.allow_abbrev = False  # or `--token SECRET` would be taken for a file's name
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="beyond loopback, it needs a token or --no-auth")
+    add("--port", type=_port, default=DEFAULT_PORT, help="default %(default)s; 0 takes a free one")
+    access = parser.add_mutually_exclusive_group().add_argument
+    access("--token-file", metavar="FILE", help="holds the bearer token; default $CASSTORE_TOKEN")
+    access("--no-auth", action="store_true", help="let in anyone who can reach the address")
+    add("--read-only", action="store_true", help="refuse uploads and deletes")
+    add(
+        "--max-body-bytes",
+        type=_byte_count,
+        default=DEFAULT_MAX_BODY_BYTES,
+        metavar="SIZE",
+        help=f"the largest upload, such as 512MiB; default {size(DEFAULT_MAX_BODY_BYTES)}",
+    )
+    add("--compression", choices=["zstd"], help="compress what is uploaded")
+    add("--access-log", action="store_true", help="log each request to standard error")
+
+
+def _token(options: Namespace) -> str | None:
+    token = os.environ.get("CASSTORE_TOKEN")
+    if options.token_file is not None:
+        token = Path(options.token_file).read_text(errors="replace")
+    if token is not None and options.no_auth:
+        raise ValueError("CASSTORE_TOKEN is set, and --no-auth is given: choose one")
+    return None if token is None else check_token(token.strip())
+
+
+def serve(options: Namespace) -> Outcome:
+    """serve tensors, slices and blobs over HTTP"""
+    try:
+        serving = server._load("_serving")
+    except ModuleNotFoundError as error:
+        return Outcome(None, [], str(error))
+    token = _token(options)
+    beyond_loopback = token is not None or options.no_auth
+    with serving.listen(options.host, options.port, beyond_loopback=beyond_loopback) as listener:
+        store = Store(options.store, compression=options.compression, read_only=options.read_only)
+        app = server.create_app(store, token=token, max_body_bytes=options.max_body_bytes)
+        url = serving.url_of(listener)
+        terms = (
+            "read-only" if options.read_only else f"uploads up to {size(options.max_body_bytes)}"
+        )
+        line = f"serving {printable(store.location)} at {url} ({terms})"
+        Outcome({"store": store.location, "url": url}, [line]).print(as_json=options.json)
+        with reporting_to(None):  # requests draw no progress bars
+            serving.run(app, listener, access_log=options.access_log)
+    return Outcome({"stopped": url}, [])

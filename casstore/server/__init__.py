@@ -1,0 +1,29 @@
+"""Tensors over HTTP: an ASGI app that speaks the MLFS protocol, and clients for it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from casstore.server._app import create_app
+    from casstore.server._client import AsyncClient, Client
+
+__all__ = ["AsyncClient", "Client", "create_app"]
+
+_MODULES = {"AsyncClient": "_client", "Client": "_client", "create_app": "_app"}
+
+
+def _load(module: str) -> Any:
+    """On first use, so that the clients need only httpx, and the app only Starlette."""
+    try:
+        return importlib.import_module(f"{__name__}.{module}")
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in ("httpx", "starlette", "uvicorn"):
+            raise
+        message = f"{package} is not installed: pip install 'casstore[server]'"
+        raise ModuleNotFoundError(message, name=package) from None
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_load(_MODULES[name]), name)

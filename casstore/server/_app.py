@@ -1,0 +1,130 @@
+"""The routes, and who may use them."""
+
+import hmac
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from casstore._engine.async_store import AsyncStore
+from casstore._engine.ranges import RangeReader
+from casstore._engine.store import Location, Store
+from casstore._format import marker
+from casstore.errors import ReadOnlyError
+from casstore.server import _blobs, _errors, _tree
+from casstore.server import _protocol as protocol
+from casstore.server._errors import ForbiddenError, UnauthorizedError
+from casstore.server._jobs import Threads
+from casstore.server._queries import Queries
+from casstore.server._requests import Parameters, content_type, parse_flag
+from casstore.server._uploads import Uploads
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+def create_app(
+    store: Store | AsyncStore | Location,
+    *,
+    token: str | None = None,
+    read_only: bool = False,
+    max_body_bytes: int = protocol.DEFAULT_MAX_BODY_BYTES,
+) -> Starlette:
+    """An ASGI app that serves a store, given as an object or a location.
+
+    With `token`, every route but `/health` needs `Authorization: Bearer TOKEN`. Without one,
+    whoever can reach the app may use it: the app cannot know which address it is served on.
+    """
+    if not isinstance(read_only, bool):
+        raise TypeError(f"read_only must be True or False, not {read_only!r}")
+    if max_body_bytes < 0:
+        raise ValueError("max_body_bytes cannot be negative")
+    token = None if token is None else protocol.check_token(token)
+    if isinstance(store, AsyncStore):
+        store = store.sync
+    elif not isinstance(store, Store):
+        store = Store(store, read_only=read_only)
+    server = _Server(store, token, read_only or store._parts.read_only, max_body_bytes)
+    return Starlette(
+        routes=[
+            server.route("POST", "/upload", server.uploads.receive),
+            server.route("GET", "/query", server.query),
+            server.route("DELETE", "/delete", server.delete),
+            server.route("GET", "/names", server.names),
+            server.route("GET", "/blobs/{digest}", server.blob),
+            server.route("GET", "/health", server.health, public=True),
+        ]
+    )
+
+
+class _Server:
+    def __init__(self, store: Store, token: str | None, read_only: bool, max_bytes: int) -> None:
+        self._store = store
+        self._token = token
+        self._read_only = read_only
+        self._max_bytes = max_bytes
+        self._threads = Threads()
+        self._ranges = RangeReader(verify=store._parts.verify)
+        self._queries = Queries(store, self._ranges)
+        self.uploads = Uploads(store, max_bytes, self._threads)
+
+    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
+        async def endpoint(request: Request) -> Response:
+            try:
+                if not public:
+                    self._admit(request, writes=method != "GET")
+                response = await handler(request)
+            except _errors.EXPECTED as error:
+                response = _errors.response_to(error, self._store.location)
+            response.raw_headers.append((b"x-content-type-options", b"nosniff"))
+            return response
+
+        return Route(path, endpoint, methods=[method], name=path.split("/")[1])
+
+    def _admit(self, request: Request, *, writes: bool) -> None:
+        if self._token is not None:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(given.strip().encode(), self._token.encode())
+            if not (right and scheme.lower() == "bearer"):
+                raise UnauthorizedError("the bearer token is missing or wrong")
+        elif writes and "origin" in request.headers:
+            # Any page that is open in a browser on this machine can post to loopback.
+            raise ForbiddenError("web pages cannot write to a server that has no token")
+        if writes and self._read_only:
+            raise ReadOnlyError("this server is read-only")
+
+    async def query(self, request: Request) -> Response:
+        if (kind := content_type(request)) == protocol.LISTING:
+            top = Parameters(request, "path", "name").name(or_root=True)
+            text = await self._threads.run(partial(_tree.listing, self._store, top))
+            return PlainTextResponse(text, headers={"dtype": "txt", "cache-control": "no-store"})
+        parameters = Parameters(request, "path", "name", "key", "range", "index", "if_version")
+        # One MLFS client sends its range with no Content-Type.
+        as_tensor = kind == protocol.TENSOR or bool(parameters.keys() & {"range", "index", "key"})
+        answer = partial(self._queries.answer, request, parameters, as_tensor=as_tensor)
+        return await self._threads.run(answer)
+
+    async def delete(self, request: Request) -> Response:
+        parameters = Parameters(request, "path", "name", "recursive")
+        recursive = parse_flag(parameters.get("recursive", "true"), "recursive")
+        delete = partial(_tree.delete, self._store, parameters.name(), recursive=recursive)
+        files, folders = await self._threads.change(delete)
+        return PlainTextResponse(f"{files} {folders}\n")
+
+    async def names(self, request: Request) -> Response:
+        prefix = Parameters(request, "prefix").get("prefix", "")
+        text = await self._threads.run(lambda: json.dumps(self._store.names(prefix)))
+        return Response(text, headers={"cache-control": "no-store"}, media_type="application/json")
+
+    async def blob(self, request: Request) -> Response:
+        parts = self._store._parts
+        return await self._threads.run(partial(_blobs.answer, parts, self._ranges, request))
+
+    async def health(self, request: Request) -> Response:
+        there = await self._threads.run(partial(self._store._parts.directory.size, marker.PATH))
+        facts = {"read_only": self._read_only, "max_body_bytes": self._max_bytes}
+        status = "ok" if there else "the store is gone"
+        return JSONResponse({"status": status, **facts}, 200 if there else 503)

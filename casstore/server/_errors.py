@@ -1,0 +1,68 @@
+"""The one place where an exception becomes a status and a line of text."""
+
+import errno
+import logging
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse, Response
+
+from casstore import errors
+from casstore.server._protocol import ERROR, ERRORS, BadIndexError, BadRequestError
+
+log = logging.getLogger("casstore.server")
+
+
+class UnauthorizedError(PermissionError):
+    pass
+
+
+class ForbiddenError(PermissionError):
+    pass
+
+
+class BodyTooLargeError(errors.LimitError):
+    pass
+
+
+class NothingToDeleteError(errors.NotFoundError):
+    pass
+
+
+# The first that fits counts.
+_STATUSES: dict[type[Exception], int] = {
+    UnauthorizedError: 401,
+    ForbiddenError: 403,
+    errors.ReadOnlyError: 403,
+    NothingToDeleteError: 417,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    BodyTooLargeError: 413,
+    errors.CorruptError: 500,
+    errors.FormatError: 500,
+    errors.CasStoreError: 400,
+    BadRequestError: 400,
+    BadIndexError: 400,
+    ClientDisconnect: 400,
+    OSError: 500,
+}
+EXPECTED: tuple[type[Exception], ...] = (HTTPException, *_STATUSES)
+
+
+def response_to(error: Exception, location: str) -> Response:
+    """`error` is one of `EXPECTED`. Where the store lies is not the client's business."""
+    if isinstance(error, HTTPException):
+        return PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    message = str(error).replace(f"the store at {location}", "the store")
+    message = message.replace(f" in {location}", "")
+    if isinstance(error, OSError) and status == 500:
+        message = f"the server's disk failed: {error.strerror}"
+        status = 507 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 500
+    if status >= 500:
+        log.error("%r", error)
+    kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS)
+    headers = {ERROR: next(kinds, "ValueError")}
+    if status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return PlainTextResponse(f"{message}\n".encode("utf-8", "backslashreplace"), status, headers)

@@ -1,0 +1,157 @@
+"""What goes over the wire, as both ends spell it. No I/O, and no HTTP library."""
+
+import json
+import re
+from numbers import Integral
+from typing import Any
+
+from casstore import errors
+from casstore._arrays.base import Traits
+from casstore._format import dtypes
+from casstore._format.dtypes import ITEM_BYTES, TensorSpec
+from casstore._format.tree import FRAMEWORKS
+from casstore.interop._mlfs import _SHORT_DTYPES
+
+DEFAULT_PORT = 20010
+DEFAULT_MAX_BODY_BYTES = 64 << 30
+
+TENSOR, LISTING, TAR = "x-tensor", "x-dir", "application/x-tar"
+
+DTYPE = "x-tensor-dtype"
+DIMS = "x-tensor-dims"
+REPLACE = "x-replace"
+# The rest are not MLFS's.
+TRAITS = "x-tensor-traits"
+DIGEST = "x-blake3"
+APPENDED = "appended"
+VERSION = "x-version"
+ERROR = "x-error"
+
+ERRORS: dict[str, type[Exception]] = {
+    **{name: getattr(errors, name) for name in errors.__all__},
+    **{kind.__name__: kind for kind in (IndexError, OSError, PermissionError, ValueError)},
+}
+"""The classes that `ERROR` names."""
+
+_SHORT_NAMES = {dtype: short for short, dtype in _SHORT_DTYPES.items()}
+_TRAIT_TYPES = {"parameter": bool, "prng": str, "requires_grad": bool, "weak_type": bool}
+_INTEGER = re.compile(r"-?[0-9]{1,30}")
+_TOKEN = re.compile(r"[!-~]+")
+
+
+class BadRequestError(ValueError):
+    pass
+
+
+class BadIndexError(IndexError):
+    pass
+
+
+def quoted(text: str) -> str:
+    """Someone else's text, for a message: short, and on one line."""
+    return repr(text if len(text) <= 200 else f"{text[:200]}...")
+
+
+def check_token(token: str) -> str:
+    if not _TOKEN.fullmatch(token):
+        raise ValueError("a token is one or more visible ASCII characters, with no spaces")
+    return token
+
+
+def parse_integer(text: str, what: str) -> int:
+    if not _INTEGER.fullmatch(text := text.strip()):
+        raise BadRequestError(f"{what} has {quoted(text)} where an integer should be")
+    return int(text)
+
+
+def format_spec(spec: TensorSpec) -> tuple[str, str]:
+    return _SHORT_NAMES.get(spec.dtype, spec.dtype), ",".join(map(str, spec.shape))
+
+
+def parse_spec(code: str, dims: str) -> TensorSpec:
+    if (dtype := _SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
+        known = ", ".join(_SHORT_NAMES.get(each, each) for each in ITEM_BYTES)
+        raise BadRequestError(f"the dtype {quoted(code)} is not one of {known}")
+    shape = tuple(parse_integer(side, "dims") for side in dims.split(",")) if dims else ()
+    if any(side < 0 for side in shape):
+        raise BadRequestError(f"dims {quoted(dims)} has a negative size")
+    dtypes.enforce_limits(spec := TensorSpec(dtype, shape))
+    return spec
+
+
+def format_traits(framework: str, traits: Traits) -> str:
+    known = {name: value for name, value in traits.items() if name in _TRAIT_TYPES}
+    return json.dumps({"framework": framework, **known})
+
+
+def parse_traits(text: str | None) -> tuple[str, Traits]:
+    """The framework that a tensor came from, and what that needs to give it back as it was."""
+    match _parse_json(text or "{}", TRAITS):
+        case dict(traits) if (framework := traits.pop("framework", "numpy")) in FRAMEWORKS:
+            if all(type(value) is _TRAIT_TYPES.get(name) for name, value in traits.items()):
+                return framework, traits
+    raise BadRequestError(f"{TRAITS} has an unknown framework or trait: {quoted(text or '')}")
+
+
+def parse_key(text: str) -> tuple[str | int, ...]:
+    if not text.startswith("["):
+        return (text,)
+    segments = _parse_json(text, "key")
+    if not all(type(segment) in (str, int) for segment in segments):
+        raise BadRequestError(f"the key {quoted(text)} is not a list of strings and integers")
+    return tuple(segments)
+
+
+def _parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise BadRequestError(f"{what} is not valid JSON: {quoted(text)}") from None
+
+
+def parse_range(text: str, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """MLFS's `a:b,c:d`. A negative end is an omitted one, and nothing is clipped."""
+    axes = text.split(",") if text else []
+    if len(axes) > len(shape):
+        raise BadIndexError(f"range has {len(axes)} axes, and the tensor has {len(shape)}")
+    index = []
+    for number, (axis, side) in enumerate(zip(axes, shape, strict=False)):
+        if axis.count(":") != 1:
+            raise BadRequestError(f"range has {quoted(axis)} where start:stop should be")
+        start, stop = (parse_integer(end or "-1", "range") for end in axis.split(":"))
+        start, stop = max(start, 0), side if stop < 0 else stop
+        if not start <= stop <= side:
+            problem = "is out of bounds" if max(start, stop) > side else "ends before it starts"
+            raise BadIndexError(f"range {axis.strip()} {problem} on axis {number}, of size {side}")
+        index.append(slice(start, stop))
+    return tuple(index)
+
+
+def format_index(index: Any) -> str:
+    """A basic NumPy index, as Python spells it."""
+
+    def integer(item: Any) -> str:
+        if isinstance(item, bool) or not isinstance(item, Integral):
+            raise TypeError(
+                f"an index is made of integers, slices, ... and None, not {type(item).__name__}"
+            )
+        return str(int(item))
+
+    def spell(item: Any) -> str:
+        if isinstance(item, slice):
+            ends = item.start, item.stop, item.step
+            return ":".join("" if end is None else integer(end) for end in ends)
+        return "None" if item is None else "..." if item is Ellipsis else integer(item)
+
+    return ",".join(map(spell, index if isinstance(index, tuple) else (index,)))
+
+
+def parse_index(text: str) -> tuple[Any, ...]:
+    def parse(item: str) -> Any:
+        if item in ("None", "..."):
+            return None if item == "None" else Ellipsis
+        if not 1 <= item.count(":") <= 2:
+            return parse_integer(item, "index")
+        return slice(*(parse_integer(end, "index") if end else None for end in item.split(":")))
+
+    return tuple(parse(item.strip()) for item in text.split(",")) if text else ()

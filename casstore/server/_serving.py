@@ -1,0 +1,69 @@
+"""Runs an app on uvicorn."""
+
+import copy
+import ipaddress
+import logging
+import socket
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from casstore.errors import CasStoreError
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so no request meets a closing socket
+_SHUTDOWN_SECONDS = 30
+
+
+def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
+    """The address that is judged is the one that is bound, whatever `host` resolves to."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise ValueError(f"cannot resolve the host {host!r}: {error.strerror}") from None
+    family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first
+    if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
+        raise ValueError(
+            f"other machines could reach {host}: "
+            "set CASSTORE_TOKEN, or give --token-file, or give --no-auth"
+        )
+    listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by the protocol
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        listener.close()
+        raise OSError(error.errno, error.strerror, f"{host}:{port}") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """A download that damage broke off is one line of the log."""
+    if record.exc_info and isinstance(error := record.exc_info[1], CasStoreError):
+        record.msg, record.args, record.exc_info = "a download was broken off: %r", (error,), None
+    return True
+
+
+def run(app: ASGIApp, listener: socket.socket, *, access_log: bool = False) -> None:
+    logs: dict[str, Any] = copy.deepcopy(uvicorn.config.LOGGING_CONFIG)
+    logs["handlers"]["access"]["stream"] = "ext://sys.stderr"
+    logs["loggers"]["uvicorn.error"] = {"level": "WARNING", "filters": [_without_traceback]}
+    logs["loggers"]["casstore"] = {"handlers": ["default"], "propagate": False}
+    config = uvicorn.Config(
+        app,
+        log_config=logs,
+        access_log=access_log,
+        backlog=_BACKLOG,
+        proxy_headers=False,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,61 @@
+"""The engine's streamed slices, against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
+
+from casstore import Store
+from casstore._engine import ranges
+from casstore._engine.ranges import RangeReader
+from casstore._engine.slicing import Slice, SliceReader
+from casstore._runtime.memory import as_memory
+from casstore._storage.files import File
+from casstore.server._protocol import format_index, parse_index
+from tests.helpers import MIB, noise, weights
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (5000,), (3, 2500), (13, 17, 19), (2, 0, 3)])
+def test_any_index_gives_what_numpy_gives(any_store, small_chunks, monkeypatch, shape):
+    monkeypatch.setattr(ranges, "_BLOCK_BYTES", 256)
+    array = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+    any_store.save("t", array)
+    manifest, inline = any_store._parts.manifests.whole("t", verify=True)
+    reader = SliceReader(any_store._parts.chunks, RangeReader(verify=True))
+
+    @settings(max_examples=60)
+    @given(basic_indices(shape, allow_newaxis=True) | st.just(()))
+    def check(index):
+        wanted = Slice(shape, parse_index(format_index(index)))
+        assert wanted.shape == array[index].shape
+        pieces = list(reader.pieces(manifest.value, as_memory(inline), wanted))
+        assert b"".join(piece.tobytes() for piece in pieces) == array[index].tobytes()
+
+    check()
+
+
+def test_small_slices_of_compressed_planes(tmp_path):
+    store, array = Store(tmp_path, compression="zstd"), weights(MIB + 5)
+    store.save("t", array)
+    tensor = store._parts.manifests.head("t").value
+    reader = SliceReader(store._parts.chunks, RangeReader(verify=True))
+    for index in (np.s_[131_070:131_075], np.s_[-9::2], np.s_[300_000:200_000:-7]):
+        (piece,) = reader.pieces(tensor, as_memory(b""), Slice(array.shape, index))
+        assert piece.tobytes() == array[index].tobytes()
+
+
+def test_only_the_first_range_reads_a_whole_file_and_few_files_are_remembered(store, monkeypatch):
+    def bytes_read_for(digest):
+        sizes.clear()
+        with store._parts.blobs.find(digest) as content:
+            assert reader.read(content, 5, 9).tobytes() == blobs[digest][5:9]
+        return sum(sizes)
+
+    blobs = {store.put(data): data for data in (noise(MIB, seed) for seed in range(3))}
+    reader, sizes, read_into = RangeReader(verify=True), [], File.read_into
+    monkeypatch.setattr(File, "read_into", lambda *a: sizes.append(a[1].size) or read_into(*a))
+    monkeypatch.setattr(ranges, "_REMEMBERED_BYTES", 1600)
+    first, second, third = blobs
+    found = [bytes_read_for(each) > MIB for each in (first, second, first, third, first, second)]
+    assert found == [True, True, False, True, False, True]
