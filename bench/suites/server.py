@@ -26,7 +26,7 @@ from casstore.server import Client, _serving
 MIB = 1 << 20
 COLUMNS = 4096
 ROW_BYTES = 4 * COLUMNS
-FILE_READ_BYTES = (64 << 10, MIB, 4 * MIB)  # the first is Starlette's default
+FILE_READ_BYTES = (64 << 10, MIB, 4 * MIB, 16 * MIB)  # the first is Starlette's default
 
 
 class Server(NamedTuple):
@@ -111,7 +111,7 @@ def _large_slices(
     title, gigabytes = f"A slice of {rows.nbytes // MIB} MiB", rows.nbytes / 1e9
     session.race(f"{title}, to http.client", contenders, gigabytes)
 
-    fetch = _rows_of_file(plain, MIB, start, stop)
+    fetch = _rows_of_file(plain, 4 * MIB, start, stop)
     with httpx.Client(base_url=f"http://127.0.0.1:{fetch.port}", trust_env=False) as http:
 
         def with_httpx() -> np.ndarray:

@@ -4,6 +4,7 @@ A raw file has one digest, so the first read of a part hashes all of it. That re
 hash for each block, and later ones check only the blocks that they touch.
 """
 
+import mmap
 import threading
 from collections import OrderedDict
 
@@ -28,6 +29,12 @@ def _block_bytes(content: Content) -> int:
     return _BLOCK_BYTES if content.size < _LARGE_FROM_BYTES else _LARGE_BLOCK_BYTES
 
 
+def _page_aligned(size: int) -> Memory:
+    """On AMD, the kernel copies up to five times slower to a place just past a page's start."""
+    padded = np.empty(size + mmap.PAGESIZE, np.uint8)
+    return padded[-padded.ctypes.data % mmap.PAGESIZE :][:size]
+
+
 def _block_hashes(data: Memory, block: int) -> bytes:
     return b"".join(
         blake3(data.data[at : at + block]).digest() for at in range(0, data.size, block)
@@ -39,7 +46,7 @@ class RangeReader:
 
     def __init__(self, *, verify: bool) -> None:
         self._verify = verify
-        self._hashes: OrderedDict[str, bytes] = OrderedDict()
+        self._hashes: OrderedDict[tuple[str, int], bytes] = OrderedDict()
         self._remembered_bytes = 0
         self._remembering = threading.Lock()
 
@@ -49,7 +56,7 @@ class RangeReader:
         first, last = start - start % block, min(stop + -stop % block, content.size)
         if 2 * (last - first) > content.size:
             first, last = 0, content.size
-        out = np.empty(last - first, np.uint8) if whole is None else whole[first:last]
+        out = _page_aligned(last - first) if whole is None else whole[first:last]
         if out.size == content.size:
             content.read_into(out, verify=self._verify)
         else:
@@ -61,16 +68,17 @@ class RangeReader:
         return out[start - first : stop - first]
 
     def _hashes_of(self, content: Content) -> bytes:
+        key = content.digest, content.size  # a file that was cut short still has sound blocks
         with self._remembering:
-            if content.digest in self._hashes:
-                self._hashes.move_to_end(content.digest)
-                return self._hashes[content.digest]
+            if key in self._hashes:
+                self._hashes.move_to_end(key)
+                return self._hashes[key]
         block = _block_bytes(content)
         hashes = b"".join(_block_hashes(piece, block) for piece in content.pieces(verify=True))
         with self._remembering:
-            if content.digest not in self._hashes:
+            if key not in self._hashes:
                 while self._hashes and self._remembered_bytes + len(hashes) > _REMEMBERED_BYTES:
                     self._remembered_bytes -= len(self._hashes.popitem(last=False)[1]) + _ENTRY_COST
-                self._hashes[content.digest] = hashes
+                self._hashes[key] = hashes
                 self._remembered_bytes += len(hashes) + _ENTRY_COST
         return hashes

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -79,18 +80,15 @@ class SliceReader:
         self._ranges = ranges
         self._suspects: set[Chunk] = set()
 
-    def pieces(
-        self, tensor: Tensor, inline: Memory, wanted: Slice
-    ) -> Generator[Memory, None, None]:
-        """At most a chunk each, and the caller's to keep. Nothing is held between them."""
+    def reads(self, tensor: Tensor, inline: Memory, wanted: Slice) -> list[Callable[[], Memory]]:
+        """Each gives the next piece, of at most a chunk. Any threads may run them, in any order."""
         steps = _plan(tensor, inline, wanted)
         # A stream that has begun can only be broken off. The next try fails first, and says why.
         for step in steps if self._suspects else ():
             if isinstance(step.content, Chunk) and step.content in self._suspects:
                 self._suspects.discard(step.content)
                 self._read(step)
-        for step in steps:
-            yield self._read(step)
+        return [partial(self._read, step) for step in steps]
 
     def _read(self, step: _Step) -> Memory:
         source, start, stop, cuts = step

@@ -53,6 +53,7 @@ def create_app(
             server.route("POST", "/upload", server.uploads.receive),
             server.route("GET", "/query", server.query),
             server.route("DELETE", "/delete", server.delete),
+            server.route("GET", "/info", server.info),
             server.route("GET", "/names", server.names),
             server.route("GET", "/blobs/{digest}", server.blob),
             server.route("GET", "/health", server.health, public=True),
@@ -114,9 +115,16 @@ class _Server:
         files, folders = await self._threads.change(delete)
         return PlainTextResponse(f"{files} {folders}\n")
 
+    async def info(self, request: Request) -> Response:
+        name = Parameters(request, "path", "name").name()
+        return await self._json(lambda: protocol.format_info(self._store.info(name)))
+
     async def names(self, request: Request) -> Response:
         prefix = Parameters(request, "prefix").get("prefix", "")
-        text = await self._threads.run(lambda: json.dumps(self._store.names(prefix)))
+        return await self._json(lambda: json.dumps(self._store.names(prefix)))
+
+    async def _json(self, make: Callable[[], str]) -> Response:
+        text = await self._threads.run(make)
         return Response(text, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def blob(self, request: Request) -> Response:

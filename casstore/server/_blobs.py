@@ -1,6 +1,9 @@
 """`/blobs/{digest}`, with `ETag` and `Range`. All of it blocks."""
 
+import itertools
 import re
+from collections.abc import Iterator
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,9 +13,9 @@ from casstore._engine import blobs
 from casstore._engine.parts import Parts
 from casstore._engine.ranges import RangeReader
 from casstore._format.digests import parse_digest
-from casstore._runtime.memory import as_memory
+from casstore._runtime.memory import Memory, as_memory
 from casstore.server._protocol import BadRequestError
-from casstore.server._responses import Download, Pieces
+from casstore.server._responses import Download
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 _PIECE_BYTES = 4 << 20
@@ -31,16 +34,28 @@ def answer(parts: Parts, ranges: RangeReader, request: Request) -> Response:
         raise HTTPException(412, "If-Match names another blob", headers)
     if _matches(request.headers.get("if-none-match", "").replace("W/", ""), etag):
         return Response(status_code=304, headers=headers)
-    if request.method == "HEAD":
-        return Download(None, size, headers)
-    in_range = request.headers.get("if-range", etag) == etag
-    if (
-        wanted := _parse_range(request.headers.get("range", ""), size) if in_range else None
-    ) is None:
-        return Download(_whole(parts, digest), size, headers)
-    headers["content-range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{size}"
-    pieces = _whole(parts, digest) if len(wanted) == size else _part(parts, ranges, digest, wanted)
-    return Download(pieces, len(wanted), headers, 206)
+    head_only, wanted = request.method == "HEAD", None
+    if not head_only and request.headers.get("if-range", etag) == etag:
+        wanted = _parse_range(request.headers.get("range", ""), size)
+    if wanted is None:
+        in_turn = itertools.repeat(partial(next, _whole(parts, digest, size), as_memory(b"")))
+        return Download(in_turn, size, headers, head_only=head_only, in_turn=True)
+
+    def read(start: int, stop: int) -> Memory:
+        with parts.blobs.open(digest, size) as content:
+            return ranges.read(content, start, stop)
+
+    stop = wanted.stop
+    headers["content-range"] = f"bytes {wanted.start}-{stop - 1}/{size}"
+    reads = (partial(read, at, min(at + _PIECE_BYTES, stop)) for at in wanted[::_PIECE_BYTES])
+    return Download(reads, len(wanted), headers, 206)
+
+
+def _whole(parts: Parts, digest: str, size: int) -> Iterator[Memory]:
+    """The last piece comes only if the whole blob was right."""
+    with parts.blobs.open(digest, size) as content:
+        for piece in content.pieces(verify=parts.verify):
+            yield piece.copy()
 
 
 def _matches(header: str, etag: str) -> bool:
@@ -62,14 +77,3 @@ def _parse_range(header: str, size: int) -> range | None:
         problem = f"the range selects nothing of a blob of {size:,} bytes"
         raise HTTPException(416, problem, {"content-range": f"bytes */{size}"})
     return wanted
-
-
-def _whole(parts: Parts, digest: str) -> Pieces:
-    for piece in blobs.stream(parts, digest):
-        yield as_memory(piece)
-
-
-def _part(parts: Parts, ranges: RangeReader, digest: str, wanted: range) -> Pieces:
-    with blobs.open_blob(parts, digest) as content:
-        for start in wanted[::_PIECE_BYTES]:
-            yield ranges.read(content, start, min(start + _PIECE_BYTES, wanted.stop))

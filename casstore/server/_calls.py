@@ -70,6 +70,10 @@ def names(prefix: str) -> Call:
     return Call("GET", "names", prefix=prefix if prefix == "" else check_name(prefix))
 
 
+def info(name: str) -> Call:
+    return Call("GET", "info", name=check_name(name))
+
+
 def delete(name: str, recursive: bool) -> Call:
     return Call("DELETE", "delete", name=check_name(name), recursive=_flag("recursive", recursive))
 

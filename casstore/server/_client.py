@@ -10,12 +10,13 @@ import anyio
 import httpx
 
 from casstore._engine.bridge import Bridge
+from casstore._engine.info import Info
 from casstore._engine.store import Framework
 from casstore._format.tree import Key
 from casstore._runtime.process import PerProcess
 from casstore.server import _calls as calls
 from casstore.server._calls import FAILURES, Call, Query, Upload
-from casstore.server._protocol import VERSION, check_token
+from casstore.server._protocol import VERSION, check_token, parse_info
 
 R = TypeVar("R")
 
@@ -102,6 +103,11 @@ class Client:
             return landing.finish()
 
         return self._retrying(call, attempt)
+
+    def info(self, name: str) -> Info:
+        """As for `Store.info`: the version, metadata, and tensors' keys, dtypes and shapes."""
+        call = calls.info(name)
+        return parse_info(self._retrying(call, partial(self._send, call)).json())
 
     def names(self, prefix: str = "") -> list[str]:
         """As for `Store.names`."""
@@ -198,6 +204,10 @@ class AsyncClient:
             return landing.finish()
 
         return await self._retrying(call, attempt)
+
+    async def info(self, name: str) -> Info:
+        call = calls.info(name)
+        return parse_info((await self._retrying(call, partial(self._send, call))).json())
 
     async def names(self, prefix: str = "") -> list[str]:
         call = calls.names(prefix)

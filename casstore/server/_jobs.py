@@ -14,6 +14,9 @@ from casstore._runtime.threads import start_operation
 R = TypeVar("R")
 
 _CHANGES_AT_ONCE = 8  # half of the store's threads
+_SHARED_JOBS = 6
+
+_transfers: set[object] = set()
 
 
 class Threads(Bridge):
@@ -30,17 +33,25 @@ class Threads(Bridge):
 class Jobs(Generic[R]):
     """Results come in the order of the starts. Once it is left, nothing of it still runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_turn: bool = False) -> None:
+        self._in_turn = in_turn
         self._cancelled = threading.Event()
         self._outcomes: deque[Future[R]] = deque()
 
     def __len__(self) -> int:
         return len(self._outcomes)
 
+    @property
+    def has_room(self) -> bool:
+        """Each job holds a chunk, so a crowd of transfers gets one job each."""
+        return not self or (not self._in_turn and len(self) < _SHARED_JOBS // len(_transfers))
+
     async def __aenter__(self) -> Self:
+        _transfers.add(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        _transfers.discard(self)
         self._cancelled.set()
         for outcome in [outcome for outcome in self._outcomes if not outcome.cancel()]:
             await outlast_cancellation(outcome)

@@ -2,14 +2,18 @@
 
 import json
 import re
+from datetime import datetime
 from numbers import Integral
 from typing import Any
 
 from casstore import errors
 from casstore._arrays.base import Traits
-from casstore._format import dtypes
+from casstore._engine.flatten import flatten
+from casstore._engine.info import Info
+from casstore._engine.rebuild import plain_value
+from casstore._engine.requests import path_of
+from casstore._format import dtypes, tree
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
-from casstore._format.tree import FRAMEWORKS
 from casstore.interop._mlfs import _SHORT_DTYPES
 
 DEFAULT_PORT = 20010
@@ -87,10 +91,34 @@ def format_traits(framework: str, traits: Traits) -> str:
 def parse_traits(text: str | None) -> tuple[str, Traits]:
     """The framework that a tensor came from, and what that needs to give it back as it was."""
     match _parse_json(text or "{}", TRAITS):
-        case dict(traits) if (framework := traits.pop("framework", "numpy")) in FRAMEWORKS:
+        case dict(traits) if (framework := traits.pop("framework", "numpy")) in tree.FRAMEWORKS:
             if all(type(value) is _TRAIT_TYPES.get(name) for name, value in traits.items()):
                 return framework, traits
     raise BadRequestError(f"{TRAITS} has an unknown framework or trait: {quoted(text or '')}")
+
+
+def format_info(info: Info) -> str:
+    tensors = [
+        {"key": path_of(key), "dtype": spec.dtype, "shape": spec.shape}
+        for key, spec in info.tensors.items()
+    ]
+    meta = tree.to_json(flatten(None, info.meta).meta, [])
+    saved_at = info.saved_at.isoformat()
+    return json.dumps(vars(info) | {"meta": meta, "saved_at": saved_at, "tensors": tensors})
+
+
+def parse_info(found: dict[str, Any]) -> Info:
+    return Info(
+        name=found["name"],
+        version=found["version"],
+        meta=plain_value(tree.from_json(found["meta"], [], 0)),
+        nbytes=found["nbytes"],
+        saved_at=datetime.fromisoformat(found["saved_at"]),
+        tensors={
+            tree.key_of(tuple(each["key"])): TensorSpec(each["dtype"], each["shape"])
+            for each in found["tensors"]
+        },
+    )
 
 
 def parse_key(text: str) -> tuple[str | int, ...]:

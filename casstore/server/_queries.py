@@ -14,7 +14,6 @@ from casstore._engine.selecting import node_at
 from casstore._engine.slicing import Slice, SliceReader
 from casstore._engine.store import Store
 from casstore._format import limits, names
-from casstore._format.digests import DIGEST_BYTES
 from casstore._format.dtypes import TensorSpec
 from casstore._format.manifest import Manifest
 from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, arrays_in, key_of
@@ -26,7 +25,7 @@ from casstore.server import _protocol as protocol
 from casstore.server import _tree
 from casstore.server._protocol import BadIndexError, BadRequestError, quoted
 from casstore.server._requests import Parameters
-from casstore.server._responses import Download, with_digest
+from casstore.server._responses import Download
 
 _MAX_META_BYTES = 4096
 
@@ -86,12 +85,12 @@ class Queries:
             if tensor.kind != BYTES:
                 headers[protocol.DTYPE], headers[protocol.DIMS] = protocol.format_spec(spec)
                 headers[protocol.TRAITS] = protocol.format_traits(tensor.kind, tensor.traits)
-            pieces, size = self._slices.pieces(tensor, as_memory(inline), wanted), spec.nbytes
-            if request.headers.get(protocol.DIGEST) == protocol.APPENDED:
+            if appends := request.headers.get(protocol.DIGEST) == protocol.APPENDED:
                 headers[protocol.DIGEST] = protocol.APPENDED
-                pieces, size = with_digest(pieces), size + DIGEST_BYTES
             headers["cache-control"] = "no-store"
-            return Download(None if request.method == "HEAD" else pieces, size, headers)
+            reads = self._slices.reads(tensor, as_memory(inline), wanted)
+            head_only = request.method == "HEAD"
+            return Download(reads, spec.nbytes, headers, head_only=head_only, append_digest=appends)
 
         return rereading(self._parts, attempt)
 

@@ -1,94 +1,80 @@
-"""Responses whose bytes are read, a step ahead of the socket, on the store's threads."""
+"""Responses whose bytes are read, ahead of the socket, on the store's threads."""
 
-from collections.abc import Generator, Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import anyio
 from blake3 import blake3
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from casstore._engine.bridge import Bridge
+from casstore._format.digests import DIGEST_BYTES
 from casstore._runtime.memory import Memory, as_memory
 from casstore.server._jobs import Jobs
 
-Pieces: TypeAlias = Generator[Memory, None, None]
-
-_HOP_BYTES = 1 << 20
-_HOP_PIECES = 16
-_SEND_BYTES = 1 << 20
-
-
-def with_digest(pieces: Iterable[Memory]) -> Pieces:
-    hasher = blake3()
-    for piece in pieces:
-        hasher.update(piece.data)
-        yield piece
-    yield as_memory(hasher.digest())
-
 
 class Download(Response):
-    """Make it on a thread: it reads its first pieces, so that a failure there gets a status.
+    """Make it on a thread: it reads its first piece, so that a failure there gets a status.
 
-    A later failure breaks the connection off short of the `Content-Length`, which every client
-    notices. So `pieces` must give its last piece only if all were right. None is for `HEAD`.
+    A later failure breaks the connection off short of the `Content-Length`, which clients notice.
+    Each of `reads` gives the next piece. They run side by side, unless `in_turn` is set.
     """
 
     def __init__(
-        self, pieces: Pieces | None, size: int, headers: Mapping[str, str], status: int = 200
+        self,
+        reads: Iterable[Callable[[], Memory]],
+        size: int,
+        headers: Mapping[str, str],
+        status: int = 200,
+        *,
+        head_only: bool = False,
+        in_turn: bool = False,
+        append_digest: bool = False,
     ) -> None:
-        headers = {**headers, "content-length": str(size)}
+        headers = {**headers, "content-length": str(size + DIGEST_BYTES * append_digest)}
         super().__init__(None, status, headers, "application/octet-stream")
-        self._pieces = pieces
-        self._unread = 0 if pieces is None else size
-        self._ready = self._read()
+        self._reads = iter(() if head_only else reads)
+        self._in_turn = in_turn
+        self._piece = next(self._reads, partial(as_memory, b""))()
+        self._unread = 0 if head_only else size - self._piece.size
+        self._hasher = blake3(self._piece.data) if append_digest and not head_only else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            start = {"status": self.status_code, "headers": self.raw_headers}
-            await send({"type": "http.response.start", **start})
-            if self._unread:
-                await self._stream(receive, send)
-            else:
-                await self._send_ready(send, ends=True)
-        finally:
-            if self._pieces is not None:
-                self._pieces.close()
-
-    def _read(self) -> list[Memory]:
-        batch, size = [], 0
-        for piece in self._pieces or ():
-            batch.append(piece)
-            if (size := size + piece.size) >= _HOP_BYTES or len(batch) == _HOP_PIECES:
-                break
-        self._unread -= size
-        return batch
-
-    async def _stream(self, receive: Receive, send: Send) -> None:
         async def stop_when_the_client_leaves() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             tasks.cancel_scope.cancel()
 
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        if not self._unread:
+            await self._send_last(send)
+            return
         try:
-            async with anyio.create_task_group() as tasks, Jobs[list[Memory]]() as reading:
+            async with anyio.create_task_group() as tasks:
                 tasks.start_soon(stop_when_the_client_leaves)
-                while self._unread:
-                    reading.start(self._read)
-                    await self._send_ready(send, ends=False)
-                    self._ready = await reading.next_result()
-                    assert self._ready, "the pieces ended early"
-                await self._send_ready(send, ends=True)
+                await self._stream(send)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    async def _send_ready(self, send: Send, *, ends: bool) -> None:
-        parts = [
-            piece.data[at : at + _SEND_BYTES]
-            for piece in self._ready
-            for at in range(0, piece.size, _SEND_BYTES)
-        ] or [memoryview(b"")]
-        self._ready = []
-        for number, part in enumerate(parts, 1):
-            more = not ends or number < len(parts)
-            await send({"type": "http.response.body", "body": part, "more_body": more})
+    async def _stream(self, send: Send) -> None:
+        async with Jobs[Memory](in_turn=self._in_turn) as reading:
+            while self._unread:
+                while reading.has_room and (read := next(self._reads, None)):
+                    reading.start(read)
+                await self._send_piece(send)
+                self._piece = await reading.next_result()
+                self._unread -= self._piece.size
+                if self._hasher is not None:
+                    await Bridge().run(partial(self._hasher.update, self._piece.data))
+        await self._send_last(send)
+
+    async def _send_piece(self, send: Send) -> None:
+        await send({"type": "http.response.body", "body": self._piece.data, "more_body": True})
+
+    async def _send_last(self, send: Send) -> None:
+        await self._send_piece(send)
+        digest = b"" if self._hasher is None else self._hasher.digest()
+        await send({"type": "http.response.body", "body": digest})

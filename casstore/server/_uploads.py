@@ -22,16 +22,12 @@ from casstore.server._jobs import Jobs, Threads
 from casstore.server._requests import Body, Parameters, content_type, parse_flag
 from casstore.server._tar import save_members
 
-_CHUNKS_IN_FLIGHT = 4
-"""Shared by the uploads that are running, each of which has at least one."""
-
 
 class Uploads:
     def __init__(self, store: Store, max_bytes: int, threads: Threads) -> None:
         self._store = store
         self._max_bytes = max_bytes
         self._threads = threads
-        self._running = 0
 
     async def receive(self, request: Request) -> Response:
         replace = parse_flag(request.headers.get(protocol.REPLACE, "false"), protocol.REPLACE)
@@ -89,12 +85,11 @@ class Uploads:
             incoming = IncomingTensor(self._store._parts)
             width = None if spec is None else plane_width(spec.dtype)
             staged: list[Chunk] = []
-            self._running += 1
             try:
                 async with Jobs[Chunk]() as staging:
                     staging.start(partial(incoming.stage, chunk, width))
                     async for chunk in chunks:
-                        while len(staging) >= max(1, _CHUNKS_IN_FLIGHT // self._running):
+                        while not staging.has_room:
                             staged.append(await staging.next_result())
                         if chunk.size:
                             staging.start(partial(incoming.stage, chunk, width))
@@ -104,7 +99,6 @@ class Uploads:
                 commit = partial(self._commit, incoming, name, tensor, replace)
                 return await self._threads.change(commit)
             finally:
-                self._running -= 1
                 await self._threads.clean_up(incoming.close)
 
     def _commit(self, incoming: IncomingTensor, name: str, tensor: Tensor, replace: bool) -> Info:

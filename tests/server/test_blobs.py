@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import requests
 
@@ -73,6 +75,15 @@ def test_a_damaged_blob_never_arrives_whole(server, size):
     with pytest.raises((requests.HTTPError, requests.exceptions.ChunkedEncodingError)):
         get(server, digest).raise_for_status()
     assert_refused(get(server, digest, range="bytes=40-60"), 500, "does not match its digest")
+
+
+def test_the_end_of_a_blob_that_was_cut_short_is_not_passed_off_as_its_end(server):
+    digest = server.store.put(DATA)
+    assert get(server, digest, range="bytes=-9").content == DATA[-9:]
+    os.truncate(files_in(server.store, "blobs")[0], MIB)
+    assert_refused(get(server, digest, range="bytes=-9"), 500, "does not match")
+    os.truncate(files_in(server.store, "blobs")[0], 0)
+    assert_refused(get(server, digest), 500, "does not match")
 
 
 def test_a_range_of_a_blob_damaged_since_it_was_checked(server, digest):

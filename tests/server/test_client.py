@@ -117,6 +117,14 @@ def test_upload_query_list_and_delete(client, server):
     assert client.names() == ["run1/w"]
 
 
+def test_info_is_the_stores(client, server):
+    meta = {"step": 1 << 70, 3: (b"x", float("inf"), np.float16(2), None)}
+    for value in (SMALL, {"w": SMALL, 0: [SMALL.T], "step": 1}):
+        saved = server.store.save("v", value, meta=meta)
+        assert client.info("v") == saved
+        assert_same(client.info("v").meta, meta)
+
+
 def test_arrays_come_back_as_they_went(client, server):
     parameter = torch.nn.Parameter(torch.from_numpy(SMALL).bfloat16())
     float8, strided = SMALL.astype(ml_dtypes.float8_e4m3fn), GRID[:9].T[::-1]

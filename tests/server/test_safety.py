@@ -1,15 +1,19 @@
 """Uploads that fail, kills, collection at any moment, and damage."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import requests
 from blake3 import blake3
 
+from casstore import Store
 from casstore._storage import locks
+from casstore.server import create_app
 from tests.helpers import MIB, assert_same, files_in, flip, noise, weights
 from tests.server.running import TENSOR, assert_refused, assert_tensor, eventually, status_on
 
@@ -112,6 +116,40 @@ def test_kill_keeps_what_was_acknowledged_and_nothing_else(serve):
     assert_tensor(again.query("large"), large)
     assert_tensor(again.query("small"), large[:9])
     assert again.store.check().ok
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("durable", [True, False])
+async def test_an_upload_is_synced_in_order_before_it_is_acknowledged(
+    tmp_path, monkeypatch, durable
+):
+    """A kill cannot show a missing sync."""
+
+    def fsync(fd, real=os.fsync):
+        real(fd)
+        events.append(("sync", os.readlink(f"/proc/self/fd/{fd}")))
+
+    def rename(old, new, real=os.rename):
+        real(old, new)
+        events.append(("rename", new))
+        assert not durable or ("sync", old) in events
+
+    store, events = Store(tmp_path.resolve(), durable=durable), []
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "rename", rename)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(store))) as http:
+        assert (await http.post("http://localhost/upload?path=f", content=DATA)).status_code == 200
+    assert (store.load("f") == DATA, files_in(store, "tmp")) == (True, [])
+    if not durable:
+        assert [kind for kind, _ in events] == ["rename"]
+        return
+    (manifest,) = files_in(store, "names")
+    committed = events.index(("rename", str(manifest)))
+    for chunk in files_in(store, "chunks"):
+        assert ("sync", str(chunk.parent)) in events[
+            events.index(("rename", str(chunk))) : committed
+        ]
+    assert ("sync", str(manifest.parent)) in events[committed:]
 
 
 def test_a_full_disk_is_507_and_stores_nothing(serve):

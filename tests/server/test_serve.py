@@ -82,7 +82,7 @@ def test_a_token_guards_every_route_but_health(serve):
     server.store.save("t", ARRAY)
     digest = server.store.put(b"blob")
     routes = [("GET", "/query"), ("POST", "/upload"), ("DELETE", "/delete"), ("GET", "/names")]
-    for method, route in [*routes, ("GET", f"/blobs/{digest}")]:
+    for method, route in [*routes, ("GET", "/info"), ("GET", f"/blobs/{digest}")]:
         for given in (None, "Bearer secre", "Bearer secreté", "Basic secret", "Bearer"):
             answer = server.request(method, route, {"Authorization": given}, path="t")
             assert_refused(answer, 401, "token is missing or wrong")

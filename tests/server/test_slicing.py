@@ -29,8 +29,8 @@ def test_any_index_gives_what_numpy_gives(any_store, small_chunks, monkeypatch, 
     def check(index):
         wanted = Slice(shape, parse_index(format_index(index)))
         assert wanted.shape == array[index].shape
-        pieces = list(reader.pieces(manifest.value, as_memory(inline), wanted))
-        assert b"".join(piece.tobytes() for piece in pieces) == array[index].tobytes()
+        reads = reader.reads(manifest.value, as_memory(inline), wanted)
+        assert b"".join(read().tobytes() for read in reads) == array[index].tobytes()
 
     check()
 
@@ -41,8 +41,8 @@ def test_small_slices_of_compressed_planes(tmp_path):
     tensor = store._parts.manifests.head("t").value
     reader = SliceReader(store._parts.chunks, RangeReader(verify=True))
     for index in (np.s_[131_070:131_075], np.s_[-9::2], np.s_[300_000:200_000:-7]):
-        (piece,) = reader.pieces(tensor, as_memory(b""), Slice(array.shape, index))
-        assert piece.tobytes() == array[index].tobytes()
+        (read,) = reader.reads(tensor, as_memory(b""), Slice(array.shape, index))
+        assert read().tobytes() == array[index].tobytes()
 
 
 def test_only_the_first_range_reads_a_whole_file_and_few_files_are_remembered(store, monkeypatch):
