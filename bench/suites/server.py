@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import os
 import re
 import subprocess
 import sys
@@ -17,11 +18,11 @@ import numpy as np
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import FileResponse
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
 from bench.harness import Contender, Session, fsync
 from casstore import Store
-from casstore.server import Client, _serving
+from casstore.server import Client, _serving, create_app
 
 MIB = 1 << 20
 COLUMNS = 4096
@@ -48,7 +49,8 @@ class Fetch(NamedTuple):
 def _running(*arguments: object) -> Iterator[Server]:
     command = [sys.executable, "-m", *map(str, arguments)]
     root = Path(__file__).parents[2]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root) as process:
+    env = {name: value for name, value in os.environ.items() if name != "CASSTORE_TOKEN"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root, env=env) as process:
         try:
             port = re.search(r"http://127.0.0.1:(\d+)", process.stdout.readline())[1]
             yield Server(int(port), process.pid)
@@ -56,7 +58,9 @@ def _running(*arguments: object) -> Iterator[Server]:
             process.kill()
 
 
-def _serve_plain_file(path: str) -> None:
+def _serve_peers(path: str, location: str) -> None:
+    """The plain file, and a store that checks nothing, which shows what the hash costs."""
+
     async def file(request: Request) -> FileResponse:
         response = FileResponse(path)
         response.chunk_size = request.path_params["read_bytes"]
@@ -64,7 +68,8 @@ def _serve_plain_file(path: str) -> None:
 
     listener = _serving.listen("127.0.0.1", 0, beyond_loopback=False)
     print(_serving.url_of(listener), flush=True)
-    _serving.run(Starlette(routes=[Route("/{read_bytes:int}", file)]), listener)
+    unchecked = Mount("/unchecked", create_app(Store(location, verify=False)))
+    _serving.run(Starlette(routes=[Route("/{read_bytes:int}", file), unchecked]), listener)
 
 
 def _rows_of_tensor(server: Server, start: int, stop: int) -> Fetch:
@@ -103,10 +108,13 @@ def _large_slices(
         return Contender(name, download, partial(out.fill, 0), partial(_require_equal, expected))
 
     by_columns = Fetch(served.port, f"/query?path=tensor&range=:,:{COLUMNS // 2}", {})
-    contenders = [contender("casstore, rows", _rows_of_tensor(served, start, stop))]
+    by_rows = _rows_of_tensor(served, start, stop)
+    contenders = [contender("casstore, rows", by_rows)]
     for size in FILE_READ_BYTES:
         fetch = _rows_of_file(plain, size, start, stop)
         contenders.append(contender(f"plain file, {size >> 10} KiB reads", fetch))
+    unchecked = Fetch(plain.port, f"/unchecked{by_rows.target}", {})
+    contenders.append(contender("casstore, rows, verify=False", unchecked))
     contenders.append(contender("casstore, columns", by_columns, columns))
     title, gigabytes = f"A slice of {rows.nbytes // MIB} MiB", rows.nbytes / 1e9
     session.race(f"{title}, to http.client", contenders, gigabytes)
@@ -209,7 +217,7 @@ def run(session: Session, folder: Path) -> None:
     fsync(folder / "plain")
     with ExitStack() as stack:
         served = stack.enter_context(_running("casstore", "serve", folder / "store", "--port", 0))
-        plain = stack.enter_context(_running(__name__, folder / "plain"))
+        plain = stack.enter_context(_running(__name__, folder / "plain", folder / "store"))
         client = stack.enter_context(_client_of(served))
         client.names()  # both are up before anything is timed
         _download(_rows_of_file(plain, MIB, 0, 1), np.empty_like(tensor[:1]))
@@ -219,4 +227,4 @@ def run(session: Session, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _serve_plain_file(sys.argv[1])
+    _serve_peers(*sys.argv[1:])

@@ -14,7 +14,7 @@ from casstore._runtime.threads import start_operation
 R = TypeVar("R")
 
 _CHANGES_AT_ONCE = 8  # half of the store's threads
-_SHARED_JOBS = 6
+_SHARED_JOBS = 4
 
 _transfers: set[object] = set()
 
@@ -43,8 +43,8 @@ class Jobs(Generic[R]):
 
     @property
     def has_room(self) -> bool:
-        """Each job holds a chunk, so a crowd of transfers gets one job each."""
-        return not self or (not self._in_turn and len(self) < _SHARED_JOBS // len(_transfers))
+        """For work ahead of need. Each job holds a chunk, and a crowd keeps the cores busy."""
+        return len(self) < _SHARED_JOBS // len(_transfers) and not (self._in_turn and self)
 
     async def __aenter__(self) -> Self:
         _transfers.add(self)

@@ -13,6 +13,8 @@ from casstore._format.digests import DIGEST_BYTES
 from casstore._runtime.memory import Memory, as_memory
 from casstore.server._jobs import Jobs
 
+_NOTHING = as_memory(b"")
+
 
 class Download(Response):
     """Make it on a thread: it reads its first piece, so that a failure there gets a status.
@@ -36,7 +38,7 @@ class Download(Response):
         super().__init__(None, status, headers, "application/octet-stream")
         self._reads = iter(() if head_only else reads)
         self._in_turn = in_turn
-        self._piece = next(self._reads, partial(as_memory, b""))()
+        self._piece = next(self._reads, lambda: _NOTHING)()
         self._unread = 0 if head_only else size - self._piece.size
         self._hasher = blake3(self._piece.data) if append_digest and not head_only else None
 
@@ -65,6 +67,9 @@ class Download(Response):
                 while reading.has_room and (read := next(self._reads, None)):
                     reading.start(read)
                 await self._send_piece(send)
+                if not reading:
+                    await self._send_piece(send)  # empty: returns once the socket took the last
+                    reading.start(next(self._reads))
                 self._piece = await reading.next_result()
                 self._unread -= self._piece.size
                 if self._hasher is not None:
@@ -72,7 +77,8 @@ class Download(Response):
         await self._send_last(send)
 
     async def _send_piece(self, send: Send) -> None:
-        await send({"type": "http.response.body", "body": self._piece.data, "more_body": True})
+        piece, self._piece = self._piece, _NOTHING
+        await send({"type": "http.response.body", "body": piece.data, "more_body": True})
 
     async def _send_last(self, send: Send) -> None:
         await self._send_piece(send)

@@ -89,7 +89,7 @@ class Uploads:
                 async with Jobs[Chunk]() as staging:
                     staging.start(partial(incoming.stage, chunk, width))
                     async for chunk in chunks:
-                        while not staging.has_room:
+                        while staging and not staging.has_room:
                             staged.append(await staging.next_result())
                         if chunk.size:
                             staging.start(partial(incoming.stage, chunk, width))

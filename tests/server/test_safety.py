@@ -3,6 +3,7 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -237,6 +238,18 @@ def test_the_server_stops_reading_when_the_client_leaves(server):
     for _ in range(30):
         assert server.query("t", range="0:0").status_code == 200
     assert bytes_read() - before < 64 * MIB
+
+
+def test_a_crowd_of_downloads_is_served_while_others_stall(server):
+    server.store.save("t", ARRAY)
+    server.store.save("long", np.broadcast_to(np.uint8(1), 128 * MIB))
+    with ExitStack() as stalled:
+        for _ in range(20):
+            connection = stalled.enter_context(server.begin("GET", "/query?path=long", {}))
+            assert status_on(connection) == 200
+        assert_tensor(server.query("t"), ARRAY)
+        assert server.upload("u", ARRAY).status_code == 200
+        assert server.request("GET", f"/blobs/{server.store.put(DATA)}").content == DATA
 
 
 def test_many_clients_beside_gc(server):

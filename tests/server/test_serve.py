@@ -15,7 +15,7 @@ from casstore.cli import main
 from casstore.cli._arguments import make_parser
 from casstore.server import AsyncClient, Client, create_app
 from tests.helpers import MIB, assert_same, files_in, flip, run_python, weights
-from tests.server.running import TENSOR, assert_refused, assert_tensor, status_on
+from tests.server.running import TENSOR, assert_refused, assert_tensor, eventually, status_on
 
 ARRAY = weights(12)
 
@@ -147,6 +147,23 @@ def test_compression_logs_and_stopping_without_the_optional_speedups(serve):
     lines = server.log().split("\n")
     assert any("is damaged" in line for line in lines)
     assert all(line.isprintable() and not line.startswith("ERROR: forged") for line in lines)
+
+
+def test_sigterm_lets_a_running_upload_finish(serve):
+    server = serve()
+    with server.begin_upload("t", 3, {"Expect": "100-continue"}) as connection:
+        assert status_on(connection) == 100
+        server.process.terminate()
+        eventually(lambda: not is_listening(server.port))
+        connection.sendall(b"abc")
+        assert status_on(connection) == 200
+    assert server.process.wait() == -signal.SIGTERM
+    assert server.store.load("t").tobytes() == b"abc"
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.anyio
