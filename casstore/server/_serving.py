@@ -14,6 +14,7 @@ from casstore.errors import CasStoreError
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so no request meets a closing socket
 _SHUTDOWN_SECONDS = 30
+_LOOPBACK_SEND_BYTES = 512 << 10
 
 
 def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
@@ -23,7 +24,8 @@ def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
     except socket.gaierror as error:
         raise ValueError(f"cannot resolve the host {host!r}: {error.strerror}") from None
     family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first
-    if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
+    on_loopback = ipaddress.ip_address(address[0]).is_loopback
+    if not (beyond_loopback or on_loopback):
         raise ValueError(
             f"other machines could reach {host}: "
             "set CASSTORE_TOKEN, or give --token-file, or give --no-auth"
@@ -31,6 +33,8 @@ def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
     listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by the protocol
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if on_loopback:  # no round trip to cover, and a small buffer stays in the CPU's cache
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOOPBACK_SEND_BYTES)
         listener.bind(address)
         listener.listen(_BACKLOG)
     except OSError as error:
