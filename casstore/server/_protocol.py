@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import fields, replace
 from datetime import datetime
 from numbers import Integral
 from typing import Any
@@ -108,11 +109,11 @@ def format_info(info: Info) -> str:
 
 
 def parse_info(found: dict[str, Any]) -> Info:
-    return Info(
-        name=found["name"],
-        version=found["version"],
+    """Fields that only a newer server knows are passed over."""
+    known = {field.name: found[field.name] for field in fields(Info) if field.name in found}
+    return replace(
+        Info(**known),
         meta=plain_value(tree.from_json(found["meta"], [], 0)),
-        nbytes=found["nbytes"],
         saved_at=datetime.fromisoformat(found["saved_at"]),
         tensors={
             tree.key_of(tuple(each["key"])): TensorSpec(each["dtype"], each["shape"])

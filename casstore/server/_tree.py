@@ -54,9 +54,10 @@ def listing(store: Store, top: str) -> str:
 
 def with_extension(store: Store, stem: str) -> str:
     """The name that is `stem`, a dot and an extension. Only one folder is listed."""
-    manifests, (group, slash, _) = store._parts.manifests, stem.rpartition("/")
-    _, paths = next(manifests.walk(names.folder_of(group) if slash else names.TREE))
-    siblings = (name or manifests.name_at(path) or "" for path, name in paths.items())
+    parts, (group, slash, _) = store._parts, stem.rpartition("/")
+    folder = names.folder_of(group) if slash else names.TREE
+    _, paths = next(parts.directory.walk(folder, lambda _: False))
+    siblings = (parts.manifests.name_at(path) or "" for path in paths)
     found = [
         each for each in siblings if each.startswith(f"{stem}.") and "/" not in each[len(stem) :]
     ]
