@@ -45,7 +45,7 @@ $(VENV)/.demo: $(VENV)/.base
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(PIP) --group test
+	$(PIP) --group test --editable '.[server]'
 	$(PIP) --no-deps --group kvikio
 	touch $@
 

@@ -10,11 +10,16 @@ nav:
       - blobs.md
       - async.md
       - gpu.md
+      - datasets.md
+      - preprocessing.md
+      - caches.md
+      - server.md
       - files.md
       - upkeep.md
   - Reference:
       - api.md
       - commands.md
+      - routes.md
       - guarantees.md
       - format.md
       - benchmarks.md

@@ -10,7 +10,9 @@ from tests.gpu import stand_in
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("module", ["kernels", "loading", "saving", "driver_faults", "datasets"])
+@pytest.mark.parametrize(
+    "module", ["kernels", "loading", "saving", "driver_faults", "datasets", "client"]
+)
 def test_the_gpu_tests_pass_on_the_stand_in(module):
     """In a process of its own, because a driver cannot be unloaded."""
     done = subprocess.run(

@@ -19,9 +19,9 @@ def _encode(value: Any) -> EncodedKey | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_digest(code: CodeType) -> str:
+def code_digest(code: CodeType) -> str:
     """Without line numbers, so that moving a function or editing its comments changes nothing."""
-    constants = [[_code_digest(c)] if isinstance(c, CodeType) else c for c in code.co_consts]
+    constants = [[code_digest(c)] if isinstance(c, CodeType) else c for c in code.co_consts]
     names = code.co_names, code.co_varnames, code.co_freevars
     return EncodedKey((code.co_code, code.co_exceptiontable, constants, names)).digest()
 
@@ -41,9 +41,9 @@ def fingerprint(value: Any, *, with_data: bool, inside: tuple[int, ...] = ()) ->
         return "method", of(value.__func__), of(value.__self__)
     wrapped = of(value.__wrapped__) if callable(value) and hasattr(value, "__wrapped__") else None
     if isinstance(value, FunctionType):
-        captured = of(_captured_by(value)) if with_data else None
+        captured = of(captured_by(value)) if with_data else None
         defaults = of(value.__defaults__), of(value.__kwdefaults__)
-        return qualified_name(value), _code_digest(value.__code__), defaults, captured, wrapped
+        return qualified_name(value), code_digest(value.__code__), defaults, captured, wrapped
     if (encoded := _encode(value)) is not None and (with_data or not encoded.arrays):
         return encoded.digest()
     if type(value) in (list, tuple):
@@ -54,7 +54,7 @@ def fingerprint(value: Any, *, with_data: bool, inside: tuple[int, ...] = ()) ->
     return qualified_name(type(value)), name if type(name) is str else None, wrapped
 
 
-def _captured_by(function: FunctionType) -> list[Any]:
+def captured_by(function: FunctionType) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet, such as a recursive function's own name

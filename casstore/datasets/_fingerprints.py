@@ -15,7 +15,7 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,7 +23,7 @@ import numpy as np
 
 from casstore._arrays import imported_adapters
 from casstore._engine.flatten import PLAIN_TYPES
-from casstore.cache._functions import _captured_by, _code_digest
+from casstore.cache._functions import captured_by, code_digest
 from casstore.cache._keys import EncodedKey, qualified_name
 from casstore.errors import LimitError, UnsupportedValueError
 
@@ -37,9 +37,10 @@ _CLASS_BOOKKEEPING = re.compile(
 )
 
 
-def fingerprint_of(transform: Any) -> str:
+def fingerprint_of(transform: Any, scratch_state: Mapping[type, str] | None = None) -> str:
+    """`scratch_state` names attributes that calls leave behind, and that affect no later call."""
     try:
-        return EncodedKey(_Describer().describe(transform), exact=True).digest()
+        return EncodedKey(_Describer(scratch_state or {}).describe(transform), exact=True).digest()
     except (UnsupportedValueError, LimitError, RecursionError) as error:
         raise UnsupportedValueError(
             f"the transform cannot be fingerprinted ({error}): pass fingerprint=, "
@@ -77,7 +78,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
 class _Describer:
     """Turns any object into a key. Each object with an identity becomes a digest, once."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch_state: Mapping[type, str]) -> None:
+        self._scratch_state = scratch_state
         self._known: dict[int, tuple[Any, Any]] = {}
 
     def describe(self, value: Any) -> Any:
@@ -131,15 +133,15 @@ class _Describer:
 
     def _function(self, function: FunctionType) -> Any:
         library = _library(function.__globals__.get("__name__"))
-        captured = _captured_by(function)
+        captured = captured_by(function)
         state = function.__defaults__, function.__kwdefaults__, captured
         if library is not None and "<locals>" not in function.__qualname__ and not captured:
-            return qualified_name(function), _code_digest(function.__code__), library
+            return qualified_name(function), code_digest(function.__code__), library
         names = [] if library else list(dict.fromkeys(_names_in(function.__code__)))
         used = [self._reach(function.__globals__, name, names, ()) for name in names]
         if library is None:
             _refuse_own_imports(function)
-        return _code_digest(function.__code__), library, self.describe(state), used
+        return code_digest(function.__code__), library, self.describe(state), used
 
     def _reach(
         self, scope: dict[str, Any], name: str, names: list[str], via: tuple[Any, ...]
@@ -179,6 +181,9 @@ class _Describer:
             return owner, recipe, library
         maker, arguments, *rest = recipe
         state, *iterators = rest or [None]
+        for kind, attribute in self._scratch_state.items():
+            if isinstance(value, kind) and isinstance(state, dict):
+                state = {name: each for name, each in state.items() if name != attribute}
         items = [None if each is None else list(each) for each in iterators[:2]]
         return self._all([type(value), maker, arguments, state, items])
 

@@ -65,9 +65,12 @@ class Stacking:
             raise _ragged(path, "varies in shape or type")
         tensor = arrays[self._first]
         memory, finish = self._allocate(tensor.kind, tensor.spec, tensor.traits)
-        rows = memory.reshape(len(self._records), tensor.spec.nbytes)
-        for row, (layout, record) in zip(rows, self._records, strict=True):
-            fill(arrays[layout], record, self._chunks, row)
+        size, flat = tensor.spec.nbytes, memory.data
+        for row, (layout, record) in enumerate(self._records):
+            if (at := arrays[layout].inline_at) is None:
+                fill(arrays[layout], record, self._chunks, memory[row * size : (row + 1) * size])
+            else:  # unlike NumPy's, this copy does not hand the GIL back and forth
+                flat[row * size : (row + 1) * size] = memoryview(record)[at : at + size]
         return finish()
 
     def _allocate(self, kind: str, row: TensorSpec, traits: Traits) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from monai import data as monai_data
+from monai.data.image_reader import ImageReader
 from monai.data.meta_tensor import MetaTensor
 from monai.data.utils import pickle_hashing
 from monai.transforms import RandomizableTrait, Transform  # type: ignore[attr-defined]
@@ -20,6 +21,7 @@ from casstore.datasets._fingerprints import fingerprint_of
 from casstore.datasets._stacking import to_device
 from casstore.errors import UnsupportedValueError
 from casstore.integrations import _monai_items
+from casstore.integrations._monai_items import HOST_KEYS, IMAGES
 
 __all__ = ["GDSDataset", "PersistentDataset"]
 
@@ -75,7 +77,9 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         options = ("map_items", "unpack_items", "lazy", "overrides")
         settings = [getattr(self.transform, option, None) for option in options]
         try:
-            described = fingerprint_of([cached, settings, type(self)._pre_transform])
+            described = fingerprint_of(
+                [cached, settings, type(self)._pre_transform], {ImageReader: "filenames"}
+            )
         except UnsupportedValueError as error:
             if transform_hash is None:
                 message = str(error).replace("fingerprint=", "hash_transform=")
@@ -102,11 +106,10 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         return _monai_items.encode(self._pre_transform(item))
 
     def _load(self, store: Store, name: str) -> Any:
-        value = store.load(name)
-        return _monai_items.decode(value["tree"], value["images"])
+        return _monai_items.decode(store.load(name))
 
     def _without_storing(self, store: Store, value: Any) -> Any:
-        return _monai_items.decode(value["tree"], value["images"])
+        return _monai_items.decode(value)
 
 
 class GDSDataset(PersistentDataset):
@@ -132,14 +135,14 @@ class GDSDataset(PersistentDataset):
         self.device = device
 
     def _load(self, store: Store, name: str) -> Any:
-        tree = store.load(name, keys=["tree"])["tree"]
-        images = store.load(name, keys=["images"], device=f"cuda:{self.device}", framework="torch")
-        return _with_meta_dicts(_monai_items.decode(tree, images["images"]))
+        value = store.load(name, keys=HOST_KEYS)
+        value |= store.load(name, keys=[IMAGES], device=f"cuda:{self.device}", framework="torch")
+        return _with_meta_dicts(_monai_items.decode(value))
 
     def _without_storing(self, store: Store, value: Any) -> Any:
         request = Request(f"cuda:{self.device}", "torch")
-        images = to_device(value["images"], request, store._parts.chunks)
-        return _with_meta_dicts(_monai_items.decode(value["tree"], images))
+        images = to_device(value[IMAGES], request, store._parts.chunks)
+        return _with_meta_dicts(_monai_items.decode(value | {IMAGES: images}))
 
 
 def _meta_of(image: torch.Tensor) -> dict[Any, Any]:

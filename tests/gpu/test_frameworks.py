@@ -178,3 +178,25 @@ def test_jax_state(store, jax):
         assert loaded["step"].weak_type
         assert_same(loaded, {key: leaf for key, leaf in state.items() if key != "key"})
     assert not jax.numpy.zeros(9).any()
+
+
+def test_torch_batches_on_the_consumers_stream(store, torch):
+    from casstore.datasets import Dataset, save_dataset
+
+    images = torch.randn(40, 3000)
+    save_dataset(store, "d", zip(images, range(40), strict=True))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batches = [(x * 1, y * 1) for x, y in Dataset(store, "d").batches(8, device=GPU)]
+        assert all(x.is_cuda and y.is_cuda for x, y in batches)
+        assert_same(torch.cat([x for x, _ in batches]), images)
+
+
+def test_monais_gds_dataset(store, torch):
+    monai = pytest.importorskip("monai")
+    from casstore.integrations.monai import GDSDataset
+
+    volume = monai.data.MetaTensor(torch.randn(1, 64, 64, 64))
+    dataset = GDSDataset([{"image": volume}], monai.transforms.Flipd("image", 0), store, 0)
+    for item in (dataset[0], dataset[0]):
+        assert item["image"].is_cuda and not item["image_meta_dict"]["affine"].is_cuda
+        assert torch.equal(item["image"].cpu(), volume.flip(1))

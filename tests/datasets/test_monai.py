@@ -1,0 +1,174 @@
+import inspect
+import os
+
+import monai
+import nibabel
+import numpy as np
+import pytest
+import torch
+from monai import transforms as T
+from monai.data import MetaTensor
+
+from casstore import Store, UnsupportedValueError
+from casstore.integrations.monai import GDSDataset, PersistentDataset
+from tests.helpers import assert_same, files_in, flip, weights
+
+KEYS = ["image", "label"]
+
+
+def write_volume(path, seed):
+    affine = np.diag([-1.5, 1.0, 2.0, 1.0])
+    nibabel.save(nibabel.Nifti1Image(weights(27_000, seed).reshape(30, 30, 30), affine), path)
+    return path
+
+
+@pytest.fixture
+def items(tmp_path):
+    return [
+        {key: write_volume(tmp_path / f"{key}{i}.nii.gz", 2 * i + k) for k, key in enumerate(KEYS)}
+        | {"id": i}
+        for i in range(3)
+    ]
+
+
+def pipeline(spacing=1.2):
+    return T.Compose(
+        [
+            T.LoadImaged(KEYS, image_only=False),
+            T.EnsureChannelFirstd(KEYS),
+            T.Orientationd(KEYS, "RAS", labels=None),
+            T.Spacingd(KEYS, [spacing] * 3, mode=("bilinear", "nearest")),
+            T.CropForegroundd(KEYS, "image", allow_smaller=True),
+            T.ResizeWithPadOrCropd(KEYS, [32] * 3),
+            T.ScaleIntensityd("image"),
+        ]
+    )
+
+
+def assert_same_item(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, MetaTensor):
+        assert_same(found.as_tensor(), expected.as_tensor())
+        assert_same_item(vars(found), vars(expected))
+    elif isinstance(expected, dict):
+        assert_same_item(list(found.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_same_item(*pair)
+    else:
+        assert_same(found, expected)
+
+
+def uncached(data, transform):
+    return monai.data.PersistentDataset(data, transform, None)
+
+
+def without_computing(dataset):
+    dataset._pre_transform = None
+    return dataset
+
+
+@pytest.mark.parametrize("ours", [PersistentDataset, GDSDataset])
+def test_the_constructors_are_monais(ours):
+    theirs = getattr(monai.data, ours.__name__)
+    found, expected = (inspect.signature(each).parameters.values() for each in (ours, theirs))
+    assert [(p.name, p.default) for p in found] == [(p.name, p.default) for p in expected]
+
+
+def test_a_hit_equals_a_miss_and_can_be_inverted(items, tmp_path):
+    transform = pipeline()
+    miss = PersistentDataset(items, transform, tmp_path / "cache")[0]
+    # The same transforms, now used, and new ones that are equal must both hit.
+    for again in (transform, pipeline()):
+        hit = without_computing(PersistentDataset(items, again, tmp_path / "cache"))[0]
+        assert_same_item(hit, miss)
+    assert_same_item(hit, expected := uncached(items, pipeline())[0])
+    inverted = pipeline().inverse(hit)
+    assert inverted["image"].shape == (1, 30, 30, 30)
+    assert_same_item(inverted, pipeline().inverse(expected))
+
+
+class InHalves(T.MapTransform):
+    def __call__(self, item):
+        return [{"image": half, "extra": torch.float16} for half in item["image"].chunk(2)]
+
+
+def test_arrays_and_lists_of_dicts(items, tmp_path):
+    for data, transform in (
+        ([items[0]["image"]], [T.LoadImage(ensure_channel_first=True), T.Flip(0)]),
+        ([weights(8).reshape(2, 4)], [T.ScaleIntensity(), T.ToNumpy()]),
+        (items, [T.LoadImaged("image"), InHalves("image")]),
+        ([items[:2]], [T.LoadImaged(KEYS)]),
+    ):
+        dataset = PersistentDataset(data, transform, tmp_path / "cache")
+        expected = uncached(data, transform)[0]
+        assert_same_item([dataset[0], without_computing(dataset)[0]], [expected, expected])
+
+
+def test_random_transforms_still_run_and_are_not_in_the_key(items, store):
+    for chance in (1.0, 0.999):
+        transform = [T.LoadImaged(KEYS), T.RandGaussianNoised("image", chance)]
+        dataset = PersistentDataset(items, transform, store)
+        assert not torch.equal(dataset[0]["image"], dataset[0]["image"])
+    assert len(store.names()) == 1
+
+
+def test_edits_and_damage_never_serve_stale_data(items, store):
+    def assert_fresh(spacing):
+        found = PersistentDataset(items, pipeline(spacing), store)[0]
+        assert_same_item(found, uncached(items, pipeline(spacing))[0])
+
+    assert_fresh(1.2)
+    flip(files_in(store, "chunks")[0], 0)
+    with pytest.warns(RuntimeWarning, match="computing an item again"):
+        assert_fresh(1.2)
+    assert_fresh(1.4)
+    os.utime(write_volume(items[0]["image"], 99), (1, 1))
+    assert_fresh(1.4)
+
+
+def test_set_data_removes_nothing_and_none_caches_nothing(items, store):
+    store.save("checkpoint", 1)
+    dataset = PersistentDataset(items, T.LoadImaged(KEYS), store.location)
+    dataset.set_data(items[1:])
+    assert (dataset[0]["id"], store.load("checkpoint")) == (1, 1)
+    assert PersistentDataset(items, T.LoadImaged(KEYS), None)[2]["image"].shape == (30, 30, 30)
+    assert items[2]["image"].name == "image2.nii.gz"
+
+
+def test_a_transform_that_cannot_be_fingerprinted(items, store):
+    transform = T.Lambdad("id", lambda i, source=(n for n in ()): i)
+    with pytest.raises(UnsupportedValueError, match="pass hash_transform="):
+        PersistentDataset(items, transform, store)
+    assert PersistentDataset(items, transform, store, hash_transform=lambda _: b"1")[1]["id"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_loader_workers(items, tmp_path, method):
+    dataset = PersistentDataset(items, pipeline(), tmp_path / "cache")
+    loader = monai.data.DataLoader(dataset, 2, batch_size=2, multiprocessing_context=method)
+    images = torch.cat([batch["image"].as_tensor() for batch in loader])
+    assert len(Store(tmp_path / "cache").names()) == 3
+    assert_same(images, torch.stack([i["image"].as_tensor() for i in without_computing(dataset)]))
+
+
+def test_what_gds_dataset_asks_for_and_adds(items, store, monkeypatch):
+    """On the host: torch cannot use the stand-in driver."""
+    devices, load = [], Store.load
+
+    def load_on_host(store, name, device=None, **options):
+        devices.append((options["keys"], device))
+        return load(store, name, **options)
+
+    monkeypatch.setattr(Store, "load", load_on_host)
+    dataset = GDSDataset(items, T.LoadImaged(KEYS), store, device=1)
+    assert_same_item(dataset[0], hit := dataset[0])
+    assert devices[-2:] == [(("tree", "others"), None), (["images"], "cuda:1")]
+    assert (hit["id"], hit["label_meta_dict"]["shape"]) == (0, (30, 30, 30))
+    assert_same(hit["image_meta_dict"]["affine"], hit["image"].affine)
+    image, meta = GDSDataset([items[0]["image"]], T.LoadImage(), store, 0)[0]
+    assert meta["filename_or_obj"] == image.meta["filename_or_obj"]
+    (first, _) = GDSDataset([items[:2]], T.LoadImaged(KEYS), store, 0)[0]
+    assert first["image_meta_dict"]["dtype"] == "float32"
+    assert type(GDSDataset([weights(4)], T.ToNumpy(), store, 0)[0]) is torch.Tensor
