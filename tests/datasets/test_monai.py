@@ -85,7 +85,8 @@ def test_a_hit_equals_a_miss_and_can_be_inverted(items, tmp_path):
     assert_same_item(hit, expected := uncached(items, pipeline())[0])
     inverted = pipeline().inverse(hit)
     assert inverted["image"].shape == (1, 30, 30, 30)
-    assert_same_item(inverted, pipeline().inverse(expected))
+    expected = pipeline().inverse(expected)
+    assert_same_item([inverted[key] for key in KEYS], [expected[key] for key in KEYS])
 
 
 class InHalves(T.MapTransform):
