@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from blake3 import blake3
@@ -17,7 +16,6 @@ from casstore import Store
 from casstore._gpu import diagnosis
 from casstore._gpu.kernels import Kernels
 from casstore._gpu.lanes import copy_lane
-from casstore._gpu.nvcomp import usable_decoder
 from casstore._runtime.budget import BUFFER_BYTES
 
 PACKAGES = ("torch", "safetensors", "fastsafetensors", "instanttensor", "runai-model-streamer")
@@ -85,17 +83,11 @@ def _loaders(folder: Path) -> dict[str, tuple[Callable[[], Tensors], Path]]:
     def from_store(name: str, **options: Any) -> tuple[Callable[[], Tensors], Path]:
         return partial(Store(folder / name, **options).load, "model", device=GPU), folder / name
 
-    def decoding_on_host() -> Tensors:
-        with patch("casstore._gpu.load.usable_decoder", lambda: None):
-            return from_store("zstd")[0]()
-
     loaders = {
         "casstore": from_store("raw"),
         "casstore, verify=False": from_store("raw", verify=False),
-        "casstore, zstd on the host": (decoding_on_host, folder / "zstd"),
+        "casstore, zstd": from_store("zstd"),
     }
-    if usable_decoder() is not None:
-        loaders["casstore, zstd with nvCOMP"] = from_store("zstd")
     pickled, plain = folder / "model.pt", folder / "model.safetensors"
     loaders["torch.load, mmap"] = partial(torch.load, pickled, GPU, mmap=True), pickled
     return loaders | {name: (load, plain) for name, load in gpu_peers.loaders(plain).items()}

@@ -1,7 +1,6 @@
 """What the GPU path can use on this machine, and what would make it better."""
 
 import ctypes
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,7 +39,7 @@ def examine() -> Iterator[Finding]:
         return
     try:
         require_gpu(0)
-        yield from _examine_gpus(driver[0])
+        yield from _examine_gpus()
     except DeviceError as error:
         yield Finding(
             "GPU", str(error), "check CUDA_VISIBLE_DEVICES, and that CuPy fits the driver"
@@ -62,12 +61,11 @@ def _kvikio_advice() -> str | None:
     return None
 
 
-def _examine_gpus(cuda: int) -> Iterator[Finding]:
+def _examine_gpus() -> Iterator[Finding]:
     import cupy
 
     from casstore._gpu.kernels import kernels_for
     from casstore._gpu.lanes import copy_lane
-    from casstore._gpu.nvcomp import SUPPORTED_MAJOR, usable_decoder
 
     for gpu in range(cupy.cuda.runtime.getDeviceCount()):
         name = cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode()
@@ -80,11 +78,6 @@ def _examine_gpus(cuda: int) -> Iterator[Finding]:
         )
     if usable_kvikio() is not None:
         yield _examine_reads()
-    if usable_decoder() is None:
-        package = f"nvidia-libnvcomp-cu{min(cuda, 13)}=={SUPPORTED_MAJOR}.*"
-        yield Finding("nvCOMP", "not in use", f"to decode on the GPU, install '{package}'")
-    else:
-        yield Finding("nvCOMP", sys.modules["nvidia.libnvcomp"].__version__)
 
 
 def _examine_reads() -> Finding:

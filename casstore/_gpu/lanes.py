@@ -39,17 +39,12 @@ class Lane:
         It is taken from the driver: a framework's pool would tie it to the caller's stream.
         """
         if purpose not in self._scratch or self._scratch[purpose].size < size:
-            self.forget(purpose)
+            self.wait()  # queued work may still use the memory that this replaces
             memory = cupy.cuda.Memory(size + size // 8 + 256)
             if zeroed:
                 cupy.cuda.runtime.memsetAsync(memory.ptr, 0, memory.size, self.stream.ptr)
             self._scratch[purpose] = memory
         return int(self._scratch[purpose].ptr)
-
-    def forget(self, purpose: str) -> None:
-        if purpose in self._scratch:
-            self.wait()
-            del self._scratch[purpose]
 
     def copy(self, target: int, source: int, size: int) -> None:
         runtime = cupy.cuda.runtime

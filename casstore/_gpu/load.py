@@ -1,21 +1,13 @@
 """Fills arrays on one GPU. When it returns or raises, nothing is in flight."""
 
-from collections.abc import Iterator
 from functools import partial
-from types import ModuleType
-
-import cupy
 
 from casstore._arrays.base import DeviceSpan
 from casstore._arrays.reads import Read
 from casstore._format import digests
 from casstore._format.tree import Chunk
-from casstore._gpu import decoding
 from casstore._gpu.checking import Checker, Landed
-from casstore._gpu.decoding import CompressedFile, DeviceDecoding
-from casstore._gpu.kernels import kernels_for
-from casstore._gpu.lanes import COPY_LANES, Lane, load_lane
-from casstore._gpu.nvcomp import usable_decoder
+from casstore._gpu.lanes import COPY_LANES, load_lane
 from casstore._gpu.uploads import upload_chunk, upload_small
 from casstore._gpu.window import Window, usable_kvikio
 from casstore._runtime.threads import parallel_map
@@ -40,7 +32,6 @@ def fill_on_gpu(chunks: Objects, gpu: int, reads: list[Read[DeviceSpan]]) -> Non
                 rest = _start_raw_reads(chunks, window, checker, rest)
                 upload_small(lane, checker, small)
                 window.settle()
-            rest = _decode_on_device(kvikio, chunks, lane, checker, rest)
         for pieces in parallel_map(lambda each: upload_chunk(chunks, *each), rest, COPY_LANES):
             for landed in pieces:
                 checker.add(landed)
@@ -59,36 +50,4 @@ def _start_raw_reads(
             window.read(chunk, path, read.target, partial(checker.add, landed))
         else:
             others.append((chunk, read))
-    return others
-
-
-def _decode_on_device(
-    kvikio: ModuleType, chunks: Objects, lane: Lane, checker: Checker, reads: list[_ChunkRead]
-) -> list[_ChunkRead]:
-    """Does the whole compressed chunks, if that pays. Gives back the other reads."""
-    whole_bytes = sum(chunk.size for chunk, read in reads if read.cuts is None)
-    if (
-        whole_bytes < decoding.WORTHWHILE_BYTES
-        or (decoder := usable_decoder()) is None
-        or (kernels := kernels_for(lane)) is None
-        or cupy.cuda.runtime.memGetInfo()[0] < decoding.SPARE_BYTES
-    ):
-        return reads
-    others = []
-
-    def compressed_files() -> Iterator[CompressedFile]:
-        for chunk, read in reads:
-            with chunks.open(*chunk) as content:
-                index, label = content.index, content.file.label
-            if read.cuts is None and index is not None:
-                yield CompressedFile(label, index, chunk, read.target)
-            else:
-                others.append((chunk, read))
-
-    device_decoding = DeviceDecoding(lane, kernels, decoder, checker)
-    try:
-        with Window(kvikio, chunks) as window:
-            device_decoding.run(window, compressed_files())
-    finally:
-        device_decoding.release()
     return others

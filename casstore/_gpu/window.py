@@ -54,7 +54,7 @@ class _Flight(NamedTuple):
     future: Any
     span: DeviceSpan
     chunk: Chunk
-    landed: Callable[[], None] | None
+    landed: Callable[[], None]
 
 
 class Window:
@@ -75,9 +75,7 @@ class Window:
                 flight.future.get()
             flight.file.close()
 
-    def read(
-        self, chunk: Chunk, path: str, span: DeviceSpan, landed: Callable[[], None] | None = None
-    ) -> None:
+    def read(self, chunk: Chunk, path: str, span: DeviceSpan, landed: Callable[[], None]) -> None:
         """Start filling `span` from the start of a file. `landed` is called on this thread."""
         checkpoint()
         self.settle(leaving=self._limit - 1)
@@ -103,8 +101,7 @@ class Window:
                 self._explain(flight.chunk, error)
             if count != flight.span.size:
                 self._explain(flight.chunk, f"it read {count:,} of {flight.span.size:,} bytes")
-            if flight.landed is not None:
-                flight.landed()
+            flight.landed()
 
     def _explain(self, chunk: Chunk, problem: object) -> NoReturn:
         """kvikio has one error for everything. Reading on the host tells the causes apart."""

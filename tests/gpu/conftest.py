@@ -32,22 +32,3 @@ def cupy():
     import cupy
 
     return cupy
-
-
-@pytest.fixture(params=["host", "device"])
-def decoder(request, monkeypatch):
-    """Where compressed chunks are decoded. On the device, in several batches."""
-    from casstore._gpu.decoding import DeviceDecoding
-    from casstore._gpu.nvcomp import usable_decoder
-
-    batches = []
-    if request.param == "host":
-        monkeypatch.setattr("casstore._gpu.load.usable_decoder", lambda: None)
-    elif usable_decoder() is None:
-        pytest.skip("needs nvCOMP")
-    monkeypatch.setattr("casstore._gpu.decoding.WORTHWHILE_BYTES", 1)
-    monkeypatch.setattr("casstore._gpu.decoding.BATCH_BYTES", 9 << 20)
-    decode = DeviceDecoding._decode
-    monkeypatch.setattr(DeviceDecoding, "_decode", lambda *a: batches.append(1) or decode(*a))
-    yield
-    assert bool(batches) == (request.param == "device")

@@ -58,7 +58,7 @@ def test_raw_chunks_go_through_kvikio_straight_into_their_arrays(store, cupy, kv
     assert kvikio_reads.addresses[:3] == [start, start + 8 * MIB, start + 16 * MIB]
 
 
-def test_compressed_chunks(tmp_path, cupy, decoder):
+def test_compressed_chunks(tmp_path, cupy):
     store = Store(tmp_path, compression="zstd")
     store.save("m", model())
     assert {path.suffix for path in files_in(store, "chunks")} == {"", ".zst", ".planes"}
@@ -191,7 +191,7 @@ def test_damage_to_raw_chunks(store, damage):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_to_compressed_chunks(tmp_path, decoder, damage):
+def test_damage_to_compressed_chunks(tmp_path, damage):
     assert_each_chunk_is_checked(Store(tmp_path, compression="zstd"), damage)
 
 

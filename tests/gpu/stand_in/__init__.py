@@ -1,7 +1,7 @@
 """A GPU made of host memory, for machines that have none.
 
-The real kvikio runs on `driver.c`, and the real kernels run on `host_kernels.cpp`. Only CuPy and
-nvCOMP are imitated. It cannot show GPUDirect, or races within a kernel.
+The real kvikio runs on `driver.c`, and the real kernels run on `host_kernels.cpp`. Only CuPy is
+imitated. It cannot show GPUDirect, or races within a kernel.
 """
 
 import ctypes
@@ -41,8 +41,7 @@ def setting(name):
 
 
 def install():
-    from tests.gpu.stand_in import cupy, nvcomp
+    from tests.gpu.stand_in import cupy
 
     driver()
     sys.modules["cupy"] = cupy
-    sys.modules["nvidia.libnvcomp"] = nvcomp
