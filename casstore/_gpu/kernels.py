@@ -109,7 +109,7 @@ def kernels_for(lane: Lane) -> Kernels | None:
 
 def _self_test(kernels: Kernels, lane: Lane) -> str | None:
     pattern = (np.arange(max(_SELF_TEST_SIZES) + 16) % 251).astype(np.uint8)
-    base = lane.upload_table("chunk", pattern)
+    base = lane.upload_table("self-test", pattern)
     cases = [(offset, size) for offset in (0, 1, 2, 3, 4) for size in _SELF_TEST_SIZES]
     found = kernels.hash(lane, [base + offset for offset, _ in cases], [size for _, size in cases])
     for (offset, size), digest in zip(cases, found, strict=True):

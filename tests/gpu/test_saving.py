@@ -19,6 +19,12 @@ def test_gpu_arrays_make_the_same_chunks_as_host_arrays(any_store, cupy, monkeyp
     assert files_in(any_store, "chunks") == chunks
 
 
+def test_a_save_may_be_the_first_use_of_the_kernels(store, cupy, monkeypatch):
+    monkeypatch.setattr("casstore._gpu.kernels._proved", {})
+    store.save("v", cupy.asarray(weights(MIB)))
+    assert_same(store.load("v"), weights(MIB))
+
+
 def test_strided_arrays(store, cupy, small_chunks):
     array = weights(7 * 50 * 33).reshape(7, 50, 33)
     resident = cupy.asarray(array)
