@@ -49,9 +49,10 @@ def _try_once(step: Step, root: Path, fault: _FailNth, before: workload.State) -
         assert fault.failed not in _NEVER_ABSORBED, f"{where}: no error came back"
         assert found == step.after, f"{where}: it returned, but is not done"
     else:
-        # A failed put may leave its blob, whole. All else must be as it was.
-        added = {key: step.after[key] for key in found.keys() - before.keys() if "blob:" in key}
-        assert found == before | added, f"{where}: the old state does not stand"
+        # A put may leave its blob, and a dataset may fail once it is sealed. Both are then whole.
+        done = {key: data for key, data in step.after.items() if found.get(key) == data}
+        allowed = {key: data for key, data in done.items() if key.startswith(("blob:", "dataset"))}
+        assert found == before | allowed, f"{where}: the old state does not stand"
 
 
 def fail_each_call(step: Step, start: Path, code: int) -> int:

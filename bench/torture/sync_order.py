@@ -52,6 +52,8 @@ class _Model:
     def require_all_durable(self) -> None:
         """All but chunks, which matter only once a manifest lists them."""
         self.require_durable(self._root / "casstore.json")
+        for path in self._root.glob("datasets/*/*"):
+            self.require_durable(path)
         for tree in ("names", "blobs"):
             changed = {at for at in self._unsynced_entries if self._is_in(tree, at)}
             for path in changed | set((self._root / tree).rglob("*")):
@@ -62,7 +64,7 @@ class _Model:
 
     def _before_publishing(self, source: Path, target: Path) -> None:
         assert source.stat().st_ino not in self._unsynced_data, f"{target} is published unsynced"
-        if self._is_in("names", target):
+        if target.suffix == ".manifest":
             data, label = source.read_bytes(), str(target.relative_to(self._root))
             head = data[: manifest.head_size(data, len(data), label)]
             for digest, _ in manifest.decode_head(head, len(data), label).chunks:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from blake3 import blake3
 
 from casstore import Store
 from casstore._storage.mounts import Mount
+from casstore.datasets import Dataset, save_dataset
 
 CHUNK_BYTES = 16 << 10
 
@@ -37,6 +39,7 @@ def scaled_down() -> Iterator[None]:
         patch("casstore._engine.saving.SMALL_BYTES", 1024),
         patch("casstore._engine.blobs.BATCH_BYTES", 128 << 10),
         patch("casstore._storage.writer._BULK_FILES", 4),
+        patch("casstore._storage.generations._CHUNKS_PER_SEGMENT", 1),
         patch.object(Mount, "suits_syncfs", lambda _: True),
     ):
         yield
@@ -56,7 +59,13 @@ def as_content(value: dict[str, Any]) -> bytes:
 
 
 def read_state(store: Store) -> State:
-    state = {name: as_content(store.load(name)) for name in store.names()}
+    """A dataset counts once it is complete."""
+    state = {}
+    for info in map(store.info, store.names()):
+        if not info.is_dataset:
+            state[info.name] = as_content(store.load(info.name))
+        elif info.meta["complete"]:
+            state[info.name] = b"".join(Dataset(store, info.name))
     return state | {f"blob:{digest}": store.get(digest) for digest in store.digests()}
 
 
@@ -128,6 +137,8 @@ def steps(seed: int) -> list[Step]:
     step("a put of many", lambda store: store.put_many(many), _blobs(*many))
     step("a stream", lambda s: s.put_stream([streamed]), _blobs(streamed), compression="zstd")
     step("a blob's delete", lambda s: s.delete_blob(s.put(blob)), dict.fromkeys(_blobs(blob)))
+    for title, data in (("a dataset", a[:900]), ("a dataset's rewrite", b[:900])):
+        step(title, partial(save_dataset, name="dataset", elements=[data]), {"dataset": data})
     step(
         "gc after an unsynced delete",
         lambda store: store.gc(),

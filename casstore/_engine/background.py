@@ -108,7 +108,8 @@ class BackgroundQueue:
         if not self._tickets or threading.current_thread().name == _THREAD_NAME:
             return  # a future's callback would be waiting for itself
         with self._changed:
-            earlier = {t for t in self._tickets if not names or t.name in names}
+            # Not those still to be snapshot: that may need the very thread that is waiting here.
+            earlier = {t for t in self._tickets if t.work and (not names or t.name in names)}
             wait_until(self._changed, lambda: earlier.isdisjoint(self._tickets))
 
     def raise_unseen_failure(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -22,6 +22,7 @@ from casstore._format.digests import parse_digest
 from casstore._format.names import check_name
 from casstore._format.tree import Key
 from casstore._runtime.process import PerProcess
+from casstore._storage.generations import ReplacedError
 from casstore._storage.opening import open_directory, resolve_location
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -211,7 +212,9 @@ class Store:
 
     def info(self, name: str) -> Info:
         """The version, metadata, and tensors' dtypes and shapes. No tensor is read."""
-        return describe(self._parts, self._parts.manifests.head(check_name(name)))
+        while True:
+            with suppress(ReplacedError):  # a dataset, rewritten and collected in mid-read
+                return describe(self._parts, self._parts.manifests.head(check_name(name)))
 
     def names(self, prefix: str = "") -> list[str]:
         """Names, sorted. The prefix matches whole segments: `run1` does not list `run10`."""

@@ -28,6 +28,7 @@ from casstore.cache._keys import EncodedKey, qualified_name
 from casstore.errors import LimitError, UnsupportedValueError
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_TRANSPARENT = ("_lru_cache_wrapper", "PjitFunction")  # they give what the function gives
 _NAMED = ("torch.dtype", "torch.device", "ellipsis")
 # They cannot change a result.
 _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Logger)
@@ -68,11 +69,11 @@ def _version_of(package: str) -> str:
     return " ".join(map(metadata.version, metadata.packages_distributions().get(package, [])))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _with_nested(constant)
 
 
 class _Describer:
@@ -127,20 +128,21 @@ class _Describer:
         for adapter in imported_adapters():
             if adapter.owns(value):
                 return value
-        if callable(value) and hasattr(value, "__wrapped__"):  # lru_cache, jit and their like
+        if kind.__name__ in _TRANSPARENT and hasattr(value, "__wrapped__"):
             return qualified_name(kind), self.describe(value.__wrapped__)
         return self._object(value)
 
     def _function(self, function: FunctionType) -> Any:
         library = _library(function.__globals__.get("__name__"))
         captured = captured_by(function)
-        state = function.__defaults__, function.__kwdefaults__, captured
+        state = function.__defaults__, function.__kwdefaults__, captured, vars(function)
         if library is not None and "<locals>" not in function.__qualname__ and not captured:
             return qualified_name(function), code_digest(function.__code__), library
-        names = [] if library else list(dict.fromkeys(_names_in(function.__code__)))
+        codes = [] if library else list(_with_nested(function.__code__))
+        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         used = [self._reach(function.__globals__, name, names, ()) for name in names]
-        if library is None:
-            _refuse_own_imports(function)
+        for code in codes:
+            _refuse_own_imports(code)
         return code_digest(function.__code__), library, self.describe(state), used
 
     def _reach(
@@ -188,9 +190,9 @@ class _Describer:
         return self._all([type(value), maker, arguments, state, items])
 
 
-def _refuse_own_imports(function: FunctionType) -> None:
+def _refuse_own_imports(code: CodeType) -> None:
     """What a function imports for itself is not among its globals."""
-    for instruction in dis.get_instructions(function):
+    for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME" and not _is_installed(instruction.argval):
             raise UnsupportedValueError(f"it imports {instruction.argval or '.'} inside a function")
 

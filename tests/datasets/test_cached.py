@@ -1,7 +1,7 @@
 import os
 import socket
 import sys
-from functools import partial
+from functools import partial, update_wrapper
 
 import numpy as np
 import pytest
@@ -136,6 +136,16 @@ def test_it_changes_with_any_code_or_parameter(tmp_path, capsys):
     for number, edit in enumerate([("", ""), *EDITS]):
         fingerprint_in(tmp_path / str(number), edit)
     assert len(set(capsys.readouterr().out.split())) == len(EDITS) + 1
+
+
+def test_parameters_behind_a_wrapper_or_on_a_function_count():
+    def scale(x, by=1):
+        return x * by * scale.extra
+
+    found = set()
+    for by, scale.extra in ((1, 1), (2, 1), (1, 2)):
+        found.add(fingerprint_of(update_wrapper(partial(scale, by=by), scale)))
+    assert len(found) == 3
 
 
 def imports_its_helper(item):

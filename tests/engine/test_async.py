@@ -132,6 +132,15 @@ async def test_a_blocking_source_runs_off_the_loop(awaited):
     assert await awaited.get(await awaited.put_stream(source())) != b"MainThread"
 
 
+@pytest.mark.asyncio
+async def test_queued_saves_do_not_wait_for_a_snapshot_that_is_queued_behind_them(awaited):
+    saves = [awaited.save("v", number) for number in range(100)]
+    *_, future = await asyncio.wait_for(
+        asyncio.gather(*saves, awaited.save_in_background("v", 0)), 60
+    )
+    assert (await future).name == "v"
+
+
 @pytest.mark.anyio
 async def test_background_saves_commit_in_the_order_of_their_calls(awaited):
     async with awaited, anyio.create_task_group() as group:
