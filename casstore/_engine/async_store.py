@@ -219,3 +219,10 @@ class AsyncStore:
 
     async def stats(self) -> Stats:
         return await self._run(self._store.stats)
+
+
+def blocking(store: Store | AsyncStore) -> Store:
+    found = store.sync if isinstance(store, AsyncStore) else store
+    if not isinstance(found, Store):
+        raise TypeError(f"expected a Store or an AsyncStore, not {type(store).__name__}")
+    return found

@@ -68,7 +68,7 @@ class IncomingTensor:
             parallel_map(self._publish, list(set(tensor.chunks)), io_width())
             body = manifest.encode_body(tensor, None)
             trees = tensor, None
-            return saving._commit(self._parts, self._writer, name, body, b"", trees, condition)
+            return saving.commit(self._parts, self._writer, name, body, b"", trees, condition)
 
     def close(self) -> None:
         self._writer.close()

@@ -45,7 +45,7 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
         store_chunks(parts, writer, chunked)
         body = manifest.encode_body(flattened.value, flattened.meta)
         trees = flattened.value, flattened.meta
-        return _commit(parts, writer, name, body, inline.data, trees, condition)
+        return commit(parts, writer, name, body, inline.data, trees, condition)
 
 
 def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) -> None:
@@ -69,7 +69,7 @@ def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
             return _copy_dataset(parts, writer, original, target, condition)
         _adopt(parts, writer, original.chunks)
         body, trees = (original.table, original.document), (original.value, original.meta)
-        return _commit(parts, writer, target, body, inline, trees, condition)
+        return commit(parts, writer, target, body, inline, trees, condition)
 
 
 def _adopt(parts: Parts, writer: Writer, chunks: list[Chunk]) -> None:
@@ -105,7 +105,7 @@ def self_contained(name: str, flattened: Flattened) -> Iterator[list[Data]]:
         yield [manifest.encode_head(name, *body, inline.data), inline.data]
 
 
-def _commit(
+def commit(
     parts: Parts,
     writer: Writer,
     name: str,

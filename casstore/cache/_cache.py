@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from casstore._engine.async_store import AsyncStore
+from casstore._engine.async_store import AsyncStore, blocking
 from casstore._engine.bridge import Bridge
 from casstore._engine.flatten import flatten
 from casstore._engine.store import Framework, Store
@@ -27,10 +27,7 @@ class _MemoizeOptions(TypedDict, total=False):
 
 
 def entries_in(store: Store | AsyncStore, namespace: str, max_bytes: int | None) -> Entries:
-    blocking = store.sync if isinstance(store, AsyncStore) else store
-    if not isinstance(blocking, Store):
-        raise TypeError(f"a cache needs a Store or an AsyncStore, not {type(store).__name__}")
-    return Entries(blocking._parts, namespace, max_bytes)
+    return Entries(blocking(store)._parts, namespace, max_bytes)
 
 
 class _BaseCache:

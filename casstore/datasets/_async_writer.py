@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import anyio
 
-from casstore._engine.async_store import AsyncStore
+from casstore._engine.async_store import AsyncStore, blocking
 from casstore._engine.bridge import Bridge
 from casstore._engine.info import Info
 from casstore._engine.store import Store
-from casstore.datasets._errors import DatasetError, blocking
+from casstore.datasets._errors import DatasetError
 from casstore.datasets._layouts import Element
 from casstore.datasets._writer import DatasetWriter
 

@@ -9,12 +9,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from casstore._engine.async_store import AsyncStore
+from casstore._engine.async_store import AsyncStore, blocking
 from casstore._engine.requests import Request
 from casstore._engine.store import Store
 from casstore._format.names import check_name
 from casstore.cache._keys import EncodedKey
-from casstore.datasets._errors import blocking
 from casstore.datasets._fingerprints import fingerprint_of
 from casstore.datasets._stacking import to_device
 from casstore.errors import CorruptError, NotFoundError, UnsupportedValueError

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from casstore._engine.async_store import AsyncStore
+from casstore._engine.async_store import AsyncStore, blocking
 from casstore._engine.bridge import Bridge
 from casstore._engine.store import Framework, Store
 from casstore._format.names import check_name
 from casstore._storage.generations import ReplacedError
 from casstore.datasets import _specs
 from casstore.datasets._batches import Batches, EpochPlan
-from casstore.datasets._errors import DatasetError, blocking, reporting_replacement, whole_number
+from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._snapshot import Records, Snapshot
 from casstore.datasets._waiting import Wait
 from casstore.errors import CorruptError, NotFoundError

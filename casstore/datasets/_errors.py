@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from casstore._engine.async_store import AsyncStore
-from casstore._engine.store import Store
 from casstore._storage.generations import ReplacedError
 from casstore.errors import CasStoreError, MismatchError
 
@@ -29,13 +27,6 @@ def reporting_replacement() -> Iterator[None]:
         yield
     except ReplacedError as error:
         raise DatasetError(f"{error}: open it again") from None
-
-
-def blocking(store: Store | AsyncStore) -> Store:
-    found = store.sync if isinstance(store, AsyncStore) else store
-    if not isinstance(found, Store):
-        raise TypeError(f"expected a Store or an AsyncStore, not {type(store).__name__}")
-    return found
 
 
 def whole_number(name: str, value: Any, *, least: int = 0, below: int | None = None) -> int:

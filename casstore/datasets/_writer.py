@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from casstore._engine.async_store import AsyncStore
+from casstore._engine.async_store import AsyncStore, blocking
 from casstore._engine.info import Info
 from casstore._engine.saving import CHUNK_BYTES, store_chunks
 from casstore._engine.store import Store
@@ -17,7 +17,7 @@ from casstore._format.packs import PackBuilder, short_hash
 from casstore._format.tree import Chunk
 from casstore._storage import locks
 from casstore.datasets import _roots, _specs
-from casstore.datasets._errors import DatasetError, blocking, reporting_replacement, whole_number
+from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._layouts import Element
 from casstore.errors import CasStoreError, ConflictError
 

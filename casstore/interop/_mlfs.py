@@ -13,7 +13,7 @@ from casstore.interop._sources import FileSource, Imported, check_size
 SUFFIX = ".meta"
 _LIST_MARK = "dir.meta"
 _MAX_META_BYTES = 64 << 10
-_SHORT_DTYPES = {
+SHORT_DTYPES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -48,7 +48,7 @@ def _read_meta(meta: Path) -> tuple[str, list[int]]:
 def _read_tensor(path: Path) -> FileSource:
     meta = meta_of(path)
     code, (rank, *shape) = _read_meta(meta)
-    if (dtype := _SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
+    if (dtype := SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
         raise FormatError(f"{meta} has the unknown dtype {code[:40]!r}")
     if rank != len(shape):
         raise FormatError(f"{meta} gives rank {rank}, but {len(shape)} sizes")

@@ -15,7 +15,7 @@ from casstore._engine.rebuild import plain_value
 from casstore._engine.requests import path_of
 from casstore._format import dtypes, tree
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
-from casstore.interop._mlfs import _SHORT_DTYPES
+from casstore.interop._mlfs import SHORT_DTYPES
 
 DEFAULT_PORT = 20010
 DEFAULT_MAX_BODY_BYTES = 64 << 30
@@ -38,7 +38,7 @@ ERRORS: dict[str, type[Exception]] = {
 }
 """The classes that `ERROR` names."""
 
-_SHORT_NAMES = {dtype: short for short, dtype in _SHORT_DTYPES.items()}
+_SHORT_NAMES = {dtype: short for short, dtype in SHORT_DTYPES.items()}
 _TRAIT_TYPES = {"parameter": bool, "prng": str, "requires_grad": bool, "weak_type": bool}
 _INTEGER = re.compile(r"-?[0-9]{1,30}")
 _TOKEN = re.compile(r"[!-~]+")
@@ -74,7 +74,7 @@ def format_spec(spec: TensorSpec) -> tuple[str, str]:
 
 
 def parse_spec(code: str, dims: str) -> TensorSpec:
-    if (dtype := _SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
+    if (dtype := SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
         known = ", ".join(_SHORT_NAMES.get(each, each) for each in ITEM_BYTES)
         raise BadRequestError(f"the dtype {quoted(code)} is not one of {known}")
     shape = tuple(parse_integer(side, "dims") for side in dims.split(",")) if dims else ()

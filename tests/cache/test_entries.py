@@ -231,7 +231,7 @@ def test_bad_arguments(store, namespace, max_bytes, error, message):
 
 
 def test_a_path_is_not_a_store(tmp_path):
-    with pytest.raises(TypeError, match="needs a Store"):
+    with pytest.raises(TypeError, match="expected a Store"):
         Cache(tmp_path, "things")
 
 
