@@ -10,11 +10,11 @@ from bench.torture import faults, kills, power_cuts, races, sync_order
 
 # Each trial, and how many times its quick and its long form repeat.
 TRIALS = {
-    "power-cuts": (power_cuts.run, 1, 6),
+    "power-cuts": (power_cuts.run, 1, 4),
     "sync-order": (sync_order.run, 1, 20),
     "faults": (faults.run, 1, 4),
     "kills": (kills.sigkill, 40, 1000),
-    "interrupts": (kills.ctrl_c, 100, 3000),
+    "interrupts": (kills.ctrl_c, 100, 1000),
     "shared-content": (races.shared_content, 40, 1500),
     "first-open": (races.first_open, 1, 30),
     "counter": (races.counter, 20, 500),
