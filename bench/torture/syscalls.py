@@ -24,6 +24,13 @@ def intercepted(hook: Hook) -> Iterator[None]:
     turn, inside = threading.Lock(), threading.local()
 
     def wrap(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+        def out_of_turn(*arguments: Any) -> Any:
+            turn.release()  # whoever holds the file's lock needs turns to get to its release
+            try:
+                return real(*arguments)
+            finally:
+                turn.acquire()
+
         def call(*arguments: Any, **options: Any) -> Any:
             caller = sys._getframe(1).f_globals["__name__"]
             if getattr(inside, "hook", False) or not caller.startswith("casstore"):
@@ -31,7 +38,7 @@ def intercepted(hook: Hook) -> Iterator[None]:
             with turn:
                 inside.hook = True
                 try:
-                    return hook(name, real, arguments)
+                    return hook(name, out_of_turn if name == "flock" else real, arguments)
                 finally:
                     inside.hook = False
 
