@@ -53,7 +53,7 @@ class Descriptor:
 
     def release(self) -> None:
         """Close, where a failure to close can lose nothing."""
-        try:  # noqa: SIM105 - `suppress` costs a tenth of a small read
+        try:  # noqa: SIM105 - this runs for every small read, and `suppress` is slower
             self.close()
         except OSError:
             pass
