@@ -45,7 +45,7 @@ $(VENV)/.demo: $(VENV)/.base
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(PIP) --group test --editable '.[server]'
+	$(PIP) --group test --editable '.[s3,server]'
 	$(PIP) --no-deps --group kvikio
 	touch $@
 
