@@ -1,34 +1,21 @@
 """Runs contenders in turn, checks their results, and reports medians."""
 
-import gc
 import json
 import os
 import platform
 import statistics
-import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from bench.contenders import Contender, Sample
 from casstore._runtime.process import usable_cores
 from casstore._storage.mounts import mount_of
 
-
-def _nothing(*_: object) -> None:
-    pass
-
-
-@dataclass
-class Contender:
-    name: str
-    run: Callable[[], Any]
-    prepare: Callable[[], object] = _nothing
-    """Untimed, before each run."""
-    verify: Callable[[Any], object] = _nothing
-    """Raises if the result of `run` is wrong."""
+__all__ = ["Contender", "Session", "evict", "fsync", "stored_bytes", "warm"]
 
 
 @dataclass
@@ -37,8 +24,11 @@ class Session:
     rounds: int
     quick: bool
     json_path: Path | None
+    models: Sequence[str] = ()
+    """What `--model` named."""
     machine: dict[str, Any] = field(default_factory=dict)
     results: list[dict[str, Any]] = field(default_factory=list)
+    targets: list[dict[str, Any]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -61,47 +51,62 @@ class Session:
     def race(
         self,
         title: str,
-        contenders: list[Contender],
+        contenders: Sequence[Contender],
         amount: float,
         unit: str = "GB/s",
         *,
         warm_up: bool = True,
         rounds: int | None = None,
-    ) -> None:
-        """Each rate is `amount` over a time. Ratios are the first contender's rate over each."""
-        times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    ) -> dict[str, float]:
+        """Report, and give each contender's median rate, which is `amount` over a time."""
+        samples = self.sample(title, contenders, warm_up=warm_up, rounds=rounds)
+        rates = {name: [amount / each.seconds for each in taken] for name, taken in samples.items()}
+        medians = {name: statistics.median(found) for name, found in rates.items()}
+        rows = []
+        for name, found in rates.items():
+            rows.append({"name": name, unit: medians[name], "min": min(found), "max": max(found)})
+            if contenders[0].name in medians:
+                rows[-1]["first / this"] = medians[contenders[0].name] / medians[name]
+            if None not in (peaks := [each.peak_bytes for each in samples[name]]):
+                rows[-1]["peak MiB"] = round(max(peaks) / 2**20)
+        self.report(title, rows, unit=unit)
+        return medians
+
+    def sample(
+        self,
+        title: str,
+        contenders: Sequence[Contender],
+        *,
+        warm_up: bool = True,
+        rounds: int | None = None,
+    ) -> dict[str, list[Sample]]:
+        """Run the contenders in turn. One that fails is recorded as a failure, and left out."""
+        samples: dict[str, list[Sample]] = {contender.name: [] for contender in contenders}
         for round_ in range(rounds or self.rounds):
             for contender in contenders:
-                if contender.name not in times:
+                if contender.name not in samples:
                     continue
                 try:
-                    # Memory that has lain free is slow to touch, under some hypervisors very slow.
-                    if warm_up:
-                        _time(contender, verify=False)
-                    times[contender.name].append(_time(contender, verify=round_ == 0))
+                    sample = contender.measure(warm_up=warm_up, verify=round_ == 0)
+                    samples[contender.name].append(sample)
                 except Exception:
-                    del times[contender.name]
+                    del samples[contender.name]
                     self.fail(f"{title}: {contender.name}")
-        rates = {name: [amount / each for each in taken] for name, taken in times.items()}
-        rows = [
-            {"name": name, unit: statistics.median(found), "min": min(found), "max": max(found)}
-            for name, found in rates.items()
-        ]
-        if rows and rows[0]["name"] == contenders[0].name:
-            first = statistics.median(rates[contenders[0].name])
-            for row, found in zip(rows, rates.values(), strict=True):
-                row["first / this"] = first / statistics.median(found)
-        self.report(title, rows)
+        return samples
 
-    def report(self, title: str, rows: list[dict[str, Any]]) -> None:
-        self.results.append({"title": title, "rows": rows})
-        table = [list(rows[0]), *([_cell(v) for v in row.values()] for row in rows)] if rows else []
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        print(f"\n{title}")
-        for name, *cells in table:
-            print(
-                f"  {name:<{widths[0]}}", *map(str.rjust, cells, widths[1:]), sep="  ", flush=True
-            )
+    def report(self, title: str, rows: list[dict[str, Any]], *, unit: str | None = None) -> None:
+        """With `unit`, that column is plotted, from the row's "min" to its "max"."""
+        self.results.append({"title": title, "unit": unit, "rows": rows})
+        print_table(title, rows)
+        self.write_json()
+
+    def target(
+        self, work: str, figure: float, *, at_least: float = 0, at_most: float | None = None
+    ) -> None:
+        """Record a figure beside what is aimed at. A miss is reported, and is no failure."""
+        aim = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+        met = figure >= at_least if at_most is None else figure <= at_most
+        self.targets.append({"work": work, "figure": figure, "target": aim, "met": bool(met)})
         self.write_json()
 
     def fail(self, what: str) -> None:
@@ -110,25 +115,21 @@ class Session:
         print(f"\nFAILED {what}\n{traceback.format_exc(limit=-3)}", flush=True)
         self.write_json()
 
+    def as_json(self) -> dict[str, Any]:
+        return {part: getattr(self, part) for part in ("machine", "results", "targets", "failures")}
+
     def write_json(self) -> None:
         if self.json_path is not None:
             self.json_path.parent.mkdir(parents=True, exist_ok=True)
-            report = {"machine": self.machine, "results": self.results, "failures": self.failures}
-            self.json_path.write_text(json.dumps(report, indent=1) + "\n")
+            self.json_path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
 
 
-def _time(contender: Contender, *, verify: bool) -> float:
-    contender.prepare()
-    gc.disable()
-    try:
-        start = time.perf_counter()
-        result = contender.run()
-        elapsed = time.perf_counter() - start
-    finally:
-        gc.enable()
-    if verify:
-        contender.verify(result)
-    return elapsed
+def print_table(title: str, rows: list[dict[str, Any]]) -> None:
+    table = [list(rows[0]), *([_cell(v) for v in row.values()] for row in rows)] if rows else []
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print(f"\n{title}")
+    for name, *cells in table:
+        print(f"  {name:<{widths[0]}}", *map(str.rjust, cells, widths[1:]), sep="  ", flush=True)
 
 
 def _cell(value: object) -> str:
@@ -146,6 +147,10 @@ def _cpu_name() -> str:
 
 def _files(path: Path) -> list[Path]:
     return [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]
+
+
+def stored_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in _files(path))
 
 
 def evict(path: Path) -> None:

@@ -1,84 +1,147 @@
-"""GPT-2 (fp32, 548 MB), saved and loaded on the host."""
+"""Real models, saved and loaded on the host: GPT-2 (fp32) and SmolLM2 (bf16)."""
 
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import safetensors.numpy
-import safetensors.torch
+import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 
-from bench import models
-from bench.harness import Contender, Session, evict, warm
-from bench.tensors import Tensors, durable_savers, require_equal, size_of
+from bench import checkpoints, limits, models
+from bench.checkpoints import mapped
+from bench.formats import FILLERS, HUGE_PAGES, LOADERS, SAVERS, owned
+from bench.harness import Contender, Session, stored_bytes
+from bench.isolation import isolated
+from bench.tensors import remove, require_equal, size_of
 from casstore import Store
+from casstore._runtime.process import usable_cores
 
-PLAIN, PICKLED = "model.safetensors", "model.pt"
-
-
-def _owned(mapped: Tensors) -> Tensors:
-    """A mapped file's tensors are not read until they are used, and change if the file does."""
-    return {key: tensor.clone() for key, tensor in mapped.items()}
+_CHANGED = {"casstore, a tenth changed": False, "casstore, a tenth changed, cold cache": True}
+_DISK = "limit: the disk"
 
 
-def _from_numpy(path: Path) -> Tensors:
-    return {key: torch.from_numpy(a) for key, a in safetensors.numpy.load_file(path).items()}
+class _Model(NamedTuple):
+    label: str
+    file: Path
+    folder: Path
+    size: int
+
+    def race(self, session: Session, title: str, makers: list[Callable]) -> dict[str, float]:
+        with isolated(makers) as contenders:
+            heading = f"{title}: {self.label}, {self.size / 1e6:,.0f} MB"
+            return session.race(heading, contenders, self.size / 1e9)
+
+    def each(self, make: Callable, names: Any, **options: Any) -> list[Callable]:
+        return [partial(make, name, self.file, self.folder, **options) for name in names]
 
 
-LOADERS: dict[str, tuple[str, Callable[[Path], Tensors]]] = {
-    "casstore": ("raw", lambda path: Store(path).load("model")),
-    "casstore, verify=False": ("raw", lambda path: Store(path, verify=False).load("model")),
-    "casstore, zstd": ("zstd", lambda path: Store(path).load("model")),
-    "safetensors, mmap and copy": (PLAIN, lambda path: _owned(safetensors.torch.load_file(path))),
-    "safetensors, pread": (PLAIN, partial(safetensors.torch.load_file, backend="pread")),
-    "safetensors.numpy": (PLAIN, _from_numpy),
-    "torch.load": (PICKLED, torch.load),
-    "torch.load, mmap and copy": (PICKLED, lambda path: _owned(torch.load(path, mmap=True))),
-}
-
-_loaded: Tensors = {}
+def _models(session: Session, folder: Path) -> Iterator[_Model]:
+    session.note_versions("torch", "safetensors", "tensorstore")
+    names = session.models or [models.GPT2, models.SMOL_LM]
+    if session.quick and not session.models:
+        names = [str(checkpoints.write_random_model(folder / "random", 3, 256))]
+    for name in names:
+        file = Path(name) if Path(name).is_file() else models.fetch(name)
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            yield _Model(Path(name).name, file, Path(own), size_of(mapped(file)))
 
 
-def _load(name: str, folder: Path) -> None:
-    file, load = LOADERS[name]
-    _loaded.update(load(folder / file))
+def _best_peer(rates: dict[str, float], but: str = "casstore") -> float:
+    others = (name for name in rates if not name.startswith(("casstore", "limit")))
+    return max(rates[name] for name in others if but not in name)
 
 
-def _prepare(name: str, folder: Path, set_cache: Callable[[Path], None]) -> None:
-    set_cache(folder / LOADERS[name][0])
-    _loaded.clear()  # last, so that the memory has no time to go stale
+def saves(session: Session, folder: Path) -> None:
+    for model in _models(session, folder):
+        makers = model.each(checkpoints.saving, SAVERS)
+        for name, cold in _CHANGED.items():
+            makers += model.each(checkpoints.saving_again, [name], cold=cold)
+        rates = model.race(session, "Durable save", makers)
+        for name, aim in {"casstore": 1.1, **dict.fromkeys(_CHANGED, 2)}.items():
+            work = f"{model.label}: save{name.removeprefix('casstore')}, over the best peer"
+            session.target(work, rates[name] / _best_peer(rates), at_least=aim)
+
+        tensors, store = owned(mapped(model.file)), model.folder / "casstore"
+        before, changed = stored_bytes(store), checkpoints.change_a_tenth(tensors)
+        Store(store).save("changed", tensors)
+        work = f"{model.label}: share stored, with {changed / model.size:.1%} changed"
+        session.target(work, (stored_bytes(store) - before) / model.size, at_most=0.12)
 
 
-def _verify(original: Path) -> None:
-    require_equal(safetensors.torch.load_file(original), _loaded)
+def _hashing(size: int) -> Contender:
+    return limits.hashing("limit: BLAKE3 alone", limits.noise(size), usable_cores())
+
+
+def _reading(file: Path, direct: bool) -> Contender:
+    return limits.reading(_DISK, file, limits.DISK_THREADS, cold=True, direct=direct)
+
+
+def loads(session: Session, folder: Path) -> None:
+    for model in _models(session, folder):
+        tensors = owned(mapped(model.file))
+        for name, saver in SAVERS.items():
+            saver.save(tensors, model.folder / name)
+        del tensors
+        direct = limits.takes_direct_io(model.folder)
+        cached = [name for name in LOADERS if "O_DIRECT" not in name]
+
+        makers = model.each(checkpoints.loading, cached, cold=False)
+        rates = model.race(session, "Load, warm cache", [*makers, partial(_hashing, model.size)])
+        ours, work = rates["casstore"], f"{model.label}: warm load, over the best peer"
+        session.target(work, ours / _best_peer(rates), at_least=1.5)
+        session.target(f"{work} as it comes", ours / _best_peer(rates, HUGE_PAGES), at_least=1.5)
+
+        makers = model.each(checkpoints.loading, LOADERS if direct else cached, cold=True)
+        disk = partial(_reading, model.folder / "safetensors", direct)
+        rates = model.race(session, "Load, cold cache", [*makers, disk])
+        ours, work = rates["casstore"], f"{model.label}: cold load, over"
+        session.target(f"{work} the best peer", ours / _best_peer(rates), at_least=1)
+        session.target(f"{work} the disk's rate", ours / rates[_DISK], at_least=0.7)
+
+        model.race(session, "Load into existing tensors", model.each(checkpoints.filling, FILLERS))
+
+
+def _holding(name: str, original: Path, folder: Path) -> Contender:
+    """The clock stops when the caller may change its tensors again."""
+    tensors, store, pending = owned(mapped(original)), Store(folder / "store"), []
+    if name == "casstore":
+        start = partial(store.save_in_background, "model", tensors)
+        load = partial(store.load, "model")
+    else:
+        start = partial(dcp.async_save, tensors, checkpoint_id=folder / name, no_dist=True)
+        load = partial(LOADERS["torch DCP"].load, folder / name)
+
+    def finish() -> None:
+        pending.pop().result()
+
+    def run() -> None:
+        pending.append(start())
+
+    clear = partial(remove, folder / name)
+    return Contender(name, run, clear, lambda _: require_equal(tensors, load()), finish)
+
+
+def _copying(name: str, original: Path, _: Path) -> Contender:
+    tensors = owned(mapped(original))
+    if name == "copy, torch":
+        return Contender(name, partial(owned, tensors), verify=partial(require_equal, tensors))
+    arrays = [tensor.reshape(-1).view(torch.uint8).numpy() for tensor in tensors.values()]
+    return Contender(name, lambda: list(map(np.copy, arrays)))
+
+
+def background(session: Session, folder: Path) -> None:
+    for model in _models(session, folder):
+        copies = ["copy, torch", "copy, NumPy"]
+        makers = model.each(_holding, ["casstore", "torch DCP, async_save"])
+        makers += model.each(_copying, copies)
+        rates = model.race(session, "Until a background save returns", makers)
+        held = max(map(rates.get, copies)) / rates["casstore"]
+        session.target(f"{model.label}: time held, over a plain copy's", held, at_most=1.3)
 
 
 def run(session: Session, folder: Path) -> None:
-    session.note_versions("torch", "safetensors")
-    original = models.fetch(model := models.MINI_LM if session.quick else models.GPT2)
-    tensors = _owned(safetensors.torch.load_file(original))
-    gigabytes = size_of(tensors) / 1e9
-    session.race(f"Durable save of {model}", durable_savers(tensors, folder), gigabytes)
-
-    # Each loader has a process of its own. In a shared heap, the huge pages that casstore and NumPy
-    # ask for would go on serving the others.
-    with ExitStack() as stack:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in LOADERS}
-
-        def contender(name: str, set_cache: Callable[[Path], None]) -> Contender:
-            submit = pools[name].submit
-            return Contender(
-                name,
-                lambda: submit(_load, name, folder).result(),
-                lambda: submit(_prepare, name, folder, set_cache).result(),
-                lambda _: submit(_verify, original).result(),
-            )
-
-        for cache, set_cache in (("warm", warm), ("cold", evict)):
-            contenders = [contender(name, set_cache) for name in LOADERS]
-            session.race(f"Load into owned memory, {cache} page cache", contenders, gigabytes)
+    for part in (saves, loads, background):
+        part(session, folder)

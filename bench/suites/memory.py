@@ -1,7 +1,6 @@
 """Peak memory beyond the arrays themselves, for a 3 GiB tensor and a 3 GiB stream."""
 
 import multiprocessing
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -10,16 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from bench.contenders import memory_status, reset_peak
 from bench.harness import Session
 from casstore import Store
 from casstore.interop import export_file, import_file
 
 MIB = 1 << 20
-
-
-def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[1]) << 10
 
 
 def _pieces(size: int) -> Iterator[np.ndarray]:
@@ -51,10 +46,9 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
         "put_stream": lambda: store.put_stream(_pieces(size)),
         "stream": lambda: sum(map(len, store.stream(store.digests()[0]))),
     }
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS")
+    before = reset_peak()
     steps[work]()
-    return (_status("VmHWM") - before - (size if work == "load" else 0)) / MIB
+    return (memory_status("VmHWM") - before - (size if work == "load" else 0)) / MIB
 
 
 def run(session: Session, folder: Path) -> None:
