@@ -13,11 +13,11 @@ from casstore._format import codec, digests, frames, limits
 from casstore._runtime import task
 from casstore._runtime.budget import BUFFER_BYTES, scratch
 from casstore._runtime.memory import Data, Memory, as_memory
-from casstore._runtime.threads import compute_width, io_width, parallel_map
+from casstore._runtime.threads import compute_width, parallel_map
+from casstore._storage.base import Writer
 from casstore._storage.content import Content
 from casstore._storage.objects import shrank
 from casstore._storage.staging import StagedFile
-from casstore._storage.writer import Writer
 from casstore.errors import MismatchError, NotFoundError
 
 BATCH_BYTES = 4 << 20
@@ -60,7 +60,9 @@ def put_many(parts: Parts, datas: list[Data]) -> list[str]:
                 return add(private.data)
 
         # Without a sync for each file, small files keep Python busy, and threads only contend.
-        width = 1 if small_files == len(datas) and not writer.syncs_each_file else io_width()
+        width = (
+            1 if small_files == len(datas) and not writer.waits_for_each_file else parts.io_width()
+        )
         found = parallel_map(put, datas, width)
         writer.flush()
     return [digest or put_pieces(parts, [data]) for digest, data in zip(found, datas, strict=True)]
@@ -176,13 +178,13 @@ def get_many(parts: Parts, wanted: list[str]) -> list[bytes]:
     # What the kernel has cached is faster on one thread than on many that contend for Python.
     found = [get_if_cached(parts, digest) for digest in wanted]
     missing = [digest for digest, data in zip(wanted, found, strict=True) if data is None]
-    fetched = iter(parallel_map(lambda digest: get(parts, digest), missing, io_width()))
+    fetched = iter(parallel_map(lambda digest: get(parts, digest), missing, parts.io_width()))
     return [next(fetched) if data is None else data for data in found]
 
 
 def get_if_cached(parts: Parts, digest: str) -> bytes | None:
     """A small, sound, raw blob, if it can be had without waiting for the disk."""
-    data = parts.directory.read_if_cached(digests.path_of(parts.blobs.tree, digest), _NO_HOP_BYTES)
+    data = parts.storage.read_if_cached(digests.path_of(parts.blobs.tree, digest), _NO_HOP_BYTES)
     if data is None or (parts.verify and digests.digest_of(data) != digest):
         return None
     return data
@@ -211,4 +213,4 @@ def delete(parts: Parts, digest: str) -> None:
 
 
 def not_found(parts: Parts, digest: str) -> NotFoundError:
-    return NotFoundError(f"there is no blob {digest} in {parts.directory.root}")
+    return NotFoundError(f"there is no blob {digest} in {parts.storage.root}")

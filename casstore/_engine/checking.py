@@ -1,13 +1,12 @@
 """`check()`: reads every file, and says which are damaged and what they affect."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from casstore._engine.parts import Parts
 from casstore._format import digests
 from casstore._format.tree import Chunk
 from casstore._runtime import task
-from casstore._runtime.threads import io_width, parallel_map
+from casstore._runtime.threads import parallel_map
 from casstore._storage.generations import DamagedPartError, ReplacedError
 from casstore._storage.objects import DAMAGED_MEDIUM, ObjectFile, Objects
 from casstore.errors import CorruptError, LimitError
@@ -64,25 +63,23 @@ class _Check:
         self._parts = parts
         self._damage: list[Damage] = []
         self._read: list[int] = []
-        self._users: dict[Chunk, list[tuple[str, str]]] = defaultdict(list)  # names and versions
+        self._users: dict[Chunk, list[tuple[str, str]]] = {}  # names and versions
 
     def run(self) -> CheckReport:
         parts = self._parts
         paths = parts.manifests.paths()
         task.begin("checking names", len(paths), "names")
-        for path in paths:
-            self._check_manifest(path)
+        parallel_map(self._check_manifest, paths, parts.storage.min_width)
         listed = {chunk.digest for chunk in self._users}
         others = [(parts.blobs, at) for at in parts.blobs]
         others += [(parts.chunks, at) for at in parts.chunks if at.digest not in listed]
         task.begin("checking content", len(self._users) + len(others), "files")
-        parallel_map(self._check_listed_chunk, list(self._users), io_width())
-        parallel_map(lambda other: self._check_other(*other), others, io_width())
+        parallel_map(self._check_listed_chunk, list(self._users), parts.io_width())
+        parallel_map(lambda other: self._check_other(*other), others, parts.io_width())
         self._damage.sort(key=lambda damage: damage.path)
         return CheckReport(len(self._read), sum(self._read), self._damage)
 
     def _check_manifest(self, path: str) -> None:
-        task.checkpoint()
         try:
             if (found := self._parts.manifests.whole_at(path, verify=True)) is not None:
                 manifest = found[0]
@@ -91,9 +88,9 @@ class _Check:
                     holders += self._parts.generations.all_parts(manifest)
                 else:
                     _ = manifest.value
-                self._read += (each.head_bytes + each.inline_bytes for each in holders)
+                self._read += [each.head_bytes + each.inline_bytes for each in holders]
                 for chunk in {chunk for holder in holders for chunk in holder.chunks}:
-                    self._users[chunk].append((manifest.name, manifest.version))
+                    self._users.setdefault(chunk, []).append((manifest.name, manifest.version))
         except ReplacedError:
             pass
         except (CorruptError, LimitError, OSError) as error:

@@ -2,13 +2,14 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from casstore._engine.parts import Parts
 from casstore._format import names
 from casstore._format.datasets import decode_root
 from casstore._runtime import task
-from casstore._runtime.threads import io_width, parallel_map
-from casstore._storage import files, locks
+from casstore._runtime.threads import parallel_map
+from casstore._storage import locks
 from casstore._storage.manifests import Manifests
 from casstore._storage.objects import ObjectFile
 from casstore._storage.staging import clear_dead_writers
@@ -26,10 +27,10 @@ class GcReport:
 
 
 def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> GcReport:
-    directory = parts.directory
+    storage = parts.storage
     if not dry_run:
         parts.require_writable()
-        if not offline and (hazard := directory.mount.lock_hazard):
+        if not offline and (hazard := storage.lock_hazard):
             raise ConflictError(
                 f"gc cannot see writers on other hosts, because {hazard}: "
                 "stop them all, and then pass offline=True"
@@ -38,24 +39,24 @@ def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> Gc
     marks.update()
     unlisted = [at for at in parts.chunks if at.digest not in marks.digests]
     dead = parts.generations.stored() - marks.generations
-    if (unlisted or dead) and directory.size(names.TREE) is None:
-        raise CorruptError(f"{directory.locate(names.TREE)} is missing, so gc removes nothing")
+    if (unlisted or dead) and storage.has_lost(names.TREE):
+        raise CorruptError(f"{storage.root}/{names.TREE} is missing, so gc removes nothing")
     sizes: list[int] = []
     parts_bytes = 0
     if unlisted or dead:
-        with nullcontext() if dry_run else locks.collecting(directory, timeout):
+        with nullcontext() if dry_run else locks.collecting(storage.local, timeout):
             folders = marks.update()
             if not dry_run:
                 # A delete or overwrite that a power cut undid would bring back a gutted value.
-                directory.sync(folders)
+                storage.sync(folders)
             garbage = [at for at in unlisted if at.digest not in marks.digests]
             task.begin("sweeping", len(garbage), "files")
-            swept = parallel_map(lambda at: _sweep(parts, at, dry_run), garbage, io_width())
+            swept = parallel_map(lambda at: _sweep(parts, at, dry_run), garbage, parts.io_width())
             sizes = [size for size in swept if size is not None]
             parts_bytes = sum(
                 parts.generations.remove(each, dry_run) for each in dead - marks.generations
             )
-    temporary = [] if parts.read_only else list(clear_dead_writers(directory, dry_run=dry_run))
+    temporary = [] if parts.read_only else list(clear_dead_writers(storage.local, dry_run=dry_run))
     return GcReport(len(sizes), len(temporary), sum(sizes) + parts_bytes + sum(temporary), dry_run)
 
 
@@ -75,22 +76,18 @@ class _Marks:
         return folders
 
     def _mark_below(self, manifests: Manifests, prefix: str | None) -> list[str]:
-        folders = []
-        for folder, paths in manifests.walk(prefix):
-            if paths or prefix is None:
-                folders.append(folder)
-            for path in paths:
-                self._mark(manifests, path)
-        return folders
+        found = list(manifests.walk(prefix))
+        paths = [path for _, paths in found for path in paths]
+        parallel_map(partial(self._mark, manifests), paths, self._parts.storage.min_width)
+        return [folder for folder, paths in found if paths or prefix is None]
 
     def _mark(self, manifests: Manifests, path: str) -> None:
-        task.checkpoint()
         try:
             manifest = manifests.head_at(path)
             if manifest is not None and self._versions.get(path) != manifest.version:
-                self.digests.update(chunk.digest for chunk in manifest.chunks)
+                self.digests.update([chunk.digest for chunk in manifest.chunks])
                 if manifest.is_dataset and manifests is self._parts.manifests:
-                    self.generations.update(each.id for each in decode_root(manifest))
+                    self.generations.update([each.id for each in decode_root(manifest)])
                 self._versions[path] = manifest.version
         except CorruptError as error:
             raise CorruptError(
@@ -101,8 +98,8 @@ class _Marks:
 
 
 def _sweep(parts: Parts, at: ObjectFile, dry_run: bool) -> int | None:
-    size = parts.directory.size(at.path)
+    size = parts.storage.size(at.path)
     if not dry_run:
-        files.remove_if_present(parts.directory.locate(at.path))
+        parts.storage.discard(at.path)
     task.advance(1)
     return size

@@ -29,7 +29,8 @@ _ATTEMPTS = 8
 
 def load_many(parts: Parts, wanted: Sequence[str], request: Request) -> list[Any]:
     def attempt(seen: list[Manifest]) -> list[Any]:
-        loads = parallel_map(partial(_Load, parts, request), wanted, compute_width())
+        width = max(compute_width(), parts.storage.min_width)
+        loads = parallel_map(partial(_Load, parts, request), wanted, width)
         seen += (load.manifest for load in loads)
         _fill(parts.chunks, loads)
         return [load.finish() for load in loads]
@@ -85,7 +86,7 @@ class _Load:
 
 
 def fill_on_host(chunks: Objects, reads: list[Read[Memory]]) -> None:
-    parallel_map(partial(_fill_on_host, chunks), reads, read_width())
+    parallel_map(partial(_fill_on_host, chunks), reads, max(read_width(), chunks.storage.min_width))
 
 
 def fill_on_gpu(chunks: Objects, gpu: int, reads: list[Read[DeviceSpan]]) -> None:

@@ -5,7 +5,6 @@ could keep anyone waiting is held until all have come.
 """
 
 import os
-from collections.abc import Callable
 
 from casstore._engine import saving
 from casstore._engine.info import Info
@@ -15,12 +14,9 @@ from casstore._format import manifest
 from casstore._format.digests import digest_of
 from casstore._format.tree import Chunk, Tensor
 from casstore._runtime.memory import Memory
-from casstore._runtime.threads import io_width, parallel_map
-from casstore._storage import locks
+from casstore._runtime.threads import parallel_map
 from casstore._storage.files import Descriptor
-from casstore._storage.objects import Objects
 from casstore._storage.staging import StagedFile
-from casstore._storage.writer import Writer
 
 
 class _Reopened(StagedFile):
@@ -31,41 +27,29 @@ class _Reopened(StagedFile):
         self.location = location
 
 
-class _Waiting(Objects):
-    """Encodes and writes what it is given, and publishes nothing."""
-
-    def __init__(self, like: Objects) -> None:
-        super().__init__(like.directory, like.tree, compress=like.compress, verify=like.verify)
-        self.files: dict[str, tuple[str, str]] = {}
-
-    def add_staged(
-        self, writer: Writer, digest: str, size: int, stage: Callable[[], tuple[StagedFile, str]]
-    ) -> None:
-        if digest not in self.files:
-            file, suffix = stage()
-            with file:
-                writer.seal(file)
-            self.files[digest] = file.location, suffix
-
-
 class IncomingTensor:
     """Until `commit`, the store shows no trace of it. `close` must follow in any case."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._writer = parts.writer()
-        self._waiting = _Waiting(parts.chunks)
+        self._waiting: dict[str, tuple[str, str]] = {}  # by digest: the location and suffix
 
     def stage(self, data: Memory, width: int | None) -> Chunk:
         """Any number of threads may call this. `width` is as for `codec.encode`."""
         digest = digest_of(data.data)
-        self._waiting.add(self._writer, digest, data.data, width)
+        if digest not in self._waiting:
+            pieces, suffix = self._parts.chunks.encode(digest, data.data, width)
+            with self._writer.create() as file:
+                file.write(pieces)
+                self._writer.seal(file)
+            self._waiting[digest] = file.location, suffix
         return Chunk(digest, data.size)
 
     def commit(self, name: str, tensor: Tensor, condition: Condition) -> Info:
         """`tensor` lists chunks that `stage` gave."""
-        with locks.holding_off_collection(self._parts.directory):
-            parallel_map(self._publish, list(set(tensor.chunks)), io_width())
+        with self._parts.holding_off_collection():
+            parallel_map(self._publish, list(set(tensor.chunks)), self._parts.io_width())
             body = manifest.encode_body(tensor, None)
             trees = tensor, None
             return saving.commit(self._parts, self._writer, name, body, b"", trees, condition)
@@ -74,5 +58,5 @@ class IncomingTensor:
         self._writer.close()
 
     def _publish(self, chunk: Chunk) -> None:
-        location, suffix = self._waiting.files[chunk.digest]
+        location, suffix = self._waiting[chunk.digest]
         self._parts.chunks.add_staged(self._writer, *chunk, lambda: (_Reopened(location), suffix))

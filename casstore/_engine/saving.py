@@ -18,9 +18,8 @@ from casstore._gpu.devices import optional_module
 from casstore._runtime import task
 from casstore._runtime.budget import BUFFER_BYTES, scratch
 from casstore._runtime.memory import Data, Memory
-from casstore._runtime.threads import io_width, parallel_map
-from casstore._storage import locks
-from casstore._storage.writer import Writer
+from casstore._runtime.threads import parallel_map
+from casstore._storage.base import Writer
 from casstore.errors import ConflictError
 
 CHUNK_BYTES = BUFFER_BYTES
@@ -41,7 +40,7 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
     inline = _pack_small_tensors(flattened.sources)
     chunked = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
     small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor in chunked)
-    with parts.writer(small_files) as writer, locks.holding_off_collection(parts.directory):
+    with parts.writer(small_files) as writer, parts.holding_off_collection():
         store_chunks(parts, writer, chunked)
         body = manifest.encode_body(flattened.value, flattened.meta)
         trees = flattened.value, flattened.meta
@@ -55,14 +54,14 @@ def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) ->
     chunks = parallel_map(
         lambda each: _store_chunk(parts, writer, claims, sources[each[0]], each[1]),
         pending,
-        io_width(),
+        parts.io_width(),
     )
     for (tensor, _), chunk in zip(pending, chunks, strict=True):
         tensor.chunks.append(chunk)
 
 
 def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
-    with parts.writer() as writer, locks.holding_off_collection(parts.directory):
+    with parts.writer() as writer, parts.holding_off_collection():
         original, inline = parts.manifests.whole(source, verify=True)
         parts.manifests.check_condition(target, *condition)
         if original.is_dataset:
@@ -74,7 +73,9 @@ def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
 
 def _adopt(parts: Parts, writer: Writer, chunks: list[Chunk]) -> None:
     """The target of a copy may be a sound value, which a damaged source must not replace."""
-    parallel_map(lambda chunk: parts.chunks.adopt(writer, *chunk), list(set(chunks)), io_width())
+    parallel_map(
+        lambda chunk: parts.chunks.adopt(writer, *chunk), list(set(chunks)), parts.io_width()
+    )
 
 
 def _copy_dataset(

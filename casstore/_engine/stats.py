@@ -1,12 +1,18 @@
 """`stats()`: where a store's bytes go. It reads manifests and indexes, but no content."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from casstore._engine.parts import Parts
+from casstore._format.digests import RAW
+from casstore._format.manifest import Manifest
 from casstore._format.tree import tensors_in
 from casstore._runtime import task
+from casstore._runtime.threads import parallel_map
 from casstore._storage.generations import ReplacedError
+
+_HEADS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -28,15 +34,21 @@ class Stats:
     """Chunks that no name needs, which `gc()` removes."""
 
 
+def _heads(parts: Parts) -> Iterator[Manifest]:
+    paths = parts.manifests.paths()
+    for start in range(0, len(paths), _HEADS_AT_ONCE):
+        batch = paths[start : start + _HEADS_AT_ONCE]
+        yield from filter(
+            None, parallel_map(parts.manifests.head_at, batch, parts.storage.min_width)
+        )
+
+
 def measure(parts: Parts) -> Stats:
     names = small = listed = manifest_bytes = 0
     unique: dict[str, int] = {}
     counted_parts: set[str] = set()
     task.begin("reading names", None, "names")
-    for path in parts.manifests.paths():
-        task.checkpoint()
-        if (manifest := parts.manifests.head_at(path)) is None:
-            continue
+    for manifest in _heads(parts):
         names += 1
         holders = [manifest]
         if manifest.is_dataset:
@@ -55,21 +67,24 @@ def measure(parts: Parts) -> Stats:
     task.begin("measuring files", None, "files")
     chunks = garbage = content_bytes = 0
     present: dict[str, int] = {}
-    for at in parts.chunks:
-        if (size := parts.directory.size(at.path)) is not None:
-            chunks += 1
-            if at.digest in unique:
-                content_bytes += size
-                present[at.digest] = unique[at.digest]
-            else:
-                garbage += size
+    for at, size in parts.chunks.with_sizes():
+        chunks += 1
+        if at.digest in unique:
+            content_bytes += size
+            present[at.digest] = unique[at.digest]
+        else:
+            garbage += size
         task.advance(1)
     blobs: dict[str, int] = {}
-    for at in parts.blobs:
-        if (content := parts.blobs.open_file(at)) is not None:
+    for at, stored in parts.blobs.with_sizes():
+        if at.suffix == RAW:
+            blobs[at.digest] = stored
+        elif (content := parts.blobs.open_file(at, first_bytes=0)) is not None:
             with content:
-                content_bytes += content.file.size
                 blobs[at.digest] = content.size
+        else:
+            continue
+        content_bytes += stored
         task.advance(1)
 
     return Stats(

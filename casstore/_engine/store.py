@@ -63,7 +63,7 @@ class Store:
     @property
     def location(self) -> str:
         """The absolute path of the directory."""
-        return self._parts.directory.root
+        return self._parts.storage.root
 
     def __repr__(self) -> str:
         options = ", ".join(f"{option}={value!r}" for option, value in self._options.items())

@@ -45,7 +45,7 @@ def _start_raw_reads(
     others = []
     for chunk, read in reads:
         path = digests.path_of(chunks.tree, chunk.digest)
-        if read.cuts is None and chunks.directory.size(path) == chunk.size:
+        if read.cuts is None and chunks.storage.size(path) == chunk.size:
             landed = Landed(read.target, chunk.digest, path)
             window.read(chunk, path, read.target, partial(checker.add, landed))
         else:

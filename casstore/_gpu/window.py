@@ -81,7 +81,7 @@ class Window:
         self.settle(leaving=self._limit - 1)
         file = None
         try:
-            file = self._kvikio.CuFile(self._chunks.directory.locate(path), "r")
+            file = self._kvikio.CuFile(self._chunks.storage.local.locate(path), "r")
             future = file.pread(span, span.size, 0, self._task_bytes)
         except RuntimeError as error:
             if file is not None:

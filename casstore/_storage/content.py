@@ -10,7 +10,7 @@ from casstore._format import codec, digests, frames
 from casstore._runtime.memory import Memory, blank_bytes
 from casstore._runtime.task import checkpoint
 from casstore._runtime.threads import compute_width, parallel_map
-from casstore._storage.files import File
+from casstore._storage.base import Readable
 from casstore.errors import CorruptError
 
 # Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
@@ -27,7 +27,7 @@ def hasher_for(size: int) -> blake3:
 class Content:
     """Owns `file`. With `size`, content of any other size is corrupt."""
 
-    def __init__(self, file: File, digest: str, suffix: str, size: int | None = None) -> None:
+    def __init__(self, file: Readable, digest: str, suffix: str, size: int | None = None) -> None:
         self.file = file
         self.digest = digest
         try:

@@ -10,21 +10,30 @@ from functools import cached_property
 from casstore._runtime.task import checkpoint
 from casstore._runtime.threads import io_width, parallel_map
 from casstore._storage import files, mounts
-from casstore._storage.files import Descriptor, File
+from casstore._storage.base import Storage
+from casstore._storage.files import Descriptor, File, parent_of
+from casstore._storage.writer import DirectoryWriter
 
 _SHARED_ROOT = stat.S_ISGID | stat.S_IWGRP
 _REMEMBERED_FOLDERS = 1 << 18
 
 
-def parent_of(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-class Directory:
+class Directory(Storage):
     def __init__(self, root: str) -> None:
         self.root = root
         # Folders whose own entries are known to be on disk. Folders are never removed.
         self._anchored: set[str] = set()
+
+    @property
+    def local(self) -> "Directory":
+        return self
+
+    @property
+    def lock_hazard(self) -> str | None:
+        return self.mount.lock_hazard
+
+    def writer(self, *, durable: bool, small_files: int = 0) -> DirectoryWriter:
+        return DirectoryWriter(self, durable=durable, small_files=small_files)
 
     @cached_property
     def mount(self) -> mounts.Mount:
@@ -60,8 +69,13 @@ class Directory:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def children(self, folder: str) -> tuple[list[str], list[str]]:
+        found = [(f"{folder}/{entry.name}", entry.is_file()) for entry in self.entries(folder)]
+        return [at for at, is_file in found if not is_file], [
+            at for at, is_file in found if is_file
+        ]
+
     def walk(self, top: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, list[str]]]:
-        """Each folder from `top` down, with the paths of its files. No error is passed over."""
         pending = [top]
         while pending:
             checkpoint()
@@ -74,6 +88,16 @@ class Directory:
                     entry.stat()  # a link whose target is away must not look like an empty folder
                     pending.append(path)
             yield folder, paths
+
+    def has_lost(self, folder: str) -> bool:
+        return self.size(folder) is None
+
+    def discard(self, path: str) -> None:
+        files.remove_if_present(self.locate(path))
+
+    def discard_folder(self, folder: str) -> None:
+        with suppress(OSError):  # it holds a foreign file
+            os.rmdir(self.locate(folder))
 
     def make_folder(self, folder: str) -> None:
         location = self.locate(folder)
@@ -98,7 +122,6 @@ class Directory:
                 os.fchmod(file.fd, os.fstat(file.fd).st_mode | stat.S_IRGRP | stat.S_IWGRP)
 
     def sync(self, folders: Iterable[str]) -> None:
-        """Make the entries of these folders durable, and the path to each, whoever made it."""
         pending, anchoring = set(folders), set()
         for folder in list(pending):
             while folder:

@@ -17,6 +17,10 @@ _WRITEV_BUFFERS = 512
 _ONE_READ_BYTES = 1 << 20
 
 
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
 class _Disarmed:
     __slots__ = ("fd",)
     fd: int
@@ -73,6 +77,8 @@ class Descriptor:
 
 class File(Descriptor):
     """A file open for reading. `label` is what errors call it."""
+
+    vouched_for = False
 
     def __init__(self, path: str, label: str) -> None:
         super().__init__(path, os.O_RDONLY)

@@ -1,17 +1,14 @@
 """The heads and segments of datasets, in `datasets/`. They live as long as a root lists them."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from casstore._format import datasets, manifest, names
 from casstore._format.datasets import Generation, Shard
 from casstore._format.manifest import Manifest
-from casstore._storage import files
-from casstore._storage.directory import Directory
+from casstore._storage.base import Storage, Writer
 from casstore._storage.manifests import Manifests
-from casstore._storage.writer import Writer
 from casstore.errors import ConflictError, CorruptError
 
 _CHUNKS_PER_SEGMENT = 256
@@ -26,10 +23,10 @@ class DamagedPartError(CorruptError):
 
 
 class Generations:
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self._roots = Manifests(directory)
-        self.manifests = Manifests(directory, datasets.TREE)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._roots = Manifests(storage)
+        self.manifests = Manifests(storage, datasets.TREE)
 
     def is_listed(self, name: str, generation: str) -> bool:
         root = self._roots.head_at(names.path_of(name))
@@ -116,7 +113,7 @@ class Generations:
         return replace(shard, version=manifest.decode_head(head, len(head), path).version)
 
     def stored(self) -> set[str]:
-        folders = (entry.name for entry in self._directory.entries(datasets.TREE))
+        folders = (path.rpartition("/")[2] for path in self._storage.children(datasets.TREE)[0])
         found = {folder.partition(".")[0] for folder in folders if names.is_name_folder(folder)}
         return set(filter(datasets.is_generation_id, found))
 
@@ -124,10 +121,9 @@ class Generations:
         """Gives the bytes freed. Its folder may go too, because no id is ever used again."""
         freed = 0
         for folder, paths in self.manifests.walk(generation):
-            freed += sum(self._directory.size(path) or 0 for path in paths)
+            freed += sum(self._storage.size(path) or 0 for path in paths)
             if not dry_run:
                 for path in paths:
-                    files.remove_if_present(self._directory.locate(path))
-                with suppress(OSError):  # it holds a foreign file
-                    os.rmdir(self._directory.locate(folder))
+                    self._storage.discard(path)
+                self._storage.discard_folder(folder)
         return freed

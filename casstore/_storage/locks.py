@@ -7,13 +7,16 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from casstore._format.digests import digest_of
 from casstore._format.names import encode_text
 from casstore._runtime.task import checkpoint
-from casstore._storage.directory import Directory
 from casstore._storage.files import Descriptor
 from casstore.errors import ConflictError
+
+if TYPE_CHECKING:
+    from casstore._storage.directory import Directory
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
 
@@ -37,7 +40,7 @@ os.register_at_fork(
 class Lock(Descriptor):
     """An open lock file. Each is its own holder, also among the threads of one process."""
 
-    def __init__(self, directory: Directory, name: str) -> None:
+    def __init__(self, directory: "Directory", name: str) -> None:
         path = directory.locate(f"locks/{name}")
         with _registry:
             try:
@@ -84,14 +87,14 @@ class Lock(Descriptor):
 
 
 @contextmanager
-def _exclusively(directory: Directory, name: str) -> Iterator[None]:
+def _exclusively(directory: "Directory", name: str) -> Iterator[None]:
     with Lock(directory, name) as lock:
         fcntl.flock(lock.fd, fcntl.LOCK_EX)  # held briefly, and the kernel's queue is fair
         yield
 
 
 @contextmanager
-def changing_name(directory: Directory, name: str) -> Iterator[None]:
+def changing_name(directory: "Directory", name: str) -> Iterator[None]:
     with _exclusively(directory, f"name-{digest_of(encode_text(name))[:2]}"):
         # A cancelled write must not land on top of a later one, which needs this lock too.
         checkpoint()
@@ -99,13 +102,13 @@ def changing_name(directory: Directory, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def repairing(directory: Directory) -> Iterator[None]:
+def repairing(directory: "Directory") -> Iterator[None]:
     with _exclusively(directory, "repair"):
         yield
 
 
 @contextmanager
-def holding_off_collection(directory: Directory) -> Iterator[None]:
+def holding_off_collection(directory: "Directory") -> Iterator[None]:
     with Lock(directory, "gate") as gate:
         gate.take(fcntl.LOCK_SH)
     with Lock(directory, "collection") as collection:
@@ -114,7 +117,7 @@ def holding_off_collection(directory: Directory) -> Iterator[None]:
 
 
 @contextmanager
-def collecting(directory: Directory, timeout: float) -> Iterator[None]:
+def collecting(directory: "Directory", timeout: float) -> Iterator[None]:
     """The closed gate stops new writers, so that a stream of them cannot starve the collector."""
     deadline = time.monotonic() + timeout
     with Lock(directory, "gate") as gate, Lock(directory, "collection") as collection:
@@ -126,7 +129,7 @@ def collecting(directory: Directory, timeout: float) -> Iterator[None]:
         yield
 
 
-def try_staging_slot(directory: Directory, slot: str) -> Lock | None:
+def try_staging_slot(directory: "Directory", slot: str) -> Lock | None:
     """Become the owner of `tmp/<slot>/`, unless a live writer is."""
     lock = Lock(directory, f"writer-{slot}")
     try:

@@ -1,15 +1,13 @@
 """A tree of manifests: `names/`, or the parts of datasets in `datasets/`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NoReturn
 
 from casstore._format import limits, manifest, names
 from casstore._format.manifest import Manifest
 from casstore._runtime.memory import Data
-from casstore._storage import locks
-from casstore._storage.directory import Directory
-from casstore._storage.files import File
-from casstore._storage.writer import Writer
+from casstore._storage.base import Readable, Storage, Writer
 from casstore.errors import ConflictError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
@@ -21,21 +19,21 @@ def check_version(found: Manifest, wanted: str | None) -> None:
 
 
 class Manifests:
-    def __init__(self, directory: Directory, tree: str = names.TREE) -> None:
-        self._directory = directory
+    def __init__(self, storage: Storage, tree: str = names.TREE) -> None:
+        self._storage = storage
         self.tree = tree
 
     def path_of(self, name: str) -> str:
         return names.path_of(name, self.tree)
 
     def exists(self, name: str) -> bool:
-        return self._directory.size(self.path_of(name)) is not None
+        return self._storage.size(self.path_of(name)) is not None
 
     def head(self, name: str) -> Manifest:
         return self.head_at(self.path_of(name)) or self._not_found(name)
 
     def head_at(self, path: str) -> Manifest | None:
-        if (file := self._directory.open(path)) is None:
+        if (file := self._storage.open(path)) is None:
             return None
         with file:
             return _read_head(file)[0]
@@ -49,7 +47,7 @@ class Manifests:
         return self.whole_at(self.path_of(name), verify=verify) or self._not_found(name)
 
     def whole_at(self, path: str, *, verify: bool) -> tuple[Manifest, Data] | None:
-        if (file := self._directory.open(path)) is None:
+        if (file := self._storage.open(path)) is None:
             return None
         with file:
             head, start = _read_head(file)
@@ -63,7 +61,7 @@ class Manifests:
     def walk(self, prefix: str | None = None) -> Iterator[tuple[str, dict[str, str | None]]]:
         """Each folder, with its manifests' paths and the names that those spell out, if any."""
         top = self.tree if prefix is None else names.folder_of(prefix, self.tree)
-        for folder, paths in self._directory.walk(top, names.is_name_folder):
+        for folder, paths in self._storage.walk(top, names.is_name_folder):
             found = {path: names.name_at(path) for path in paths}
             yield folder, {at: name for at, name in found.items() if name or names.is_hashed(at)}
 
@@ -87,7 +85,7 @@ class Manifests:
         """None if the manifest is gone, or the only record of a long name is damaged."""
         if (name := names.name_at(path)) is not None:
             return name
-        if (file := self._directory.open(path)) is None:
+        if (file := self._storage.open(path)) is None:
             return None
         with file:
             return manifest.name_in(file.read(0, min(file.size, 2 * limits.NAME_BYTES)), path)
@@ -102,7 +100,7 @@ class Manifests:
 
     def adopt(self, writer: Writer, name: str) -> None:
         """Have `writer` make a manifest durable that is in place already."""
-        if (file := self._directory.open(self.path_of(name))) is not None:
+        if (file := self._storage.open(self.path_of(name))) is not None:
             with file:
                 writer.adopt(file)
 
@@ -115,29 +113,24 @@ class Manifests:
         if_version: str | None,
     ) -> None:
         """The caller holds off collection, and has flushed the chunks."""
-        with writer.stage(pieces) as file:
-            writer.seal(file)
-        with locks.changing_name(self._directory, name):
-            self.check_condition(name, overwrite, if_version)
-            writer.replace(file, self.path_of(name))
+        condition = partial(self.check_condition, name, overwrite, if_version)
+        always = overwrite and if_version is None
+        writer.commit(name, self.path_of(name), pieces, None if always else condition)
 
     def remove(self, writer: Writer, name: str, if_version: str | None) -> None:
-        # Collection is held off because a delete whose sync fails puts the manifest back.
-        with (
-            locks.holding_off_collection(self._directory),
-            locks.changing_name(self._directory, name),
-        ):
+        def condition() -> None:
             if if_version is not None:
                 check_version(self.head(name), if_version)
             elif not self.exists(name):
                 self._not_found(name)
-            writer.remove(self.path_of(name))
+
+        writer.delete(name, self.path_of(name), condition, any_version=if_version is None)
 
     def _not_found(self, name: str) -> NoReturn:
-        raise NotFoundError(f"there is no value named {name!r} in {self._directory.root}")
+        raise NotFoundError(f"there is no value named {name!r} in {self._storage.root}")
 
 
-def _read_head(file: File) -> tuple[Manifest, bytes]:
+def _read_head(file: Readable) -> tuple[Manifest, bytes]:
     """Also gives the start of the file, which for a small value is all of it."""
     start = file.read(0, min(file.size, _FIRST_READ_BYTES))
     size = manifest.head_size(start, file.size, file.label)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from casstore._format import codec, digests, frames
+from casstore._runtime.budget import BUFFER_BYTES
 from casstore._runtime.memory import Data, as_memory
-from casstore._storage import files, locks
+from casstore._storage import locks
+from casstore._storage.base import Staged, Storage, Writer
 from casstore._storage.content import Content
-from casstore._storage.directory import Directory, parent_of
-from casstore._storage.staging import StagedFile
-from casstore._storage.writer import Writer
+from casstore._storage.files import parent_of
 from casstore.errors import CorruptError
 
 _WORTH_KEEPING = 0.99
@@ -32,8 +32,8 @@ def shrank(encoded: codec.Encoded, size: int) -> bool:
 
 
 class Objects:
-    def __init__(self, directory: Directory, tree: str, *, compress: bool, verify: bool) -> None:
-        self.directory = directory
+    def __init__(self, storage: Storage, tree: str, *, compress: bool, verify: bool) -> None:
+        self.storage = storage
         self.tree = tree
         self.compress = compress
         self.verify = verify
@@ -44,44 +44,64 @@ class Objects:
         return [ObjectFile(stem + suffix, digest, suffix) for suffix in digests.SUFFIXES]
 
     def present(self, digest: str) -> list[ObjectFile]:
-        return [at for at in self.candidates(digest) if self.directory.size(at.path) is not None]
+        candidates = {at.path: at for at in self.candidates(digest)}
+        return [candidates[path] for path in self.storage.existing(list(candidates))]
 
     def __iter__(self) -> Iterator[ObjectFile]:
-        for _, paths in self.directory.walk(self.tree, digests.is_fan_out_folder):
+        for _, paths in self.storage.walk(self.tree, digests.is_fan_out_folder):
             for path in paths:
                 if parsed := digests.parse_path(path):
                     yield ObjectFile(path, *parsed)
 
-    def open_file(self, at: ObjectFile, size: int | None = None) -> Content | None:
-        file = self.directory.open(at.path)
+    def with_sizes(self) -> Iterator[tuple[ObjectFile, int]]:
+        for path, size in self.storage.sizes(self.tree, digests.is_fan_out_folder):
+            if parsed := digests.parse_path(path):
+                yield ObjectFile(path, *parsed), size
+
+    def open_file(
+        self, at: ObjectFile, size: int | None = None, *, first_bytes: int | None = None
+    ) -> Content | None:
+        """`first_bytes` is how much will be wanted at once. By default that is a whole chunk."""
+        file = self.storage.open_content(
+            at.path, BUFFER_BYTES if first_bytes is None else first_bytes
+        )
         return None if file is None else Content(file, at.digest, at.suffix, size)
 
-    def find(self, digest: str, size: int | None = None) -> Content | None:
+    def find(
+        self, digest: str, size: int | None = None, *, first_bytes: int | None = None
+    ) -> Content | None:
         for at in self.candidates(digest):
-            if (content := self.open_file(at, size)) is not None:
+            if (content := self.open_file(at, size, first_bytes=first_bytes)) is not None:
                 return content
         return None
 
     def open(self, digest: str, size: int) -> Content:
         """Open an object that a manifest lists."""
-        if (content := self.find(digest, size)) is None:
+        return self._require(digest, self.find(digest, size))
+
+    def _require(self, digest: str, content: Content | None) -> Content:
+        if content is None:
             raise MissingChunkError(f"{digests.path_of(self.tree, digest)} is missing")
         return content
 
     def add(self, writer: Writer, digest: str, data: Data, width: int | None = None) -> None:
         """Store `data`, which must not change meanwhile. `width` is as for `codec.encode`."""
 
-        def stage() -> tuple[StagedFile, str]:
-            if self.compress and shrank(encoded := codec.encode(as_memory(data), width), len(data)):
-                index = frames.encode_index(encoded.entries, digest, len(data), width or 1)
-                suffix = digests.ZSTD if width in (None, 1) else digests.PLANES
-                return writer.stage([*encoded.frames, index]), suffix
-            return writer.stage([data]), digests.RAW
+        def stage() -> tuple[Staged, str]:
+            pieces, suffix = self.encode(digest, data, width)
+            return writer.stage(pieces), suffix
 
         self.add_staged(writer, digest, len(data), stage)
 
+    def encode(self, digest: str, data: Data, width: int | None) -> tuple[list[Data], str]:
+        """The pieces of the object's file, and its suffix."""
+        if self.compress and shrank(encoded := codec.encode(as_memory(data), width), len(data)):
+            index = frames.encode_index(encoded.entries, digest, len(data), width or 1)
+            return [*encoded.frames, index], digests.ZSTD if width in (None, 1) else digests.PLANES
+        return [data], digests.RAW
+
     def add_staged(
-        self, writer: Writer, digest: str, size: int, stage: Callable[[], tuple[StagedFile, str]]
+        self, writer: Writer, digest: str, size: int, stage: Callable[[], tuple[Staged, str]]
     ) -> None:
         """Store the file that `stage` gives, with its suffix, unless a sound copy is there."""
         sound, damaged = self._adopt(writer, digest, size)
@@ -94,27 +114,28 @@ class Objects:
                 writer.add(file, path)
                 return
             # Without the lock, two repairs in different encodings could remove each other's file.
-            with locks.repairing(self.directory):
+            with locks.repairing(self.storage.local):
                 writer.overwrite_durably(file, path)
                 for other in self._adopt(writer, digest, size)[1]:
                     if other != path:
-                        files.remove_if_present(self.directory.locate(other))
-                self.directory.sync([parent_of(path)])
+                        self.storage.discard(other)
+                self.storage.sync([parent_of(path)])
 
     def adopt(self, writer: Writer, digest: str, size: int) -> None:
         """Check an object that a new manifest will list, and make it durable."""
-        with self.open(digest, size) as content:
-            if self.verify:
+        with self._require(digest, self.find(digest, size, first_bytes=0)) as content:
+            if self.verify and not content.file.vouched_for:
                 content.check()
             writer.adopt(content.file)
 
     def _adopt(self, writer: Writer, digest: str, size: int) -> tuple[bool, list[str]]:
         """Adopt the sound copies. Says whether there was one, and which paths are damaged."""
         sound, damaged = False, []
-        for at in self.candidates(digest):
+        for at in self.present(digest):
             content = None
             try:
-                if (content := self.open_file(at, size)) is not None and self.verify:
+                content = self.open_file(at, size, first_bytes=0)
+                if content is not None and self.verify and not content.file.vouched_for:
                     content.check()
             except (CorruptError, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in DAMAGED_MEDIUM:

@@ -5,7 +5,6 @@ import re
 
 from casstore._format import marker, names
 from casstore._storage.directory import Directory
-from casstore._storage.writer import Writer
 from casstore.errors import NotFoundError
 
 _MARKER_BYTES = 64 << 10
@@ -36,7 +35,7 @@ def open_directory(root: str, *, create: bool) -> Directory:
         # Every creator writes the same bytes, so any number may race.
         os.makedirs(root, exist_ok=True)
         directory.make_folder(names.TREE)
-        with Writer(directory, durable=True) as writer, writer.stage([marker.CONTENT]) as staged:
+        with directory.writer(durable=True) as writer, writer.stage([marker.CONTENT]) as staged:
             writer.overwrite_durably(staged, marker.PATH)
     else:
         raise NotFoundError(f"there is no store at {root}")

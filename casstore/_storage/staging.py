@@ -5,11 +5,14 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from casstore._runtime.memory import Data
 from casstore._storage import files, locks
-from casstore._storage.directory import Directory
 from casstore._storage.files import Descriptor
+
+if TYPE_CHECKING:
+    from casstore._storage.directory import Directory
 
 _SLOT = re.compile(r"w\d+")
 _TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")
@@ -33,7 +36,7 @@ class StagedFile(Descriptor):
 class Staging:
     """One writer's folder, claimed on first use. Closing it removes what was not moved out."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: "Directory") -> None:
         self._directory = directory
         self._claiming = threading.Lock()
         self._lock: locks.Lock | None = None
@@ -81,7 +84,7 @@ class Staging:
                 return
 
 
-def clear_dead_writers(directory: Directory, *, dry_run: bool) -> Iterator[int]:
+def clear_dead_writers(directory: "Directory", *, dry_run: bool) -> Iterator[int]:
     """Remove the temporary files that no live writer owns, and give the size of each."""
     for slot in directory.entries("tmp"):
         if not (_SLOT.fullmatch(slot.name) and slot.is_dir(follow_symlinks=False)):

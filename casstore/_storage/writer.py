@@ -1,29 +1,29 @@
-"""The publish protocol: write under `tmp/`, sync, rename, sync the folder."""
+"""Publishing in a directory: write under `tmp/`, sync, rename, sync the folder."""
 
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import TYPE_CHECKING
 
 from casstore._runtime.memory import Data
 from casstore._runtime.task import checkpoint, uncancellable
-from casstore._storage import files
-from casstore._storage.directory import Directory, parent_of
-from casstore._storage.files import Descriptor, File
+from casstore._storage import files, locks
+from casstore._storage.base import Condition, Readable, Staged, Writer
+from casstore._storage.files import Descriptor, File, parent_of
 from casstore._storage.staging import StagedFile, Staging
+
+if TYPE_CHECKING:
+    from casstore._storage.directory import Directory
 
 _BULK_FILES = 64
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
-class Writer:
-    """The writes of one operation, from any number of threads. They are durable after `flush()`.
+class DirectoryWriter(Writer):
+    """Many small files share two calls of `syncfs`."""
 
-    `small_files` is how many small files are coming. Many of them share two calls of `syncfs`.
-    """
-
-    def __init__(self, directory: Directory, *, durable: bool, small_files: int = 0) -> None:
+    def __init__(self, directory: "Directory", *, durable: bool, small_files: int = 0) -> None:
         self._directory = directory
         self._durable = durable
         self._staging = Staging(directory)
@@ -33,19 +33,13 @@ class Writer:
         if durable and small_files >= _BULK_FILES and directory.mount.suits_syncfs():
             self._file_system = Descriptor(directory.root, os.O_RDONLY)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         if self._file_system is not None:
             self._file_system.release()
         self._staging.close()
 
     @property
-    def syncs_each_file(self) -> bool:
+    def waits_for_each_file(self) -> bool:
         return self._durable and self._file_system is None
 
     def create(self) -> StagedFile:
@@ -60,9 +54,9 @@ class Writer:
             raise
         return file
 
-    def add(self, file: StagedFile, path: str) -> None:
-        """Publish a file whose path names its content."""
-        file.seal(sync=self.syncs_each_file)
+    def add(self, file: Staged, path: str) -> None:
+        assert isinstance(file, StagedFile)
+        file.seal(sync=self.waits_for_each_file)
         if self._file_system is not None:
             self._deferred.append((file.location, path))
         elif self._durable:
@@ -71,9 +65,9 @@ class Writer:
         else:
             self._move_unless_present(file.location, path)
 
-    def adopt(self, file: File) -> None:
-        """Take on a file that is in place already. Its writer may not have synced it."""
-        if self.syncs_each_file:
+    def adopt(self, file: Readable) -> None:
+        assert isinstance(file, File)
+        if self.waits_for_each_file:
             file.sync()
             self._changed_folders.add(parent_of(file.label))
 
@@ -88,14 +82,33 @@ class Writer:
             self._move(*self._deferred.pop())
         files.sync_file_system(self._file_system.fd)
 
-    def overwrite_durably(self, file: StagedFile, path: str) -> None:
-        """Publish at once and durably, in any store: durable writers may rely on this file."""
+    def overwrite_durably(self, file: Staged, path: str) -> None:
+        assert isinstance(file, StagedFile)
         file.seal(sync=True)
         self._move(file.location, path)
         self._directory.sync([parent_of(path)])
 
     def seal(self, file: StagedFile) -> None:
         file.seal(sync=self._durable)
+
+    def commit(
+        self, name: str, path: str, pieces: Sequence[Data], condition: Condition | None
+    ) -> None:
+        with self.stage(pieces) as file:
+            self.seal(file)
+        with locks.changing_name(self._directory, name):
+            if condition is not None:
+                condition()
+            self.replace(file, path)
+
+    def delete(self, name: str, path: str, condition: Condition, *, any_version: bool) -> None:
+        # Collection is held off because a delete whose sync fails puts the manifest back.
+        with (
+            locks.holding_off_collection(self._directory),
+            locks.changing_name(self._directory, name),
+        ):
+            condition()
+            self.remove(path)
 
     def replace(self, file: StagedFile, path: str) -> None:
         """Put a sealed file in the place of another, or fail and leave the other."""

@@ -41,7 +41,7 @@ _table = PerProcess(_Table)
 class _Claim:
     def __init__(self, parts: Parts, lock_name: str, digest: str) -> None:
         self._parts, self._lock_name, self._digest = parts, lock_name, digest
-        self._file = parts.directory.locate(lock_name)
+        self._file = parts.storage.local.locate(lock_name)
         self._table = _table()
         self.thread = threading.get_ident()
         self.released = Future[None]()
@@ -63,7 +63,7 @@ class _Claim:
         try:
             with self._table.guard:
                 if self._file not in self._table.files:
-                    self._table.files[self._file] = Lock(self._parts.directory, self._lock_name)
+                    self._table.files[self._file] = Lock(self._parts.storage.local, self._lock_name)
                 self._set_lock(fcntl.F_WRLCK)
         except OSError as error:
             return isinstance(error, BlockingIOError)

@@ -17,7 +17,6 @@ from casstore._format.digests import digest_of
 from casstore._runtime.task import uncancellable
 from casstore._storage.files import File
 from casstore._storage.staging import clear_dead_writers
-from casstore._storage.writer import Writer
 from casstore.cache import _ledger
 from casstore.cache._keys import DIGEST_BYTES
 from casstore.cache._ledger import SUFFIX, Ledger, mark_used
@@ -54,8 +53,8 @@ class Entries:
         self._prefix = f"{namespace}/{segment}/"
         self._encoded_prefix = names.encode_text(self._prefix)
         self._folder = names.folder_of(f"{namespace}/{segment}")
-        self._location = parts.directory.locate(self._folder)
-        self._durable = parts._durable
+        self._location = parts.storage.local.locate(self._folder)
+        self._durable = parts.durable
         self._swept = False
         if names.is_hashed(names.path_of(self._prefix + "00" * DIGEST_BYTES)):
             raise LimitError(f"the namespace {namespace[:40]!r}... is too long to be a path")
@@ -105,7 +104,7 @@ class Entries:
     def read_if_cached(self, digest: str) -> Any:
         """A small, sound entry, if it can be had without waiting for the disk. Or else `MISS`."""
         path = f"{self._folder}/{digest}{SUFFIX}"
-        if (data := self.parts.directory.read_if_cached(path, FIRST_READ_BYTES)) is None:
+        if (data := self.parts.storage.local.read_if_cached(path, FIRST_READ_BYTES)) is None:
             return MISS
         name = self._encoded_prefix + digest.encode()
         try:
@@ -113,7 +112,7 @@ class Entries:
         except (UnusualError, *_UNREADABLE):
             return MISS
         if not self.parts.read_only:
-            mark_used(self.parts.directory.locate(path))
+            mark_used(self.parts.storage.local.locate(path))
         return value
 
     def write(self, digest: str, flattened: Flattened) -> bool:
@@ -130,11 +129,11 @@ class Entries:
         return True
 
     def _publish(self, digest: str, flattened: Flattened) -> None:
-        directory = self.parts.directory
+        directory = self.parts.storage.local
         self.parts.require_writable()
         self._require_room(flattened.nbytes)
         # The syncs are done here, outside the lock, so that writers overlap them.
-        with Writer(directory, durable=False) as writer:
+        with directory.writer(durable=False) as writer:
             with saving.self_contained(self._prefix + digest, flattened) as pieces:
                 self._require_room(size := sum(map(len, pieces)))
                 file = writer.stage(pieces)
@@ -156,9 +155,9 @@ class Entries:
     def _sweep(self) -> None:
         """A bounded cache cannot count on `gc()` to remove what killed writers left."""
         self._swept = True
-        if not self.parts.directory.mount.lock_hazard:
+        if not self.parts.storage.local.mount.lock_hazard:
             with suppress(OSError):
-                list(clear_dead_writers(self.parts.directory, dry_run=False))
+                list(clear_dead_writers(self.parts.storage.local, dry_run=False))
 
     def remove(self, digest: str) -> bool:
         return self._remove(lambda ledger: ledger.remove(digest))
@@ -168,9 +167,9 @@ class Entries:
 
     def _remove(self, remove: Callable[[Ledger], bool]) -> bool:
         self.parts.require_writable()
-        with _ledger.changing(self.parts.directory, self._folder, self._ledger_lock) as ledger:
+        with _ledger.changing(self.parts.storage.local, self._folder, self._ledger_lock) as ledger:
             removed = remove(ledger)
         if removed and self._durable:
             with uncancellable():
-                self.parts.directory.sync([self._folder])
+                self.parts.storage.local.sync([self._folder])
         return removed

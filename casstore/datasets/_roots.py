@@ -9,7 +9,6 @@ from casstore._engine.parts import Parts
 from casstore._format import names
 from casstore._format.datasets import Generation, decode_root
 from casstore._format.manifest import Manifest
-from casstore._storage import locks
 from casstore._storage.generations import ReplacedError
 from casstore.datasets._errors import DatasetError
 from casstore.errors import ConflictError, CorruptError
@@ -22,7 +21,7 @@ def _change(
     *,
     over_damage: bool = False,
 ) -> list[Generation]:
-    with parts.writer() as writer, locks.holding_off_collection(parts.directory):
+    with parts.writer() as writer, parts.holding_off_collection():
         while True:
             root, overwrite = None, True
             try:

@@ -54,7 +54,7 @@ class DatasetWriter:
         self._failure: BaseException | None = None
         parts.require_writable()
         key = digest_of(names.encode_text(f"{shard}/{name}"))[:32]
-        self._ownership = locks.Lock(parts.directory, f"shard-{key}")
+        self._ownership = locks.Lock(parts.storage.local, f"shard-{key}")
         try:
             if not self._ownership.try_take(fcntl.LOCK_EX):
                 raise ConflictError(f"shard {shard} of the dataset {name!r} has a live writer")
@@ -185,7 +185,7 @@ class DatasetWriter:
             with (
                 reporting_replacement(),
                 parts.writer() as writer,
-                locks.holding_off_collection(parts.directory),
+                parts.holding_off_collection(),
             ):
                 parts.generations.require_listed(self._name, shard.generation)
                 packs, chunks = [], []

@@ -132,7 +132,7 @@ class _Server:
         return await self._threads.run(partial(_blobs.answer, parts, self._ranges, request))
 
     async def health(self, request: Request) -> Response:
-        there = await self._threads.run(partial(self._store._parts.directory.size, marker.PATH))
+        there = await self._threads.run(partial(self._store._parts.storage.size, marker.PATH))
         facts = {"read_only": self._read_only, "max_body_bytes": self._max_bytes}
         status = "ok" if there else "the store is gone"
         return JSONResponse({"status": status, **facts}, 200 if there else 503)

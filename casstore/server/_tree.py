@@ -56,7 +56,7 @@ def with_extension(store: Store, stem: str) -> str:
     """The name that is `stem`, a dot and an extension. Only one folder is listed."""
     parts, (group, slash, _) = store._parts, stem.rpartition("/")
     folder = names.folder_of(group) if slash else names.TREE
-    _, paths = next(parts.directory.walk(folder, lambda _: False))
+    _, paths = parts.storage.children(folder)
     siblings = (parts.manifests.name_at(path) or "" for path in paths)
     found = [
         each for each in siblings if each.startswith(f"{stem}.") and "/" not in each[len(stem) :]

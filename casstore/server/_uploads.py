@@ -54,7 +54,7 @@ class Uploads:
 
     async def _tar(self, request: Request, replace: bool) -> Info | None:
         prefix = Parameters(request, "prefix").get("prefix", "")
-        body, staging = Body(request, self._max_bytes), Staging(self._store._parts.directory)
+        body, staging = Body(request, self._max_bytes), Staging(self._store._parts.storage.local)
         try:
             with await self._threads.run(staging.create, outlast=True) as file:
                 async with aclosing(body.chunks()) as chunks:

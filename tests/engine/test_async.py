@@ -117,7 +117,7 @@ async def test_errors_reach_the_caller(awaited):
 @pytest.mark.anyio
 async def test_the_loop_runs_while_a_call_waits(awaited):
     async with anyio.create_task_group() as group:
-        with locks.collecting(awaited.sync._parts.directory, 5):
+        with locks.collecting(awaited.sync._parts.storage, 5):
             group.start_soon(awaited.save, "v", 1)
             await anyio.sleep(0.05)
             assert not await awaited.exists("v")

@@ -10,7 +10,7 @@ from tests.helpers import MIB, assert_same, run_python, weights
 
 
 def writes_held(store):
-    return locks.collecting(store._parts.directory, 5)
+    return locks.collecting(store._parts.storage, 5)
 
 
 def test_it_returns_with_a_private_snapshot(store):

@@ -56,7 +56,7 @@ def test_a_background_save_keeps_the_values_of_its_call(tmp_path, cupy, monkeypa
     store = Store(tmp_path)
     value = [weights(3 * MIB), weights(9), weights(90_000).reshape(300, 300)]
     resident = [cupy.asarray(value[0]), cupy.asarray(value[1]), cupy.asarray(value[2].T.copy()).T]
-    with locks.collecting(store._parts.directory, 1):  # keeps the save from getting far
+    with locks.collecting(store._parts.storage, 1):  # keeps the save from getting far
         future = store.save_in_background("v", resident)
         for array in resident:
             array[...] = 0
