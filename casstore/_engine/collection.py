@@ -12,7 +12,7 @@ from casstore._runtime.threads import parallel_map
 from casstore._storage import locks
 from casstore._storage.manifests import Manifests
 from casstore._storage.objects import ObjectFile
-from casstore._storage.staging import clear_dead_writers
+from casstore._storage.staging import clear_dead_writers, pinned_digests
 from casstore.errors import ConflictError, CorruptError
 
 
@@ -45,6 +45,8 @@ def collect(parts: Parts, *, dry_run: bool, offline: bool, timeout: float) -> Gc
     parts_bytes = 0
     if unlisted or dead:
         with nullcontext() if dry_run else locks.collecting(storage.local, timeout):
+            if not parts.read_only:
+                marks.digests |= pinned_digests(storage.local)
             folders = marks.update()
             if not dry_run:
                 # A delete or overwrite that a power cut undid would bring back a gutted value.

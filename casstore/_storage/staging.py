@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from casstore._runtime.memory import Data
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from casstore._storage.directory import Directory
 
 _SLOT = re.compile(r"w\d+")
-_TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")
+_TEMPORARY = re.compile(r"[0-9a-f]{32}\.(tmp|pin)")
+_PIN = ".pin"
 
 
 class StagedFile(Descriptor):
@@ -43,23 +44,29 @@ class Staging:
         self._folder = ""
         self._leftovers: set[str] = set()
 
-    def reserve(self) -> str:
+    def reserve(self, suffix: str = ".tmp") -> str:
         """The location for a new temporary file."""
         with self._claiming:
             if not self._folder:
                 self._claim()
-        location = self._directory.locate(f"{self._folder}/{os.urandom(16).hex()}.tmp")
+        location = self._directory.locate(f"{self._folder}/{os.urandom(16).hex()}{suffix}")
         self._leftovers.add(location)
         return location
 
-    def create(self) -> StagedFile:
-        file = StagedFile(self.reserve())
+    def create(self, suffix: str = ".tmp") -> StagedFile:
+        file = StagedFile(self.reserve(suffix))
         try:
             self._directory.share(file)
         except BaseException:
             file.release()
             raise
         return file
+
+    def pin(self, digests: Iterable[str]) -> None:
+        """Keep chunks from `gc()` until this is closed. The caller holds off collection."""
+        with self.create(_PIN) as file:
+            file.write(["".join(f"{digest}\n" for digest in digests).encode()])
+            file.seal(sync=False)  # no writer outlives a power cut
 
     def moved_out(self, location: str) -> None:
         self._leftovers.discard(location)
@@ -82,6 +89,21 @@ class Staging:
             if self._lock is not None:
                 self._folder = f"tmp/{slot}"
                 return
+
+
+def pinned_digests(directory: "Directory") -> set[str]:
+    """The chunks that live writers have pinned."""
+    digests: set[str] = set()
+    for folder, paths in directory.walk("tmp", lambda name: bool(_SLOT.fullmatch(name))):
+        if not (pins := [path for path in paths if path.endswith(_PIN)]):
+            continue
+        if (lock := locks.try_staging_slot(directory, folder.rpartition("/")[2])) is not None:
+            lock.release()
+            continue
+        for file in filter(None, map(directory.open, pins)):
+            with file:
+                digests.update(file.read(0, file.size).decode("latin-1").split())
+    return digests
 
 
 def clear_dead_writers(directory: "Directory", *, dry_run: bool) -> Iterator[int]:
