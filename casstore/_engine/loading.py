@@ -13,10 +13,10 @@ from casstore._engine.requests import Request
 from casstore._engine.selecting import Selected
 from casstore._engine.targets import make_targets
 from casstore._format.manifest import Manifest
-from casstore._format.tree import Chunk
+from casstore._format.tree import Chunk, Node
 from casstore._runtime import task
 from casstore._runtime.budget import scratch
-from casstore._runtime.memory import Memory, as_memory
+from casstore._runtime.memory import Data, Memory, as_memory
 from casstore._runtime.threads import compute_width, parallel_map, shielded_from_interrupts
 from casstore._storage.manifests import check_version
 from casstore._storage.objects import MissingChunkError, Objects
@@ -30,7 +30,7 @@ _ATTEMPTS = 8
 def load_many(parts: Parts, wanted: Sequence[str], request: Request) -> list[Any]:
     def attempt(seen: list[Manifest]) -> list[Any]:
         width = max(compute_width(), parts.storage.min_width)
-        loads = parallel_map(partial(_Load, parts, request), wanted, width)
+        loads = parallel_map(partial(_start_load, parts, request), wanted, width)
         seen += (load.manifest for load in loads)
         _fill(parts.chunks, loads)
         return [load.finish() for load in loads]
@@ -58,12 +58,24 @@ def rereading(parts: Parts, attempt: Callable[[list[Manifest]], R]) -> R:
     raise ConflictError(f"the value was replaced and collected {_ATTEMPTS} times while being read")
 
 
+def load_tree(parts: Parts, manifest: Manifest, inline: Data, root: Node, request: Request) -> Any:
+    """Load a tree made of a manifest's tensors, whatever its name holds by now."""
+    load = _Load(manifest, inline, root, request)
+    _fill(parts.chunks, [load])
+    return load.finish()
+
+
+def _start_load(parts: Parts, request: Request, name: str) -> "_Load":
+    manifest, inline = parts.manifests.whole(name, verify=parts.verify)
+    check_version(manifest, request.if_version)
+    return _Load(manifest, inline, manifest.value, request)
+
+
 class _Load:
-    def __init__(self, parts: Parts, request: Request, name: str) -> None:
-        self.manifest, inline = parts.manifests.whole(name, verify=parts.verify)
-        check_version(self.manifest, request.if_version)
-        selected = Selected(name, self.manifest.value, request)
-        self._assembly = Assembly(self.manifest.value, request.template, selected, request.argument)
+    def __init__(self, manifest: Manifest, inline: Data, root: Node, request: Request) -> None:
+        self.manifest = manifest
+        selected = Selected(manifest.name, root, request)
+        self._assembly = Assembly(root, request.template, selected, request.argument)
         targets = make_targets(self._assembly.tensors, selected, request)
         self._finishers = {tensor: target.finish for tensor, target in targets.items()}
         self.on_host: list[Read[Memory]] = []

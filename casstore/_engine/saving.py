@@ -37,7 +37,7 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
     parts.require_writable()
     parts.manifests.check_condition(name, *condition)  # again at the commit; this one saves work
     task.begin("saving", flattened.nbytes)
-    inline = _pack_small_tensors(flattened.sources)
+    inline = pack_small_tensors(flattened.sources)
     chunked = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
     small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor in chunked)
     with parts.writer(small_files) as writer, parts.holding_off_collection():
@@ -122,7 +122,7 @@ def commit(
     return info
 
 
-def _pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
+def pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
     end = 0
     for tensor in sources:
         size = tensor.spec.nbytes
