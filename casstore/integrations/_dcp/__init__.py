@@ -1,0 +1,1 @@
+"""What `casstore.integrations.torch` is made of."""

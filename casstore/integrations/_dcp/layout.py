@@ -1,0 +1,114 @@
+"""Between DCP's items, which go by dotted keys, and the tree of an ordinary value."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from casstore._engine.flatten import flatten
+from casstore._engine.rebuild import plain_value
+from casstore._format.manifest import Manifest, parsing
+from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, arrays_in, show
+from casstore.errors import UnsupportedValueError
+from casstore.integrations._dcp.shards import Sharded, is_sharded, split
+
+_MARK = "torch.distributed.checkpoint"
+_MAPPINGS = ("dict", "ordered_dict", "counter")
+
+
+class Items(NamedTuple):
+    by_key: dict[str, Sharded | Node]
+    planner_data: Any
+
+
+def to_trees(nodes: dict[str, Node], planner_data: Any) -> tuple[Node, Node]:
+    """The value and its meta. The value has the state dict's nesting if that loses nothing."""
+    if _are_paths(planner_data, nodes):
+        nested = _nest([(path, nodes[key]) for key, path in planner_data.items()], 0)
+        if {_dotted(path): path for path, _ in _walk(nested, (), _is_torch)} == planner_data:
+            return nested, flatten(None, {_MARK: {"nested": True}}).meta
+    meta = {_MARK: {"nested": False, "planner_data": planner_data}}
+    return Branch("dict", dict(nodes.items())), flatten(None, meta).meta
+
+
+def items_of(manifest: Manifest) -> Items:
+    root, meta = manifest.value, plain_value(manifest.meta)
+    if not _is_mapping(root):
+        raise UnsupportedValueError(f"{manifest.name!r} is not a state dict: it is not a dict")
+    assert isinstance(root, Branch)
+    mark = meta.get(_MARK) if isinstance(meta, dict) else None
+    # To DCP, a NumPy array is no tensor. But an imported model may consist of nothing else.
+    only_torch = mark is not None or any(_is_torch(tensor) for _, tensor in arrays_in(root))
+    is_tensor = _is_torch if only_torch else _is_array
+    with parsing(f"the meta of {manifest.name!r}"):
+        nested = mark is None or mark["nested"]
+        planner_data = {} if mark is None or nested else mark["planner_data"]
+    found = _walk(root, (), is_tensor) if nested else (((k,), v) for k, v in root.children.items())
+    by_key: dict[str, Sharded | Node] = {}
+    for path, node in found:
+        if (key := _dotted(path)) in by_key:
+            raise UnsupportedValueError(
+                f"{show(path)} in {manifest.name!r} is not the only item that DCP calls {key!r}"
+            )
+        by_key[key] = split(key, node) if is_tensor(node) else node
+        if nested:
+            planner_data[key] = path
+    return Items(by_key, planner_data)
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _is_mapping(node: Node) -> bool:
+    return isinstance(node, Branch) and node.kind in _MAPPINGS
+
+
+def _is_torch(node: Node) -> bool:
+    return (isinstance(node, Tensor) and node.kind == "torch") or is_sharded(node)
+
+
+def _is_array(node: Node) -> bool:
+    return (isinstance(node, Tensor) and node.kind != BYTES) or is_sharded(node)
+
+
+def _walk(node: Node, path: Path, is_tensor: Callable[[Node], bool]) -> Iterator[tuple[Path, Node]]:
+    """The items that DCP's default planner finds."""
+    if isinstance(node, Branch) and _is_opened(node, is_tensor):
+        for segment, child in node.children.items():
+            step = segment if node.kind == "list" else str(segment)
+            yield from _walk(child, (*path, step), is_tensor)
+    else:
+        yield path, node
+
+
+def _is_opened(node: Node, is_tensor: Callable[[Node], bool]) -> bool:
+    if isinstance(node, Branch) and node.kind == "list":
+        return any(
+            is_tensor(each) or _is_opened(each, is_tensor) for each in node.children.values()
+        )
+    return _is_mapping(node)
+
+
+def _are_paths(planner_data: Any, nodes: dict[str, Node]) -> bool:
+    """Whether it is what the default planner makes: where each item lies in the state dict."""
+    return (
+        isinstance(planner_data, dict)
+        and planner_data.keys() == nodes.keys()
+        and all(
+            isinstance(path, tuple) and path and all(type(step) in (str, int) for step in path)
+            for path in planner_data.values()
+        )
+    )
+
+
+def _nest(items: list[tuple[Path, Node]], depth: int) -> Node:
+    groups: dict[str | int, list[tuple[Path, Node]]] = {}
+    for path, node in items:
+        if len(path) == depth:
+            return node
+        groups.setdefault(path[depth], []).append((path, node))
+    indexes = [step for step in groups if isinstance(step, int)]
+    if depth and len(indexes) == len(groups) > 0:
+        # An element of a list has no item if it is an empty dict.
+        steps = range(max(indexes) + 1)
+        return Branch("list", {at: _nest(groups.get(at, []), depth + 1) for at in steps})
+    return Branch("dict", {step: _nest(group, depth + 1) for step, group in groups.items()})

@@ -1,0 +1,129 @@
+"""One rank's part of a load: the chunks that it needs, in parallel, straight into its tensors."""
+
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+
+from casstore._engine.loading import load_tree
+from casstore._engine.parts import Parts
+from casstore._engine.requests import Request
+from casstore._format.tree import Branch, Key, Tensor, tensors_in
+from casstore._gpu.devices import optional_module
+from casstore._storage.objects import MissingChunkError
+from casstore.errors import ConflictError, CorruptError, MismatchError, NotFoundError
+from casstore.integrations._dcp import objects
+from casstore.integrations._dcp.objects import TORCH_DTYPES
+from casstore.integrations._dcp.shards import Sharded, box_at
+from casstore.integrations._dcp.versions import Checkpoint
+
+SPARE_BYTES = 256 << 20
+
+
+class _Fill(NamedTuple):
+    item: ReadItem
+    stored: Tensor
+    target: torch.Tensor
+    landing: torch.Tensor
+    """The target, or a spare if the stored bytes cannot go into it as they are."""
+
+
+def read_items(
+    parts: Parts, checkpoint: Checkpoint, items: list[ReadItem], planner: LoadPlanner
+) -> None:
+    name, version = checkpoint.seen
+    reader = _Reader(parts, checkpoint, planner)
+    try:
+        reader.read_tensors([item for item in items if item.type == LoadItemType.TENSOR])
+        for item in items:
+            if item.type == LoadItemType.BYTE_IO:
+                reader.read_object(item)
+    except CorruptError as error:
+        # One rank cannot start again alone: the others have read this version.
+        if isinstance(error, MissingChunkError) and not parts.manifests.is_at(name, version):
+            raise ConflictError(
+                f"{name!r} was replaced and collected while being read: load it again"
+            ) from None
+        raise CorruptError(f"{name!r} is damaged: {error}") from None
+
+
+class _Reader:
+    def __init__(self, parts: Parts, checkpoint: Checkpoint, planner: LoadPlanner) -> None:
+        self._parts = parts
+        self._checkpoint = checkpoint
+        self._planner = planner
+        self._shards = {
+            (key, offset): tensor
+            for key, item in checkpoint.items.by_key.items()
+            if isinstance(item, Sharded)
+            for offset, tensor in item.shards
+        }
+
+    def read_tensors(self, items: list[ReadItem]) -> None:
+        # A planner that acts on a commit may lend the same buffer for every item.
+        commit = getattr(self._planner.commit_tensor, "__func__", None)
+        one_by_one = commit is not DefaultLoadPlanner.commit_tensor
+        batch: list[_Fill] = []
+        spare_bytes = 0
+        for item in items:
+            batch.append(fill := self._resolve(item))
+            if fill.landing is not fill.target:
+                spare_bytes += fill.landing.nbytes
+            if one_by_one or spare_bytes >= SPARE_BYTES:
+                self._fill(batch)
+                batch, spare_bytes = [], 0
+        if batch:
+            self._fill(batch)
+
+    def read_object(self, item: ReadItem) -> None:
+        key, by_key = item.storage_index.fqn, self._checkpoint.items.by_key
+        if key not in by_key or isinstance(node := by_key[key], Sharded):
+            raise NotFoundError(f"{self._checkpoint.seen.name!r} has no plain item {key!r}")
+        tensors = [tensor for _, tensor in tensors_in(node)]
+        arrays = dict(zip(tensors, self._load(tensors, Request()), strict=True))
+        value = objects.from_node(node, key, arrays)
+        # The planner unpickles this, so it is made here, of plain data, and never from the store.
+        self._planner.load_bytes(item, objects.serialized(value))
+
+    def _resolve(self, item: ReadItem) -> _Fill:
+        key, lengths = item.storage_index.fqn, item.lengths
+        offset = tuple(item.storage_index.offset or (0,) * len(lengths))
+        if (stored := self._shards.get((key, offset))) is None:
+            raise NotFoundError(
+                f"{self._checkpoint.seen.name!r} has no shard of {key!r} at {list(offset)}"
+            )
+        target = self._planner.resolve_tensor(item).detach()
+        if target.shape != lengths:
+            raise MismatchError(
+                f"{list(lengths)} of {key!r} is to be read, into the shape {list(target.shape)}"
+            )
+        if target.is_meta:
+            raise MismatchError(f"cannot load {key}: a tensor on the meta device has no memory")
+        dtype = TORCH_DTYPES[stored.spec.dtype]
+        reachable = target.is_cpu or (target.is_cuda and optional_module("cupy") is not None)
+        is_plain = type(target) is torch.Tensor and target.layout == torch.strided
+        if reachable and is_plain and target.dtype == dtype and target.is_contiguous():
+            return _Fill(item, stored, target, target)
+        spare = torch.empty(lengths, dtype=dtype, device=target.device if reachable else "cpu")
+        return _Fill(item, stored, target, spare)
+
+    def _fill(self, batch: list[_Fill]) -> None:
+        slices: dict[Key, Any] = {
+            position: box_at(item.storage_offsets, item.lengths)
+            for position, (item, stored, _, _) in enumerate(batch)
+            if item.lengths != stored.spec.shape
+        }
+        request = Request(slices=slices, into=[fill.landing for fill in batch])
+        # Copies, because the engine gives each node one target, and a shard may have several.
+        self._load([copy(fill.stored) for fill in batch], request)
+        for item, _, target, landing in batch:
+            if landing is not target:
+                target.copy_(landing)
+            self._planner.commit_tensor(item, target)
+
+    def _load(self, tensors: list[Tensor], request: Request) -> Any:
+        root = Branch("list", dict(enumerate(tensors)))
+        checkpoint = self._checkpoint
+        return load_tree(self._parts, checkpoint.manifest, checkpoint.inline, root, request)

@@ -1,0 +1,130 @@
+"""The shards of one tensor, as one node."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from casstore._arrays.sources import flat_bytes
+from casstore._format.dtypes import ITEM_BYTES, TensorSpec
+from casstore._format.tree import BYTES, Branch, Node, Tensor
+from casstore._runtime.memory import Memory
+from casstore.errors import CorruptError, MismatchError
+
+Shape = tuple[int, ...]
+
+_SHARDED = "casstore.Sharded"
+
+
+class Shard(NamedTuple):
+    offset: Shape
+    tensor: Tensor
+
+
+class Sharded(NamedTuple):
+    spec: TensorSpec
+    shards: list[Shard]
+
+    def is_whole(self) -> bool:
+        """Planners see to it that shards do not overlap, but not always that none is lacking."""
+        return sum(shard.tensor.spec.nbytes for shard in self.shards) >= self.spec.nbytes
+
+    def is_consistent(self) -> bool:
+        dtype, shape = self.spec.dtype, self.spec.shape
+        return all(
+            tensor.spec.dtype == dtype
+            and len(offset) == len(tensor.spec.shape) == len(shape)
+            and all(
+                0 <= at <= side - size
+                for at, size, side in zip(offset, tensor.spec.shape, shape, strict=True)
+            )
+            for offset, tensor in self.shards
+        )
+
+
+def join(key: str, sharded: Sharded, small: dict[Tensor, Memory]) -> Node:
+    """One ordinary tensor, unless that would take reading the shards' chunks and cutting them anew.
+
+    `small` has the content of the tensors without chunks, and gets that of a tensor made of them.
+    """
+    if not sharded.is_consistent():
+        raise MismatchError(f"the shards of {key!r} do not fit a tensor of {sharded.spec}")
+    if not sharded.is_whole():
+        raise MismatchError(
+            f"the shards of {key!r} do not cover it: all ranks that hold one must save together"
+        )
+    shards = sorted(sharded.shards, key=lambda shard: shard.offset)
+    whole = Tensor("torch", sharded.spec)
+    if not any(shard.tensor.chunks for shard in shards):
+        small[whole] = _paste(sharded.spec, shards, small)
+        return whole
+    if _lie_end_to_end(sharded.spec.shape, shards):
+        whole.chunks = [chunk for shard in shards for chunk in shard.tensor.chunks]
+        return whole
+    fields: list[tuple[str, Node]] = [
+        ("shape", _sequence("tuple", list(sharded.spec.shape))),
+        ("offsets", _sequence("list", [_sequence("tuple", list(at)) for at, _ in shards])),
+        ("shards", _sequence("list", [tensor for _, tensor in shards])),
+    ]
+    return Branch("record", dict(fields), _SHARDED)
+
+
+def is_sharded(node: Node) -> bool:
+    return isinstance(node, Branch) and node.kind == "record" and node.extra == _SHARDED
+
+
+def split(key: str, node: Node) -> Sharded:
+    """The inverse of `join`, for which an ordinary tensor is one shard."""
+    if isinstance(node, Tensor):
+        return Sharded(node.spec, [Shard((0,) * len(node.spec.shape), node)])
+    assert isinstance(node, Branch)
+    offsets, tensors = (_items(node.children.get(field)) for field in ("offsets", "shards"))
+    shards = [
+        Shard(_shape(offset), tensor)
+        for offset, tensor in zip(offsets, tensors, strict=False)
+        if isinstance(tensor, Tensor) and tensor.kind != BYTES
+    ]
+    if shards:
+        spec = TensorSpec(shards[0].tensor.spec.dtype, _shape(node.children.get("shape")))
+        if (sharded := Sharded(spec, shards)).is_consistent() and sharded.is_whole():
+            return sharded
+    raise CorruptError(f"the stored shards of {key!r} do not make up a tensor")
+
+
+def box_at(offset: Shape, sizes: Shape) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offset, sizes, strict=True))
+
+
+def _paste(spec: TensorSpec, shards: list[Shard], small: dict[Tensor, Memory]) -> Memory:
+    item = np.dtype(f"V{ITEM_BYTES[spec.dtype]}")
+    whole = np.zeros(spec.shape or 1, item)
+    for offset, tensor in shards:
+        sizes = tensor.spec.shape
+        whole[box_at(offset, sizes)] = small[tensor].view(item).reshape(sizes)
+    return flat_bytes(whole)
+
+
+def _lie_end_to_end(shape: Shape, shards: list[Shard]) -> bool:
+    """Whether each shard is the next run of the tensor's elements in C order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    end = 0
+    for offset, tensor in shards:
+        sizes = tensor.spec.shape
+        first = sum(at * stride for at, stride in zip(offset, strides, strict=True))
+        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        if first != end or span != math.prod(sizes):
+            return False
+        end += span
+    return end == math.prod(shape)
+
+
+def _sequence(kind: str, items: list[Node]) -> Branch:
+    return Branch(kind, dict(enumerate(items)))
+
+
+def _items(node: Node) -> list[Node]:
+    return list(node.children.values()) if isinstance(node, Branch) else []
+
+
+def _shape(node: Node) -> Shape:
+    return tuple(side for side in _items(node) if type(side) is int)

@@ -1,0 +1,149 @@
+"""One rank's part of a save: its chunks, durable and pinned until the coordinator has committed."""
+
+import io
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.planner import SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from casstore._arrays.base import Source
+from casstore._engine import saving
+from casstore._engine.flatten import flatten
+from casstore._engine.parts import Parts
+from casstore._format.tree import Node, Tensor
+from casstore._storage import locks
+from casstore._storage.writer import Writer
+from casstore.errors import MismatchError, UnsupportedValueError
+from casstore.integrations._dcp import objects
+
+# A planner may allocate what it resolves, and gc waits for a batch.
+BATCH_BYTES = 256 << 20
+
+
+class _Pins:
+    """Closes a writer, which ends its pins, once nothing refers to this object.
+
+    DCP tells a rank neither that the save is committed nor that it failed. But it keeps the rank's
+    results for exactly that long, so they hold this.
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self.release = weakref.finalize(self, _close_in_process, writer, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # pins stay with their rank
+
+
+def _close_in_process(writer: Writer, owner: int) -> None:
+    if os.getpid() == owner:  # not in a loader worker that was forked during the save
+        writer.close()
+
+
+@dataclass(slots=True)
+class Written:
+    """What the coordinator learns of one item."""
+
+    name: str
+    node: Node
+    small: dict[Tensor, bytes]
+    """The content of the tensors that have no chunks, for the manifest."""
+    pins: _Pins | None
+
+
+def write_items(
+    parts: Parts, name: str, items: list[WriteItem], planner: SavePlanner
+) -> list[WriteResult]:
+    writer = parts.writer(sum(map(_is_small_file, items)))
+    pins = _Pins(writer)
+    results = []
+    batch: dict[Tensor, Source] = {}
+    batch_bytes = 0
+    try:
+        for item, node, sources in _resolved(items, planner):
+            written = Written(name, node, {}, pins)
+            for tensor, source in sources.items():
+                # The whole tensor's size decides, so that all of its shards go the same way.
+                if (item.tensor_storage_size() or tensor.spec.nbytes) <= saving.SMALL_BYTES:
+                    written.small[tensor] = _content_of(source)
+                else:
+                    batch[tensor] = source
+                    batch_bytes += tensor.spec.nbytes
+            size = sum(tensor.spec.nbytes for tensor in sources)
+            results.append(WriteResult(item.index, size, written))
+            if batch_bytes >= BATCH_BYTES:
+                _store(parts, writer, batch)
+                batch, batch_bytes = {}, 0
+        if batch_bytes:
+            _store(parts, writer, batch)
+    except BaseException:
+        pins.release()
+        raise
+    return results
+
+
+def _store(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) -> None:
+    # The lock is never held while another rank is awaited, which may itself be waiting for gc.
+    with locks.holding_off_collection(parts.directory):
+        saving.store_chunks(parts, writer, sources)
+        writer.flush()
+        writer.pin(chunk.digest for tensor in sources for chunk in tensor.chunks)
+
+
+def _is_small_file(item: WriteItem) -> bool:
+    if (data := item.tensor_data) is None:
+        return False
+    item_bytes = data.properties.dtype.itemsize
+    shard, whole = data.chunk.sizes.numel() * item_bytes, data.size.numel() * item_bytes
+    return 0 < shard <= saving.SMALL_BYTES < whole
+
+
+def _content_of(source: Source) -> bytes:
+    content = np.empty(source.spec.nbytes, np.uint8)
+    if content.size:
+        source.read_into(content, 0)
+    return content.tobytes()
+
+
+def _resolved(
+    items: list[WriteItem], planner: SavePlanner
+) -> Iterator[tuple[WriteItem, Node, dict[Tensor, Source]]]:
+    for item in items:
+        key, data = item.index.fqn, planner.resolve_data(item)
+        if item.type == WriteItemType.BYTE_IO and isinstance(data, io.BytesIO):
+            sources: dict[Tensor, Source] = {}
+            yield item, objects.to_node(_object_in(data, item, planner), key, sources), sources
+        elif item.tensor_data is not None and isinstance(data, torch.Tensor):
+            if data.shape != (planned := item.tensor_data.chunk.sizes):
+                raise MismatchError(
+                    f"a shard of {key!r} has the shape {list(data.shape)}, "
+                    f"but {list(planned)} was planned"
+                )
+            flattened = flatten(data.detach(), None, key)
+            yield item, flattened.value, flattened.sources
+        else:
+            raise UnsupportedValueError(
+                f"the planner gave a {type(data).__name__} for the {item.type.name} item {key!r}"
+            )
+
+
+def _object_in(data: io.BytesIO, item: WriteItem, planner: SavePlanner) -> Any:
+    """The default planner's object is at hand. Other bytes are parsed without running any code."""
+    if (lookup := getattr(planner, "lookup_object", None)) is not None:
+        with suppress(ValueError):  # an item that the planner has added
+            original = lookup(item.index)
+            if objects.serialized(original).getvalue() == data.getvalue():
+                return original
+    try:
+        return torch.load(io.BytesIO(data.getvalue()), "cpu", weights_only=True)
+    except Exception as error:  # torch raises whatever its parsers trip over
+        raise UnsupportedValueError(
+            f"cannot save {item.index.fqn}: the planner's bytes are not what torch.save makes of "
+            "plain data and tensors, and casstore stores no pickle"
+        ) from error

@@ -1,0 +1,143 @@
+"""A store as the storage of `torch.distributed.checkpoint`."""
+
+import os
+import uuid
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.futures import Future
+
+from casstore._engine.async_store import AsyncStore, blocking
+from casstore._engine.store import Store, make_condition
+from casstore._format.names import check_name
+from casstore.errors import CasStoreError
+from casstore.integrations._dcp import committing, reading, versions, writing
+from casstore.integrations._dcp.versions import Checkpoint
+
+__all__ = ["StorageReader", "StorageWriter"]
+
+T = TypeVar("T")
+_Id = str | os.PathLike[str]
+
+
+class _Named:
+    def __init__(self, store: Store | AsyncStore, name: str) -> None:
+        self._store = blocking(store)
+        self._name = check_name(name)
+
+    @property
+    def checkpoint_id(self) -> str:
+        """The checkpoint's name in the store."""
+        return self._name
+
+    def reset(self, checkpoint_id: _Id | None = None) -> None:
+        """A `checkpoint_id` replaces the name, for this call of DCP and later ones."""
+        if checkpoint_id is not None:
+            self._name = _name_of(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: _Id) -> bool:
+        try:
+            _name_of(checkpoint_id)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+
+class StorageWriter(_Named, storage.StorageWriter):
+    """For `dcp.save` and `dcp.async_save`. Every rank passes the same store and name.
+
+    Each rank writes its own shards, and the coordinator then replaces the name atomically. With
+    `overwrite=False`, a name that exists is a `ConflictError`.
+    """
+
+    def __init__(self, store: Store | AsyncStore, name: str, *, overwrite: bool = True) -> None:
+        super().__init__(store, name)
+        self._condition = make_condition(overwrite, None)
+        self._store._parts.require_writable()
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self._name, save_id=str(uuid.uuid4()))
+
+    # DCP passes `use_collectives` only to a parameter that is called `kwargs`.
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        has_peers = dist.is_initialized() and dist.get_world_size() > 1
+        if has_peers and not kwargs.get("use_collectives", True):
+            raise ValueError(
+                "use_collectives=False is not supported with several ranks: "
+                "no rank would know when the checkpoint is whole"
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # Again at the commit; this one saves work.
+        self._store._parts.manifests.check_condition(self._name, *self._condition)
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
+        return _done(writing.write_items(self._store._parts, self._name, plan.items, planner))
+
+    def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
+        self._store._background().wait(self._name)
+        committing.commit(self._store._parts, self._name, metadata, results, self._condition)
+
+
+class StorageReader(_Named, storage.StorageReader):
+    """For `dcp.load`, of a checkpoint or of a state dict that `Store.save` wrote.
+
+    All ranks read one version of the name, even if it is replaced meanwhile.
+    """
+
+    _checkpoint: Checkpoint | None = None
+
+    def reset(self, checkpoint_id: _Id | None = None) -> None:
+        super().reset(checkpoint_id)
+        self._checkpoint = None
+
+    # With `kwargs`, a rank that failed here would try again alone, and leave the others waiting.
+    def read_metadata(self) -> Metadata:
+        self._checkpoint = Checkpoint.open(self._store._parts, self._name)
+        metadata = self._checkpoint.metadata()
+        metadata.storage_meta = StorageMeta(
+            self._name, save_id=self._checkpoint.manifest.version, load_id=str(uuid.uuid4())
+        )
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return replace(plan, storage_data=self._opened().seen)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        verdicts = versions.agree(self._opened(), [plan.storage_data for plan in plans])
+        return [replace(plan, storage_data=v) for plan, v in zip(plans, verdicts, strict=True)]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        checkpoint = versions.follow(self._opened(), plan.storage_data)
+        reading.read_items(self._store._parts, checkpoint, plan.items, planner)
+        return _done(None)
+
+    def _opened(self) -> Checkpoint:
+        if self._checkpoint is None:
+            raise CasStoreError("read_metadata() must be called first")
+        return self._checkpoint
+
+
+def _name_of(checkpoint_id: _Id) -> str:
+    is_path = isinstance(checkpoint_id, os.PathLike)
+    return check_name(os.fspath(checkpoint_id) if is_path else checkpoint_id)
+
+
+def _done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future

@@ -1,0 +1,332 @@
+"""What a state dict may hold, and planners, in one process with no process group."""
+
+import dataclasses
+import io
+import pickle
+import random as python_random
+from argparse import Namespace
+from collections import OrderedDict, namedtuple
+from datetime import timedelta
+from enum import Enum
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+
+from casstore import (
+    AsyncStore,
+    CasStoreError,
+    CorruptError,
+    LimitError,
+    MismatchError,
+    ReadOnlyError,
+    Store,
+    UnsupportedValueError,
+)
+from casstore._engine import saving
+from casstore._engine.flatten import flatten
+from casstore._format.tree import Branch
+from casstore.integrations._dcp import reading
+from casstore.integrations.torch import StorageReader, StorageWriter
+from tests.distributed.ranks import blank, fails_with, load, random, save
+from tests.helpers import assert_same, files_in, noise
+
+Point = namedtuple("Point", "x y")
+Phase = Enum("Phase", "WARM_UP DECAY")
+
+
+@dataclasses.dataclass
+class Progress:
+    phase: Phase
+    best: Point
+
+
+def test_tensors_of_every_kind(any_store, small_chunks):
+    dtypes = [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex128, torch.int64]
+    state = {str(dtype): random(70, 99, dtype=dtype) for dtype in dtypes}
+    state |= {f"0-d {dtype}": random(dtype=dtype) for dtype in dtypes}
+    state |= {"empty": random(3, 0), "strided": random(90, 80).T[::2], "tied": state["torch.int64"]}
+    save({**state, "parameter": torch.nn.Parameter(random(40, 40))}, any_store)
+    state["parameter"] = random(40, 40)
+    assert_same(any_store.load("c"), state)
+    assert_same(load(blank(state), any_store), state)
+
+
+@pytest.mark.parametrize("spare_bytes", [1, reading.SPARE_BYTES])
+def test_targets_that_cannot_take_the_bytes_as_they_are(store, monkeypatch, spare_bytes):
+    class Subclass(torch.Tensor):
+        pass
+
+    monkeypatch.setattr(reading, "SPARE_BYTES", spare_bytes)
+    weight, tied = random(300, 200), torch.zeros(300, 200)
+    targets = {
+        "half": torch.zeros(300, 200, dtype=torch.float16),
+        "transposed": torch.zeros(200, 300).T,
+        "parameter": torch.nn.Parameter(torch.zeros(300, 200)),
+        "subclass": torch.zeros(300, 200).as_subclass(Subclass),
+        "tied": tied,
+        "tied too": tied,
+    }
+    save(dict.fromkeys(targets, weight), store)
+    load(dict(targets), store)
+    for target in targets.values():
+        assert torch.equal(target, weight.to(target.dtype))
+
+
+def training(seed):
+    torch.manual_seed(seed), np.random.seed(seed), python_random.seed(seed)
+    net = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.BatchNorm1d(9))
+    optimizer = torch.optim.AdamW(net.parameters(), lr=0.1 + seed, betas=(0.8, 0.9 + seed / 100))
+    schedulers = torch.optim.lr_scheduler
+    steps = [schedulers.LinearLR(optimizer), schedulers.MultiStepLR(optimizer, [3, 5])]
+    scheduler = schedulers.SequentialLR(optimizer, steps, [2])
+    for _ in range(1 + 3 * seed):
+        net(torch.randn(4, 9)).square().sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return {
+        "model": net,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "plateau": schedulers.ReduceLROnPlateau(optimizer, patience=seed),
+        "rng": {
+            "torch": torch.get_rng_state(),
+            "numpy": np.random.get_state(),
+            "generator": np.random.default_rng(seed).bit_generator.state,
+            "python": python_random.getstate(),
+        },
+    }
+
+
+def test_real_training_state_comes_back_as_from_torchs_own_files(store, tmp_path):
+    def plain(state):
+        return {k: v if isinstance(v, dict) else v.state_dict() for k, v in state.items()}
+
+    save(saved := training(1), store)
+    dcp.save(saved, checkpoint_id=tmp_path / "files")
+    dcp.load(from_files := training(0), checkpoint_id=tmp_path / "files")
+    found = plain(load(training(0), store))
+    assert_same(found, plain(from_files))
+    for key in ("model", "rng", "plateau"):
+        assert_same(found[key], plain(saved)[key])
+    assert_same(found["optimizer"]["state"], plain(saved)["optimizer"]["state"])
+    assert not any(b"data.pkl" in path.read_bytes() for path in files_in(store, "."))
+
+
+def test_items_that_are_not_tensors(store):
+    state = {
+        "numbers": [2**100, float("nan"), -0.0, 1 + 2j, None, True, np.float32(2)],
+        "sets": ({1, (2, 3)}, frozenset("a"), range(1, 9, 2), timedelta(days=1, microseconds=5)),
+        "torch": (torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])),
+        "bytes": (b"", noise(300), noise(100_000), bytearray(b"abc")),
+        "arrays": (random(200, 200), OrderedDict({1: random(2), "1": np.arange(3)})),
+        "options": Namespace(data=Path("/data"), sizes=[1, 2]),
+        "numpy": np.arange(100_000),
+    }
+    save({**state, "stream": io.BytesIO(b"state")}, store)
+    found = load(dict.fromkeys([*state, "stream"]), store)
+    assert found.pop("stream").getvalue() == b"state"
+    assert_same(found, state)
+
+
+def test_records_and_enums_load_once_the_program_allows_their_classes(store):
+    save({"progress": Progress(Phase.DECAY, Point(1, 2))}, store)
+    assert store.load("c") == {"progress": {"phase": {"value": 2}, "best": {"x": 1, "y": 2}}}
+    with fails_with(UnsupportedValueError, "test_items.Phase. Allow that class"):
+        load({"progress": None}, store)
+    with torch.serialization.safe_globals([Phase, Point, Progress]):
+        found = load({"progress": None}, store)["progress"]
+        assert (found, type(found.best)) == (Progress(Phase.DECAY, Point(1, 2)), Point)
+        save_node(store, Branch("record", {"z": 1}, f"{__name__}.Point"))
+        with fails_with(MismatchError, "Point has not the fields ['z']"):
+            load({"item": None}, store)
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 0
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "text"),
+    [
+        ({"in": [1, Fraction()]}, UnsupportedValueError, "cannot save item.in[1]: fractions."),
+        (({1.5: 0},), UnsupportedValueError, "cannot save item[0]: the key 1.5"),
+        (torch.eye(2).to_sparse(), UnsupportedValueError, "cannot save item: sparse"),
+        (torch.empty(2, device="meta"), UnsupportedValueError, "meta device"),
+        (nested(100), LimitError, "nesting"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused(store, value, error, text):
+    store.save("c", "old")
+    with fails_with(error, text):
+        save({"item": value}, store)
+    assert store.load("c") == "old"
+
+
+@pytest.mark.parametrize(
+    ("state", "flatten_state_dict"),
+    [
+        ({"a": {"b.c": random(2), "d": [random(3), {}, {"e": 1}]}, "f": [[1], 2]}, True),
+        ({"list that looks plain without its empty dict": [1, {}]}, True),
+        ({"a": {1: random(2)}, "b": random(3)}, False),
+        ({}, True),
+    ],
+)
+def test_the_metadata_comes_back(store, state, flatten_state_dict):
+    saved = save(state, store, planner=dcp.DefaultSavePlanner(flatten_state_dict))
+    found = StorageReader(store, "c").read_metadata()
+    assert found.state_dict_metadata == saved.state_dict_metadata
+    assert found.planner_data == saved.planner_data
+    assert found.storage_meta.save_id == store.info("c").version
+
+
+def test_a_state_dict_can_be_rebuilt_from_the_checkpoint_alone(store):
+    save(state := {"model": {"w": random(200, 200)}, "groups": [{"lr": 0.1}]}, store)
+    assert_same(_load_state_dict_from_keys(storage_reader=StorageReader(store, "c")), state)
+    assert_same(store.load("c"), state)
+
+
+def test_small_tensors_past_the_manifests_budget_become_chunks(store, monkeypatch):
+    monkeypatch.setattr(saving, "_INLINE_BUDGET", 5000)
+    save(state := {str(i): random(1000, seed=i) for i in range(4)}, store)
+    assert len(files_in(store, "chunks")) == 3
+    assert_same(load(blank(state), store), state)
+
+
+class Casting(dcp.DefaultSavePlanner):
+    def __init__(self, to_bytes):
+        super().__init__()
+        self._to_bytes = to_bytes
+
+    def transform_object(self, item, value):
+        return value.bfloat16() if item.tensor_data else io.BytesIO(self._to_bytes(value))
+
+
+def test_planners_that_transform_and_lend_one_buffer(store):
+    class Lending(dcp.DefaultLoadPlanner):
+        buffer = torch.zeros(300, 200)
+
+        def resolve_tensor(self, item):
+            return self.buffer
+
+        def commit_tensor(self, item, tensor):
+            super().resolve_tensor(item).copy_(tensor)
+
+    def doubled(value):
+        torch.save(2 * value, stream := io.BytesIO())
+        return stream.getvalue()
+
+    weights = {"a": random(300, 200), "b": random(300, 200, seed=1)}
+    save({**weights, "step": 4}, store, planner=Casting(doubled))
+    assert store.info("c").tensors["a"].dtype == "bfloat16"
+    found = load({**blank(weights), "step": 0}, store, planner=Lending())
+    assert_same(found, {**{key: w.bfloat16().float() for key, w in weights.items()}, "step": 8})
+
+
+def test_planners_that_would_lose_something_are_refused(store):
+    class Reshaping(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return value[:1]
+
+    class Annotating(dcp.DefaultSavePlanner):
+        def create_global_plan(self, plans):
+            plans, metadata = super().create_global_plan(plans)
+            metadata.note = "kept by pickle"
+            return plans, metadata
+
+    class Forgetful(dcp.DefaultLoadPlanner):
+        def finish_plan(self, plan):
+            return dcp.LoadPlan(plan.items)
+
+    with fails_with(MismatchError, "has the shape [1], but [3] was planned"):
+        save({"w": random(3)}, store, planner=Reshaping())
+    with fails_with(UnsupportedValueError, "attribute 'note' would be lost"):
+        save({"w": random(3)}, store, planner=Annotating())
+    save({"w": random(3)}, store)
+    with fails_with(CasStoreError, "must keep each plan's storage_data"):
+        load({"w": random(3)}, store, planner=Forgetful())
+
+
+class Touching:
+    """Unpickling it makes a file."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def __reduce__(self):
+        return open, (str(self._path), "w")
+
+
+def save_node(store, node):
+    flattened = flatten({"item": None}, None)
+    flattened.value.children["item"] = node
+    saving.save(store._parts, "c", flattened, saving.Condition())
+
+
+def test_no_code_in_a_store_or_in_a_planners_bytes_is_run(store, tmp_path):
+    torch.save(Touching(proof := tmp_path / "ran"), stream := io.BytesIO())
+    for payload in (stream.getvalue(), pickle.dumps(Touching(proof), 2), b"", b"junk"):
+        store.save("c", {"item": payload})
+        assert load({"item": 0}, store) == {"item": payload}
+        with fails_with(UnsupportedValueError, "stores no pickle"):
+            save({"item": 0}, store, planner=Casting(lambda _, payload=payload: payload))
+    save_node(store, Branch("record", {"value": str(proof)}, "os.mkdir"))
+    with fails_with(UnsupportedValueError, "it holds a os.mkdir"):
+        load({"item": 0}, store)
+    assert not proof.exists()
+
+
+def test_malformed_records_are_damage(store):
+    save_node(store, Branch("record", {"value": "load"}, "torch.dtype"))
+    with fails_with(CorruptError, "the torch.dtype in item is malformed"):
+        load({"item": 0}, store)
+    save_node(store, Branch("record", {"shape": 3}, "casstore.Sharded"))
+    with pytest.raises(CorruptError, match="shards of 'item' do not make up a tensor"):
+        StorageReader(store, "c").read_metadata()
+
+
+def test_values_that_store_save_wrote(store):
+    store.save("training", state := training(1)["rng"] | {"array": np.arange(3), "in": {0: [1]}})
+    target = training(0)["rng"] | {"array": np.zeros(3), "in": {"0": None}}
+    assert_same(load(target, store, "training"), state | {"in": {"0": [1]}})
+    store.save("imported", {"w": random(200, 200).numpy()})
+    assert_same(load({"w": torch.zeros(200, 200)}, store, "imported"), {"w": random(200, 200)})
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (None, "there is no value named 'c'"),
+        ([1], "'c' is not a state dict"),
+        ({"a.b": 1, "a": {"b": 2}}, "is not the only item that DCP calls 'a.b'"),
+    ],
+)
+def test_what_is_no_checkpoint_is_named(store, value, text):
+    if value is not None:
+        store.save("c", value)
+    with fails_with(AssertionError, text):  # DCP keeps only the message of this error
+        load({"a": 0}, store)
+
+
+def test_checkpoint_ids_are_names(store):
+    writer, reader = StorageWriter(AsyncStore(store.location), "a"), StorageReader(store, "a")
+    dcp.save({"step": 1}, storage_writer=writer, use_collectives=False)
+    dcp.async_save({"step": 2}, storage_writer=writer, checkpoint_id=Path("run/b")).result()
+    assert (store.names(), writer.checkpoint_id) == (["a", "run/b"], "run/b")
+    for name, step in ((None, 1), ("run/b", 2), (None, 2)):
+        dcp.load(state := {"step": 0}, storage_reader=reader, checkpoint_id=name)
+        assert state == {"step": step}
+    assert [StorageWriter.validate_checkpoint_id(each) for each in ("a", "", 3)] == [1, 0, 0]
+
+
+def test_bad_arguments(store):
+    with pytest.raises(TypeError, match="expected a Store"):
+        StorageReader(store.location, "c")
+    with pytest.raises(ValueError, match="a name cannot be empty"):
+        StorageWriter(store, "")
+    with pytest.raises(ReadOnlyError):
+        StorageWriter(Store(store.location, read_only=True), "c")
