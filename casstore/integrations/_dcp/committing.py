@@ -15,8 +15,7 @@ from casstore._format import dtypes, limits, manifest
 from casstore._format.dtypes import TensorSpec
 from casstore._format.tree import Branch, Node, Tensor, tensors_in
 from casstore._runtime.memory import Memory, as_memory
-from casstore._runtime.threads import io_width, parallel_map
-from casstore._storage import locks
+from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import layout, shards
 from casstore.integrations._dcp.shards import Shard, Sharded
@@ -96,7 +95,7 @@ def _publish(
     }
     inline = saving.pack_small_tensors(sources)
     rest = {tensor: source for tensor, source in sources.items() if tensor.inline_at is None}
-    with parts.writer(len(rest)) as writer, locks.holding_off_collection(parts.directory):
+    with parts.writer(len(rest)) as writer, parts.holding_off_collection():
         _require_present(parts, name, digests)
         saving.store_chunks(parts, writer, rest)
         body = manifest.encode_body(*trees)
@@ -105,7 +104,7 @@ def _publish(
 
 def _require_present(parts: Parts, name: str, digests: list[str]) -> None:
     """A rank's pins end if it dies, and ranks may take different disks for one store."""
-    present = parallel_map(parts.chunks.present, digests, io_width())
+    present = parallel_map(parts.chunks.present, digests, parts.io_width())
     if missing := sum(not files for files in present):
         raise ConflictError(
             f"{name!r} is not saved, because the coordinator cannot find {missing} of its chunks: "

@@ -115,7 +115,7 @@ def _instance(type_: Any, key: str, fields: Children) -> Any:
         return tuple.__new__(type_, [fields[name] for name in type_._fields])
     if dataclasses.is_dataclass(type_) and fields.keys() <= type_.__dataclass_fields__.keys():
         # Not through `__init__`, which would run `__post_init__` on the fields a second time.
-        record = object.__new__(cast(type, type_))
+        record: Any = object.__new__(cast(type, type_))
         for name, value in fields.items():
             object.__setattr__(record, str(name), value)
         return record

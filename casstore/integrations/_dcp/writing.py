@@ -18,8 +18,7 @@ from casstore._engine import saving
 from casstore._engine.flatten import flatten
 from casstore._engine.parts import Parts
 from casstore._format.tree import Node, Tensor
-from casstore._storage import locks
-from casstore._storage.writer import Writer
+from casstore._storage.staging import Staging
 from casstore.errors import MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import objects
 
@@ -28,22 +27,24 @@ BATCH_BYTES = 256 << 20
 
 
 class _Pins:
-    """Closes a writer, which ends its pins, once nothing refers to this object.
+    """Keeps a rank's chunks from `gc()` until nothing refers to this object.
 
     DCP tells a rank neither that the save is committed nor that it failed. But it keeps the rank's
     results for exactly that long, so they hold this.
     """
 
-    def __init__(self, writer: Writer) -> None:
-        self.release = weakref.finalize(self, _close_in_process, writer, os.getpid())
+    def __init__(self, parts: Parts) -> None:
+        staging = Staging(parts.storage.local)
+        self.add = staging.pin
+        self.release = weakref.finalize(self, _close_in_process, staging, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # pins stay with their rank
 
 
-def _close_in_process(writer: Writer, owner: int) -> None:
+def _close_in_process(staging: Staging, owner: int) -> None:
     if os.getpid() == owner:  # not in a loader worker that was forked during the save
-        writer.close()
+        staging.close()
 
 
 @dataclass(slots=True)
@@ -60,8 +61,7 @@ class Written:
 def write_items(
     parts: Parts, name: str, items: list[WriteItem], planner: SavePlanner
 ) -> list[WriteResult]:
-    writer = parts.writer(sum(map(_is_small_file, items)))
-    pins = _Pins(writer)
+    pins = _Pins(parts)
     results = []
     batch: dict[Tensor, Source] = {}
     batch_bytes = 0
@@ -78,30 +78,23 @@ def write_items(
             size = sum(tensor.spec.nbytes for tensor in sources)
             results.append(WriteResult(item.index, size, written))
             if batch_bytes >= BATCH_BYTES:
-                _store(parts, writer, batch)
+                _store(parts, pins, batch)
                 batch, batch_bytes = {}, 0
         if batch_bytes:
-            _store(parts, writer, batch)
+            _store(parts, pins, batch)
     except BaseException:
         pins.release()
         raise
     return results
 
 
-def _store(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) -> None:
+def _store(parts: Parts, pins: _Pins, sources: dict[Tensor, Source]) -> None:
+    small_files = sum(0 < tensor.spec.nbytes <= saving.SMALL_BYTES for tensor in sources)
     # The lock is never held while another rank is awaited, which may itself be waiting for gc.
-    with locks.holding_off_collection(parts.directory):
+    with parts.writer(small_files) as writer, parts.holding_off_collection():
         saving.store_chunks(parts, writer, sources)
         writer.flush()
-        writer.pin(chunk.digest for tensor in sources for chunk in tensor.chunks)
-
-
-def _is_small_file(item: WriteItem) -> bool:
-    if (data := item.tensor_data) is None:
-        return False
-    item_bytes = data.properties.dtype.itemsize
-    shard, whole = data.chunk.sizes.numel() * item_bytes, data.size.numel() * item_bytes
-    return 0 < shard <= saving.SMALL_BYTES < whole
+        pins.add(chunk.digest for tensor in sources for chunk in tensor.chunks)
 
 
 def _content_of(source: Source) -> bytes:

@@ -1,0 +1,166 @@
+"""GPT-2 (fp32, 548 MB) through `torch.distributed.checkpoint`, sharded over ranks on gloo."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from bench import models
+from bench.contenders import Sample
+from bench.harness import Contender, Session, evict, warm
+from bench.tensors import Tensors, remove, require_equal, size_of
+from casstore import Store
+from casstore.integrations.torch import StorageReader, StorageWriter
+
+OURS, THEIRS = "store", "files"
+THREAD_COUNTS = (1, 2, 4, 8)
+
+Call = Callable[..., list[Any]]
+
+# A rank's own.
+_model: Tensors = {}
+_targets: Tensors = {}
+
+
+class _OnRanks(Contender):
+    def measure(self, **options: Any) -> Sample:
+        return super().measure(**options)._replace(peak_bytes=None)  # that of an idle process
+
+
+def _start(rendezvous: Path, size: int, model: Path, rank: int) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(max(1, torch.get_num_threads() // size))  # the ranks share the cores
+    dist.init_process_group("gloo", rendezvous.as_uri(), world_size=size, rank=rank)
+    mesh = init_device_mesh("cpu", (size,))
+    for key, tensor in safetensors.torch.load_file(model).items():
+        _model[key] = distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None).clone()
+        _targets[key] = torch.zeros_like(_model[key])
+
+
+def _save(path: Path, threads: int | None) -> None:
+    if threads is None:
+        writer = StorageWriter(Store(path), "model")
+    else:
+        writer = dcp.FileSystemWriter(path, sync_files=True, thread_count=threads)
+    dcp.save(_model, storage_writer=writer)
+
+
+def _load(path: Path, verify: bool = True) -> None:
+    if path.name == OURS:
+        reader = StorageReader(Store(path, verify=verify), "model")
+    else:
+        reader = dcp.FileSystemReader(path)
+    dcp.load(_targets, storage_reader=reader)
+
+
+def _clear() -> None:
+    for tensor in _targets.values():
+        tensor.to_local().zero_()
+
+
+def _verify() -> None:
+    require_equal(*({key: t.to_local() for key, t in each.items()} for each in (_model, _targets)))
+
+
+@contextmanager
+def _ranks(size: int, model: Path, rendezvous: Path) -> Iterator[Call]:
+    """Gives a function that calls another on every rank."""
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        pools = [
+            stack.enter_context(
+                ProcessPoolExecutor(1, context, _start, (rendezvous, size, model, i))
+            )
+            for i in range(size)
+        ]
+
+        def on_ranks(*call: Any) -> list[Any]:
+            return [future.result() for future in [pool.submit(*call) for pool in pools]]
+
+        on_ranks(_clear)
+        yield on_ranks
+        on_ranks(dist.destroy_process_group)
+
+
+def _savers(on_ranks: Call, folder: Path, thread_counts: tuple[int, ...]) -> list[Contender]:
+    def saver(name: str, path: Path, threads: int | None) -> Contender:
+        def verify(_: object) -> None:
+            for step in (_clear, partial(_load, path), _verify):
+                on_ranks(step)
+
+        return _OnRanks(
+            name, partial(on_ranks, _save, path, threads), partial(remove, path), verify
+        )
+
+    theirs = [
+        saver(f"FileSystemWriter, thread_count={n}", folder / THEIRS, n) for n in thread_counts
+    ]
+    return [saver("casstore", folder / OURS, None), *theirs]
+
+
+def _loaders(on_ranks: Call, folder: Path, set_cache: Callable[[Path], None]) -> list[Contender]:
+    def loader(name: str, path: Path, verify: bool = True) -> Contender:
+        return _OnRanks(
+            name,
+            partial(on_ranks, _load, path, verify),
+            lambda: (set_cache(path), on_ranks(_clear)),
+            lambda _: on_ranks(_verify),
+        )
+
+    return [
+        loader("casstore", folder / OURS),
+        loader("casstore, verify=False", folder / OURS, verify=False),
+        loader("FileSystemReader", folder / THEIRS),
+    ]
+
+
+def _model_of(session: Session) -> tuple[str, Path, float]:
+    """Its name, its file, and its size in GB."""
+    session.note_versions("torch")
+    model = models.fetch(name := models.MINI_LM if session.quick else models.GPT2)
+    return name, model, size_of(safetensors.torch.load_file(model)) / 1e9
+
+
+def _race(session: Session, title: str, contenders: list[Contender], gigabytes: float) -> None:
+    rates = session.race(title, contenders, gigabytes)
+    theirs = [rate for name, rate in rates.items() if name.startswith("FileSystem")]
+    if theirs and "casstore" in rates:
+        session.target(f"{title}, over torch's best", rates["casstore"] / max(theirs), at_least=1)
+
+
+def saves(session: Session, folder: Path) -> None:
+    name, model, gigabytes = _model_of(session)
+    with _ranks(2, model, folder / "savers") as on_ranks:
+        savers = _savers(on_ranks, folder, THREAD_COUNTS[: 1 if session.quick else None])
+        _race(session, f"DCP: durable save of {name} on two ranks", savers, gigabytes)
+
+
+def loads(session: Session, folder: Path) -> None:
+    _, model, gigabytes = _model_of(session)
+    with _ranks(2, model, folder / "loaders") as on_ranks:
+        for saver in _savers(on_ranks, folder, (1,)):
+            saver.prepare()
+            saver.run()
+        for cache, set_cache in (("warm", warm), ("cold", evict)):
+            loaders = _loaders(on_ranks, folder, set_cache)
+            _race(session, f"DCP: load on two ranks, {cache} page cache", loaders, gigabytes)
+    for size in () if session.quick else (1, 3):
+        with _ranks(size, model, folder / f"loaders-{size}") as on_ranks:
+            title = f"DCP: load on {size} of what two ranks saved, warm page cache"
+            _race(session, title, _loaders(on_ranks, folder, warm), gigabytes)
+
+
+def run(session: Session, folder: Path) -> None:
+    saves(session, folder)
+    loads(session, folder)
