@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import zstandard
 
@@ -41,7 +42,8 @@ _contexts = _Contexts()
 class Encoded:
     """A run of frames and their index entries."""
 
-    frames: list[bytes] = field(default_factory=list)
+    frames: list[Data] = field(default_factory=list)
+    """In pieces, to be written back to back. Some may be views of the content."""
     entries: bytearray = field(default_factory=bytearray)
 
     @property
@@ -52,19 +54,22 @@ class Encoded:
 def encode(content: Memory, width: int | None) -> Encoded:
     """`width` is the size of the numbers in a tensor, or None for bytes of unknown kind."""
     encoded = Encoded()
-    block_bytes = (width or 1) * FRAME_BYTES
-    compressors: list[zstandard.ZstdCompressor | None] = [_contexts.general]
-    for block, start in enumerate(range(0, content.size, block_bytes)):
-        split = planes.split(content[start : start + block_bytes], width or 1)
-        if width is not None and block % _BLOCKS_PER_TRIAL == 0:
-            compressors = [_choose_compressor(plane) for plane in split]
-        for plane, compressor in zip(split, compressors, strict=True):
-            frame = compressor.compress(plane.data) if compressor else None
-            if frame is None or len(frame) >= plane.size:
-                frame = frames.verbatim_header(plane.size) + plane.data
-            encoded.frames.append(frame)
-            encoded.entries += frames.encode_entry(frame)
+    run_bytes = _BLOCKS_PER_TRIAL * (width or 1) * FRAME_BYTES
+    for start in range(0, content.size, run_bytes):
+        split = planes.split(content[start : start + run_bytes], width or 1)
+        chosen = [_choose_compressor(plane) if width else _contexts.general for plane in split]
+        for at in range(0, split[0].size, FRAME_BYTES):
+            for plane, compressor in zip(split, chosen, strict=True):
+                frame = _encode_frame(plane.data[at : at + FRAME_BYTES], compressor)
+                encoded.frames += frame
+                encoded.entries += frames.encode_entry(frame)
     return encoded
+
+
+def _encode_frame(content: memoryview, compressor: zstandard.ZstdCompressor | None) -> list[Data]:
+    if compressor and len(frame := compressor.compress(content)) < len(content):
+        return [frame]
+    return [frames.verbatim_header(len(content)), content]
 
 
 def _choose_compressor(plane: Memory) -> zstandard.ZstdCompressor | None:
@@ -78,29 +83,32 @@ def _choose_compressor(plane: Memory) -> zstandard.ZstdCompressor | None:
     return _contexts.entropy_only if entropy_only > len(sample) // 8 else _contexts.fast
 
 
-def decode_block(
-    index: Index, block: int, stored: Data, out: Memory, path: str, *, verify: bool
+def decode(
+    index: Index, start: int, stored: Memory, out: Memory, path: str, *, check_frames: bool
 ) -> None:
-    """Decode one block, whose frames are `stored`, into `out`."""
-    first = block * index.width
-    bounds = (index.offsets[first : first + index.width + 1] - index.offsets[first]).tolist()
-    size = out.size // index.width
-    split = []
-    for plane in range(index.width):
-        frame = memoryview(stored)[bounds[plane] : bounds[plane + 1]]
-        if verify and frames.frame_hash(frame) != index.hashes[first + plane].tobytes():
-            raise CorruptError(f"frame {first + plane} of {path} does not match its hash")
-        split.append(as_memory(_decode_frame(frame, size, path)))
-    planes.join(split, out)
+    """Fill `out` with whole blocks, from byte `start` of the content. `stored` is their frames."""
+    numbers = index.frames_of(start, out.size)
+    bounds = index.offsets[numbers.start : numbers.stop + 1]
+    found = [stored[at:end] for at, end in pairwise((bounds - bounds[0]).tolist())]
+    if check_frames:
+        for number, frame in zip(numbers, found, strict=True):
+            if frames.frame_hash([frame.data]) != index.hashes[number].tobytes():
+                raise CorruptError(f"frame {number} of {path} does not match its hash")
+    width, block_bytes = index.width, index.block_bytes
+    # One block at a time, so that its planes are still in the CPU's cache when they are joined.
+    for block, at in enumerate(range(0, out.size, block_bytes)):
+        target = out[at : at + block_bytes]
+        own = found[block * width : (block + 1) * width]
+        planes.join([_decode_frame(frame, target.size // width, path) for frame in own], target)
 
 
-def _decode_frame(frame: memoryview, size: int, path: str) -> Data:
-    if len(frame) == size + VERBATIM_HEADER_BYTES:
+def _decode_frame(frame: Memory, size: int, path: str) -> Memory:
+    if frame.size == size + VERBATIM_HEADER_BYTES:
         return frame[VERBATIM_HEADER_BYTES:]
     try:
         # zstandard allocates whatever the frame claims, so the claim is checked first.
-        if zstandard.frame_content_size(frame) == size:
-            return _contexts.decompressor.decompress(frame)
+        if zstandard.frame_content_size(frame.data) == size:
+            return as_memory(_contexts.decompressor.decompress(frame.data))
     except zstandard.ZstdError:
         pass
     raise CorruptError(f"a frame of {path} does not decode")

@@ -5,6 +5,7 @@ each byte plane. A frame is either shorter than its content, or verbatim.
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +55,11 @@ class Index:
     def blocks(self) -> int:
         return -(-self.size // self.block_bytes)
 
+    def frames_of(self, start: int, size: int) -> range:
+        """The numbers of the frames that hold `size` bytes of the content from `start` on."""
+        first, stop = start // self.block_bytes, -(-(start + size) // self.block_bytes)
+        return range(first * self.width, stop * self.width)
+
     def content_sizes(self) -> NDArray[np.int64]:
         """What each frame decodes to."""
         sizes = np.full(self.blocks * self.width, self.frame_bytes, np.int64)
@@ -68,12 +74,15 @@ def verbatim_header(size: int) -> bytes:
     return _VERBATIM.pack(0xFD2FB528, 0xA0, size) + last_raw_block.to_bytes(3, "little")
 
 
-def frame_hash(frame: Data) -> bytes:
-    return blake3(frame).digest(HASH_BYTES)
+def frame_hash(pieces: Sequence[Data]) -> bytes:
+    hasher = blake3()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.digest(HASH_BYTES)
 
 
-def encode_entry(frame: Data) -> bytes:
-    return len(frame).to_bytes(4, "little") + frame_hash(frame)
+def encode_entry(pieces: Sequence[Data]) -> bytes:
+    return sum(map(len, pieces)).to_bytes(4, "little") + frame_hash(pieces)
 
 
 def encode_index(entries: Data, digest: str, size: int, width: int) -> bytes:

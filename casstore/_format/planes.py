@@ -1,41 +1,42 @@
 """Byte planes: plane `k` holds byte `k` of every number.
 
-Casts and shifts over whole words are vectorised, and several times faster than strided copies.
+NumPy vectorises casts between whole words, which makes them several times faster than strided
+copies. A view that starts some bytes late stands in for a shift, and saves a pass.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from casstore._runtime.memory import Memory
+
+_PAIR = np.dtype("<u2")
 
 
 def split(data: Memory, width: int) -> list[Memory]:
     if width == 1:
         return [data]
-    numbers = data.view(f"<u{width}")
-    return [(numbers >> 8 * k if k else numbers).astype(np.uint8) for k in range(width)]
+    planes = [np.empty(data.size // width, np.uint8) for _ in range(width)]
+    for k, plane in enumerate(planes):
+        np.copyto(plane[:-1], data[k : k - width].view(f"<u{width}"), casting="unsafe")
+        plane[-1:] = data[k - width :][:1]
+    return planes
 
 
 def join(planes: Sequence[Memory], out: Memory) -> None:
     if len(planes) == 1:
         out[:] = planes[0]
-    else:
-        _join_halves(planes, out.view(f"<u{len(planes)}"))
+        return
+    even, odd = _joined(planes[::2]), _joined(planes[1::2])
+    out[1:-1].view(_PAIR)[:] = odd[:-1]
+    out[0], out[-1] = 0, odd[-1]
+    pairs = out.view(_PAIR)
+    pairs |= even
 
 
-def _join_halves(planes: Sequence[Memory], out: NDArray[Any]) -> None:
-    half = len(planes) // 2
-    np.copyto(out, _joined(planes[half:]))
-    out <<= 8 * half
-    out |= _joined(planes[:half])
-
-
-def _joined(planes: Sequence[Memory]) -> NDArray[Any]:
+def _joined(planes: Sequence[Memory]) -> Memory:
     if len(planes) == 1:
         return planes[0]
-    numbers = np.empty(planes[0].size, f"<u{len(planes)}")
-    _join_halves(planes, numbers)
-    return numbers
+    out = np.empty(len(planes) * planes[0].size, np.uint8)
+    join(planes, out)
+    return out

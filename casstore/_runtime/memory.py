@@ -3,6 +3,7 @@
 import ctypes
 import io
 import mmap
+import sys
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ Memory: TypeAlias = NDArray[np.uint8]
 Data: TypeAlias = bytes | bytearray | memoryview
 
 _HUGE_PAGE = 2 << 20
+_PREFAULT_FROM_BYTES = 64 << 10
+_MADV_POPULATE_WRITE = 23  # older kernels than Linux 5.14 refuse it, which does no harm
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -31,6 +34,14 @@ def prefer_huge_pages(memory: Memory) -> None:
     address = memory.ctypes.data
     start = address + -address % mmap.PAGESIZE
     libc.madvise(start, address + memory.size - start, mmap.MADV_HUGEPAGE)
+
+
+def prefault(memory: Memory) -> None:
+    """Map memory that is about to be filled in one call, instead of one fault for each page."""
+    if memory.size >= _PREFAULT_FROM_BYTES and sys.platform == "linux":
+        address = memory.ctypes.data
+        start = address - address % mmap.PAGESIZE
+        libc.madvise(start, address + memory.size - start, _MADV_POPULATE_WRITE)
 
 
 def blank_bytes(size: int) -> tuple[Memory, Callable[[], bytes]]:

@@ -7,7 +7,7 @@ import numpy as np
 from blake3 import blake3
 
 from casstore._format import codec, digests, frames
-from casstore._runtime.memory import Memory, blank_bytes
+from casstore._runtime.memory import Memory, blank_bytes, prefault
 from casstore._runtime.task import checkpoint
 from casstore._runtime.threads import compute_width, parallel_map
 from casstore._storage.base import Readable
@@ -60,11 +60,11 @@ class Content:
         return as_bytes()
 
     def read_into(self, out: Memory, *, verify: bool) -> None:
-        """What gets hashed is `out` itself."""
+        """What gets hashed is `out` itself, so the hashes of frames have nothing to add."""
         hasher = blake3()
         for start in self._starts():
             piece = out[start : start + self._step]
-            self._fill(piece, start, verify)
+            self._fill(piece, start, check_frames=False)
             if verify:
                 hasher.update(piece.data)
         if verify:
@@ -92,7 +92,7 @@ class Content:
         block = self.index.block_bytes
         first, stop = start - start % block, start + size
         out = np.empty(min(stop + -stop % block, self.size) - first, np.uint8)
-        self._fill(out, first, verify=False)
+        self._fill(out, first, check_frames=False)
         return out[start - first : stop - first].tobytes()
 
     def check(self) -> None:
@@ -106,21 +106,24 @@ class Content:
     def _starts(self) -> range:
         return range(0, self.size, self._step)
 
-    def _fill(self, out: Memory, start: int, verify: bool) -> None:
+    def _fill(self, out: Memory, start: int, check_frames: bool) -> None:
         checkpoint()
         if (index := self.index) is None:
             self.file.read_into(out, start)
             return
-        for at in range(0, out.size, index.block_bytes):
-            block = (start + at) // index.block_bytes
-            first, last = index.offsets[block * index.width :: index.width][:2].tolist()
-            stored = self.file.read(first, last - first)
-            target = out[at : at + index.block_bytes]
-            codec.decode_block(index, block, stored, target, self.file.label, verify=verify)
+        for at in range(0, out.size, self._step):
+            piece = out[at : at + self._step]
+            numbers = index.frames_of(start + at, piece.size)
+            first, last = int(index.offsets[numbers.start]), int(index.offsets[numbers.stop])
+            self.file.read_into(stored := np.empty(last - first, np.uint8), first)
+            prefault(piece)
+            codec.decode(
+                index, start + at, stored, piece, self.file.label, check_frames=check_frames
+            )
 
     def _read_in_parallel(self, out: Memory, verify: bool) -> None:
         def fill(start: int) -> None:
-            self._fill(out[start : start + self._step], start, verify)
+            self._fill(out[start : start + self._step], start, check_frames=False)
 
         parallel_map(fill, self._starts(), compute_width())
         if verify:

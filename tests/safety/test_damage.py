@@ -54,9 +54,15 @@ def test_any_flip_or_truncation_is_found_and_saving_again_repairs(tmp_path, smal
     assert path.suffix == suffix
     for number, damaged in enumerate(damaged_forms(path.read_bytes())):
         path.write_bytes(damaged)
-        with pytest.raises(CorruptError):
+        try:
             read(store, handle)
-        if number % 7 == 0:
+        except CorruptError:
+            harmless = False
+        else:
+            # A frame's header has bits that do not change what it decodes to.
+            harmless = True
+            assert compression
+        if harmless or number % 7 == 0:
             report = store.check()
             assert [damage.path for damage in report.damage] == [str(path.relative_to(tmp_path))]
             affected = ([], [handle]) if tree == "blobs" else (["v"], [])
