@@ -53,14 +53,14 @@ class RangeReader:
     def read(self, content: Content, start: int, stop: int, whole: Memory | None = None) -> Memory:
         """Bytes `start` to `stop`, in fresh memory or at their own place in `whole`."""
         block = _block_bytes(content)
-        first, last = start - start % block, min(stop + -stop % block, content.size)
+        first, last = content.blocks_around(start, stop, block)
         if 2 * (last - first) > content.size:
             first, last = 0, content.size
         out = _page_aligned(last - first) if whole is None else whole[first:last]
         if out.size == content.size:
             content.read_into(out, verify=self._verify)
         else:
-            content._fill(out, first, self._verify)  # compressed frames have hashes of their own
+            content.read_blocks(out, first, check_frames=self._verify)
             if self._verify and content.index is None:
                 found, at = _block_hashes(out, block), first // block * DIGEST_BYTES
                 if found != self._hashes_of(content)[at : at + len(found)]:

@@ -64,7 +64,7 @@ class Content:
         hasher = blake3()
         for start in self._starts():
             piece = out[start : start + self._step]
-            self._fill(piece, start, check_frames=False)
+            self.read_blocks(piece, start, check_frames=False)
             if verify:
                 hasher.update(piece.data)
         if verify:
@@ -78,7 +78,7 @@ class Content:
             self._conclude(hasher)
         for start in self._starts():
             piece = buffer[: self.size - start]
-            self._fill(piece, start, verify)
+            self.read_blocks(piece, start, check_frames=verify)
             if verify:
                 hasher.update(piece.data)
                 if start + piece.size == self.size:
@@ -89,24 +89,16 @@ class Content:
         """Unchecked: the caller has a hash of its own for these bytes."""
         if self.index is None:
             return self.file.read(start, size)
-        block = self.index.block_bytes
-        first, stop = start - start % block, start + size
-        out = np.empty(min(stop + -stop % block, self.size) - first, np.uint8)
-        self._fill(out, first, check_frames=False)
-        return out[start - first : stop - first].tobytes()
+        first, last = self.blocks_around(start, start + size, self.index.block_bytes)
+        self.read_blocks(out := np.empty(last - first, np.uint8), first, check_frames=False)
+        return out[start - first :][:size].tobytes()
 
-    def check(self) -> None:
-        for _ in self.pieces(verify=True):
-            pass
+    def blocks_around(self, start: int, stop: int, block_bytes: int) -> tuple[int, int]:
+        """Where the blocks that hold these bytes start and stop."""
+        return start - start % block_bytes, min(stop + -stop % block_bytes, self.size)
 
-    @property
-    def _step(self) -> int:
-        return _PIECE_BYTES - (_PIECE_BYTES % self.index.block_bytes if self.index else 0)
-
-    def _starts(self) -> range:
-        return range(0, self.size, self._step)
-
-    def _fill(self, out: Memory, start: int, check_frames: bool) -> None:
+    def read_blocks(self, out: Memory, start: int, *, check_frames: bool) -> None:
+        """Any part of a raw file, or whole blocks of a compressed one. No digest is checked."""
         checkpoint()
         if (index := self.index) is None:
             self.file.read_into(out, start)
@@ -121,9 +113,20 @@ class Content:
                 index, start + at, stored, piece, self.file.label, check_frames=check_frames
             )
 
+    def check(self) -> None:
+        for _ in self.pieces(verify=True):
+            pass
+
+    @property
+    def _step(self) -> int:
+        return _PIECE_BYTES - (_PIECE_BYTES % self.index.block_bytes if self.index else 0)
+
+    def _starts(self) -> range:
+        return range(0, self.size, self._step)
+
     def _read_in_parallel(self, out: Memory, verify: bool) -> None:
         def fill(start: int) -> None:
-            self._fill(out[start : start + self._step], start, check_frames=False)
+            self.read_blocks(out[start : start + self._step], start, check_frames=False)
 
         parallel_map(fill, self._starts(), compute_width())
         if verify:
