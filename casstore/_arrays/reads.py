@@ -22,14 +22,21 @@ class Read(Generic[M]):
     cuts: list[Cut] | None
 
 
+def contents_of(tensor: Tensor, inline: Memory) -> Iterator[tuple[int, Chunk | Memory]]:
+    """Each chunk of a tensor, or its part of `inline`, with its offset in the tensor."""
+    if tensor.inline_at is not None and tensor.spec.nbytes:
+        yield 0, inline[tensor.inline_at : tensor.inline_at + tensor.spec.nbytes]
+        return
+    start = 0
+    for chunk in tensor.chunks:
+        yield start, chunk
+        start += chunk.size
+
+
 def plan_reads(
     tensor: Tensor, inline: Memory, selection: Selection | None, target: M
 ) -> Iterator[Read[M]]:
-    contents: list[Chunk | Memory] = list(tensor.chunks)
-    if tensor.inline_at is not None and tensor.spec.nbytes:
-        contents = [inline[tensor.inline_at : tensor.inline_at + tensor.spec.nbytes]]
-    start = 0
-    for content in contents:
+    for start, content in contents_of(tensor, inline):
         size = content.size
         if selection is None:
             yield Read(content, target[start : start + size], None)
@@ -39,7 +46,6 @@ def plan_reads(
                 yield Read(content, target[first : first + size], None)
             else:
                 yield Read(content, target, cuts)
-        start += size
 
 
 def _keeps_order(cuts: list[Cut], chunk_bytes: int) -> bool:

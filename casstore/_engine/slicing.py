@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from casstore._arrays.indexing import Cut, Selection
+from casstore._arrays.reads import contents_of
 from casstore._engine.ranges import RangeReader
 from casstore._format.dtypes import ITEM_BYTES
 from casstore._format.tree import Chunk, Tensor
@@ -44,14 +45,11 @@ class _Step(NamedTuple):
 
 
 def _plan(tensor: Tensor, inline: Memory, wanted: Slice) -> list[_Step]:
-    contents: list[Chunk | Memory] = list(tensor.chunks)
-    if tensor.inline_at is not None:
-        contents = [inline[tensor.inline_at : tensor.inline_at + tensor.spec.nbytes]]
     item, extent, one_run = ITEM_BYTES[tensor.spec.dtype], wanted.extent(), wanted.is_one_run()
     low, high = extent.start * item, extent.stop * item
-    touched, end = [], 0
-    for content in contents:
-        at, end = end, end + content.size
+    touched = []
+    for at, content in contents_of(tensor, inline):
+        end = at + content.size
         if low < end and at < high:
             step = _Step(content, max(low - at, 0), min(high, end) - at, None)
             touched.append((step, [] if one_run else wanted.cuts(at, content.size, item)))
