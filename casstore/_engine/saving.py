@@ -99,9 +99,9 @@ def self_contained(name: str, flattened: Flattened) -> Iterator[list[Data]]:
     limits.enforce("the size of the value in bytes", flattened.nbytes, limits.MANIFEST_INLINE_BYTES)
     end = 0
     for tensor in flattened.sources:
-        end = _place_inline(tensor, end)
+        end = place_inline(tensor, end)
     with scratch(end) as inline:
-        _fill_inline(inline, flattened.sources)
+        fill_inline(inline, flattened.sources)
         body = manifest.encode_body(flattened.value, flattened.meta)
         yield [manifest.encode_head(name, *body, inline.data), inline.data]
 
@@ -127,22 +127,24 @@ def pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
     for tensor in sources:
         size = tensor.spec.nbytes
         if size <= _TINY_BYTES or (size <= SMALL_BYTES and end + size <= _INLINE_BUDGET):
-            end = _place_inline(tensor, end)
+            end = place_inline(tensor, end)
     inline = np.empty(end, np.uint8)
-    _fill_inline(inline, sources)
+    fill_inline(inline, sources)
     return inline
 
 
-def _place_inline(tensor: Tensor, end: int) -> int:
-    tensor.inline_at = end + -end % manifest.ALIGNMENT
+def place_inline(tensor: Tensor, end: int, alignment: int = manifest.ALIGNMENT) -> int:
+    """Put `tensor` after the inline bytes that stop at `end`, and say where they stop now."""
+    tensor.inline_at = end + -end % alignment
     return tensor.inline_at + tensor.spec.nbytes
 
 
-def _fill_inline(inline: Memory, sources: dict[Tensor, Source]) -> None:
+def fill_inline(inline: Memory, sources: dict[Tensor, Source]) -> None:
     end = 0
     for tensor, source in sources.items():
         if (start := tensor.inline_at) is not None:
-            inline[end:start] = 0
+            if start > end:
+                inline[end:start] = 0
             end = start + tensor.spec.nbytes
             if end > start:
                 source.read_into(inline[start:end], 0)

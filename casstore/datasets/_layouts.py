@@ -15,6 +15,7 @@ from casstore._engine.containers import make_container
 from casstore._engine.flatten import flatten
 from casstore._engine.loading import fill_on_host
 from casstore._engine.rebuild import plain_value
+from casstore._engine.saving import fill_inline, place_inline
 from casstore._format import limits, manifest, tree
 from casstore._format.digests import parse_digest
 from casstore._format.tree import BYTES, Branch, Chunk, Node, Path, Tensor, tensors_in
@@ -49,8 +50,7 @@ class Element:
         for tensor, source in flattened.sources.items():
             size = tensor.spec.nbytes
             if size <= _SMALL_BYTES or end + size <= INLINE_BYTES:
-                tensor.inline_at = end + -end % _ALIGNMENT
-                end = tensor.inline_at + size
+                end = place_inline(tensor, end, _ALIGNMENT)
             else:
                 self.large[tensor] = source
         slots: list[Any] = []
@@ -58,10 +58,7 @@ class Element:
         text = manifest.encode_json(slots)
         limits.enforce("the element's plain data and small tensors", end + len(text), 32 << 20)
         self.record = bytearray(end) + text
-        memory = as_memory(self.record)
-        for tensor, source in flattened.sources.items():
-            if tensor.inline_at is not None and (size := tensor.spec.nbytes):
-                source.read_into(memory[tensor.inline_at : tensor.inline_at + size], 0)
+        fill_inline(as_memory(self.record), flattened.sources)
 
     def layout(self) -> bytes:
         """Once the large tensors have their chunks."""
