@@ -34,7 +34,9 @@ _HEADER = struct.Struct("<IIIQQ32sq16s")
 _ENTRY = struct.Struct("<32sQ")
 
 PREAMBLE_BYTES = _PREAMBLE.size
+HEAD_SIZE_FIELD = slice(_CHECKSUMMED_FROM, _CHECKSUMMED_FROM + 8)
 _NAME_AT = _PREAMBLE.size + _HEADER.size
+_FIXED = struct.Struct(_PREAMBLE.format + _HEADER.format.removeprefix("<"))
 
 DATASET = 1
 """The JSON describes a dataset, or a part of one, instead of a value."""
@@ -190,6 +192,32 @@ def decode_head(head: bytes, file_size: int, path: str) -> Manifest:
         document=head[document_at:end],
         features=features,
     )
+
+
+def self_contained_parts(
+    head: bytes, file_size: int, name: bytes
+) -> tuple[bytes, int, bytes] | None:
+    """The JSON, and the size and digest of the inline bytes, at less cost than `decode_head`.
+
+    None unless this is the sound head of a value that has this name and no chunks.
+    """
+    if len(head) < _NAME_AT:
+        return None
+    magic, checksum, _, version, features, name_bytes, chunks, json_bytes, inline, digest, _, _ = (
+        _FIXED.unpack_from(head)
+    )
+    json_at = _NAME_AT + name_bytes
+    if (
+        magic != MAGIC
+        or version != FORMAT
+        or features
+        or chunks
+        or len(head) + inline != file_size
+        or head[_NAME_AT:json_at] != name
+        or blake3(head[_CHECKSUMMED_FROM:]).digest() != checksum
+    ):
+        return None
+    return head[json_at : json_at + json_bytes], inline, digest
 
 
 def name_in(start: bytes, path: str) -> str | None:

@@ -6,7 +6,6 @@ is. A head or a JSON document that equals a recent one, byte for byte, is not pa
 
 import functools
 import os
-import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from casstore._arrays import adapter_named
 from casstore._engine.containers import make_container
 from casstore._engine.rebuild import plain_value
 from casstore._format import manifest
-from casstore._format.manifest import MAGIC, Manifest
-from casstore._format.marker import FORMAT
+from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest
 from casstore._format.tree import BYTES, Branch, Node, Tensor, tensors_in
 from casstore._runtime.memory import Memory, as_memory, blank_bytes
 from casstore._runtime.task import checkpoint
@@ -25,11 +23,6 @@ from casstore._storage.files import File
 
 FIRST_READ_BYTES = 64 << 10
 
-# The preamble and the header, up to the digest of the inline bytes.
-_FIXED = struct.Struct(manifest._PREAMBLE.format + "IIIQQ32s")
-_CHECKSUMMED_FROM = manifest._CHECKSUMMED_FROM
-_NAME_AT = manifest._NAME_AT
-_HEAD_SIZE = slice(_CHECKSUMMED_FROM, _CHECKSUMMED_FROM + 8)
 _REMEMBERED_BYTES = 2048
 _PIECE_BYTES = 256 << 10  # hashed while it is still in the core's cache
 
@@ -66,24 +59,11 @@ _parse_remembered = functools.lru_cache(maxsize=256)(_parse)
 
 def _check_head(head: bytes, file_size: int, name: bytes) -> tuple[_Layout, bytes]:
     """Also gives the digest of the inline bytes."""
-    if len(head) < _NAME_AT:
+    if (found := manifest.self_contained_parts(head, file_size, name)) is None:
         raise UnusualError
-    magic, checksum, _, version, features, name_bytes, chunks, json_bytes, inline, digest = (
-        _FIXED.unpack_from(head)
-    )
-    json_at = _NAME_AT + name_bytes
-    if (
-        magic != MAGIC
-        or version != FORMAT
-        or features
-        or chunks
-        or len(head) + inline != file_size
-        or head[_NAME_AT:json_at] != name
-        or blake3(head[_CHECKSUMMED_FROM:]).digest() != checksum
-    ):
-        raise UnusualError
-    parse = _parse_remembered if json_bytes <= _REMEMBERED_BYTES else _parse
-    return parse(head[json_at : json_at + json_bytes], inline), digest
+    document, inline_bytes, digest = found
+    parse = _parse_remembered if len(document) <= _REMEMBERED_BYTES else _parse
+    return parse(document, inline_bytes), digest
 
 
 _check_remembered_head = functools.lru_cache(maxsize=4096)(_check_head)
@@ -91,7 +71,7 @@ _check_remembered_head = functools.lru_cache(maxsize=4096)(_check_head)
 
 def decode(data: bytes, name: bytes, verify: bool, may_block: bool = True) -> Any:
     """The value in a whole file. A framework may block: on its import, or on its device."""
-    head = int.from_bytes(data[_HEAD_SIZE], "little")
+    head = int.from_bytes(data[HEAD_SIZE_FIELD], "little")
     check = _check_remembered_head if head <= _REMEMBERED_BYTES else _check_head
     layout, digest = check(data[:head], len(data), name)
     inline = data[head:]
