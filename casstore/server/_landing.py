@@ -7,7 +7,6 @@ import numpy as np
 from blake3 import blake3
 
 from casstore._arrays.base import DeviceSpan, Target
-from casstore._arrays.reads import Read
 from casstore._format.digests import DIGEST_BYTES
 from casstore._runtime.budget import BUFFER_BYTES
 from casstore._runtime.memory import Memory
@@ -45,7 +44,9 @@ class Landing:
         self._hasher.update(batch.data)
         start, self._delivered = self._delivered, self._delivered + batch.size
         if isinstance(self._memory, DeviceSpan):
-            _upload(batch, self._memory[start : self._delivered])
+            from casstore._gpu.load import upload_checked
+
+            upload_checked(batch, self._memory[start : self._delivered])
 
     def finish(self) -> Any:
         if self._due:
@@ -63,16 +64,3 @@ def _windows(memory: Memory | DeviceSpan, last: Memory) -> Iterator[Memory]:
     else:
         yield from (memory[start : start + BUFFER_BYTES] for start in starts)
     yield last
-
-
-def _upload(batch: Memory, span: DeviceSpan) -> None:
-    """As for a load, what has landed is hashed again on the device."""
-    from casstore._gpu.checking import Checker
-    from casstore._gpu.lanes import load_lane
-    from casstore._gpu.uploads import upload_small
-
-    with load_lane(span.device) as lane:
-        span.wait()  # the allocator may have handed out memory that its stream is still using
-        checker = Checker(lane, verify=True)
-        upload_small(lane, checker, [(batch, Read(batch, span, None))])
-        checker.flush()
