@@ -80,6 +80,13 @@ def test_an_edit_is_a_miss_unless_the_function_is_named(cache):
     assert [cache.memoize(name="f")(defined(source))() for source in sources] == [1, 1, 1]
 
 
+def test_a_global_that_changes_is_no_miss(cache):
+    scope = {"__name__": "script", "calls": 0}
+    exec("def double(x):\n    global calls\n    calls += 1\n    return 2 * x", scope)
+    assert [cache.memoize(scope["double"])(3) for _ in range(3)] == [6, 6, 6]
+    assert scope["calls"] == 1
+
+
 def test_recursion(cache):
     @cache.memoize
     def fibonacci(n):
