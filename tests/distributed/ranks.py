@@ -19,6 +19,7 @@ from casstore.integrations.torch import StorageReader, StorageWriter
 PATIENCE = 100
 
 _context = multiprocessing.get_context("forkserver")
+_PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 _link = None
 
 
@@ -48,7 +49,7 @@ class Job:
     """Runs `function(*arguments)` on each of `size` ranks."""
 
     def __init__(self, size, function, *arguments):
-        _context.set_forkserver_preload([__name__, "torch.distributed.fsdp", "torch._dynamo"])
+        _context.set_forkserver_preload([*_PRELOADED, __name__])
         self._folder = tempfile.TemporaryDirectory()
         self._ranks, self._links = [], []
         for rank in range(size):

@@ -227,6 +227,15 @@ def test_planners_that_transform_and_lend_one_buffer(store):
     assert_same(found, {**{key: w.bfloat16().float() for key, w in weights.items()}, "step": 8})
 
 
+def test_a_planner_that_only_casts_keeps_items_that_weights_only_would_refuse(store):
+    class Halving(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return value.half() if item.tensor_data else super().transform_object(item, value)
+
+    save({"w": random(3), "rng": (rng := np.random.get_state())}, store, planner=Halving())
+    assert_same(store.load("c"), {"w": random(3).half(), "rng": rng})
+
+
 def test_planners_that_would_lose_something_are_refused(store):
     class Reshaping(dcp.DefaultSavePlanner):
         def transform_object(self, item, value):

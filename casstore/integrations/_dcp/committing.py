@@ -104,8 +104,13 @@ def _publish(
 
 def _require_present(parts: Parts, name: str, digests: list[str]) -> None:
     """A rank's pins end if it dies, and ranks may take different disks for one store."""
-    present = parallel_map(parts.chunks.present, digests, parts.io_width())
-    if missing := sum(not files for files in present):
+    chunks = parts.chunks
+
+    def is_missing(digest: str) -> bool:
+        likeliest_first = chunks.candidates(digest)[:: -1 if chunks.compress else 1]
+        return all(parts.storage.size(at.path) is None for at in likeliest_first)
+
+    if missing := sum(parallel_map(is_missing, digests, parts.io_width())):
         raise ConflictError(
             f"{name!r} is not saved, because the coordinator cannot find {missing} of its chunks: "
             "the ranks do not share one store, or gc ran offline or after a rank died"

@@ -3,14 +3,14 @@
 import io
 import os
 import weakref
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint.planner import SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from casstore._arrays.base import Source
@@ -22,8 +22,8 @@ from casstore._storage.staging import Staging
 from casstore.errors import MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import objects
 
-# A planner may allocate what it resolves, and gc waits for a batch.
-BATCH_BYTES = 256 << 20
+BATCH_BYTES = 1 << 30  # gc waits for a batch, and the disk idles between two
+_TRANSFORMED_BATCH_BYTES = 256 << 20  # a planner may allocate what it resolves
 
 
 class _Pins:
@@ -62,11 +62,13 @@ def write_items(
     parts: Parts, name: str, items: list[WriteItem], planner: SavePlanner
 ) -> list[WriteResult]:
     pins = _Pins(parts)
+    limit = BATCH_BYTES if _resolves_as_is(planner) else _TRANSFORMED_BATCH_BYTES
     results = []
     batch: dict[Tensor, Source] = {}
     batch_bytes = 0
     try:
-        for item, node, sources in _resolved(items, planner):
+        for item in items:
+            node, sources = _resolve(item, planner)
             written = Written(name, node, {}, pins)
             for tensor, source in sources.items():
                 # The whole tensor's size decides, so that all of its shards go the same way.
@@ -77,7 +79,7 @@ def write_items(
                     batch_bytes += tensor.spec.nbytes
             size = sum(tensor.spec.nbytes for tensor in sources)
             results.append(WriteResult(item.index, size, written))
-            if batch_bytes >= BATCH_BYTES:
+            if batch_bytes >= limit:
                 _store(parts, pins, batch)
                 batch, batch_bytes = {}, 0
         if batch_bytes:
@@ -104,35 +106,38 @@ def _content_of(source: Source) -> bytes:
     return content.tobytes()
 
 
-def _resolved(
-    items: list[WriteItem], planner: SavePlanner
-) -> Iterator[tuple[WriteItem, Node, dict[Tensor, Source]]]:
-    for item in items:
-        key, data = item.index.fqn, planner.resolve_data(item)
-        if item.type == WriteItemType.BYTE_IO and isinstance(data, io.BytesIO):
-            sources: dict[Tensor, Source] = {}
-            yield item, objects.to_node(_object_in(data, item, planner), key, sources), sources
-        elif item.tensor_data is not None and isinstance(data, torch.Tensor):
-            if data.shape != (planned := item.tensor_data.chunk.sizes):
-                raise MismatchError(
-                    f"a shard of {key!r} has the shape {list(data.shape)}, "
-                    f"but {list(planned)} was planned"
-                )
-            flattened = flatten(data.detach(), None, key)
-            yield item, flattened.value, flattened.sources
-        else:
-            raise UnsupportedValueError(
-                f"the planner gave a {type(data).__name__} for the {item.type.name} item {key!r}"
-            )
+def _resolves_as_is(planner: SavePlanner) -> bool:
+    return all(
+        getattr(getattr(planner, method, None), "__func__", None)
+        is getattr(DefaultSavePlanner, method)
+        for method in ("resolve_data", "lookup_object", "transform_object")
+    )
 
 
-def _object_in(data: io.BytesIO, item: WriteItem, planner: SavePlanner) -> Any:
-    """The default planner's object is at hand. Other bytes are parsed without running any code."""
-    if (lookup := getattr(planner, "lookup_object", None)) is not None:
-        with suppress(ValueError):  # an item that the planner has added
-            original = lookup(item.index)
-            if objects.serialized(original).getvalue() == data.getvalue():
-                return original
+def _resolve(item: WriteItem, planner: SavePlanner) -> tuple[Node, dict[Tensor, Source]]:
+    key = item.index.fqn
+    if item.tensor_data is None:
+        sources: dict[Tensor, Source] = {}
+        return objects.to_node(_object_of(item, planner), key, sources), sources
+    if not isinstance(data := planner.resolve_data(item), torch.Tensor):
+        raise UnsupportedValueError(f"the planner gave a {type(data).__name__} for tensor {key!r}")
+    if data.shape != (planned := item.tensor_data.chunk.sizes):
+        raise MismatchError(
+            f"a shard of {key!r} has the shape {list(data.shape)}, but {list(planned)} was planned"
+        )
+    flattened = flatten(data.detach(), None, key)
+    return flattened.value, flattened.sources
+
+
+def _object_of(item: WriteItem, planner: Any) -> Any:
+    """The state dict's own object, unless the planner changes it. No code in its bytes is run."""
+    if _resolves_as_is(planner):
+        return planner.lookup_object(item.index)
+    data = planner.resolve_data(item)
+    with suppress(AttributeError, ValueError):  # the planner has no such object to look up
+        original = planner.lookup_object(item.index)
+        if objects.serialized(original).getvalue() == data.getvalue():
+            return original
     try:
         return torch.load(io.BytesIO(data.getvalue()), "cpu", weights_only=True)
     except Exception as error:  # torch raises whatever its parsers trip over
