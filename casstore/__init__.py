@@ -7,6 +7,7 @@ from casstore._engine.collection import GcReport
 from casstore._engine.info import Info
 from casstore._engine.stats import Stats
 from casstore._engine.store import Store
+from casstore._engine.transfer.run import TransferReport
 from casstore._format.dtypes import TensorSpec
 from casstore.errors import (
     CasStoreError,
@@ -42,6 +43,7 @@ __all__ = [
     "Stats",
     "Store",
     "TensorSpec",
+    "TransferReport",
     "UnsupportedValueError",
     "__version__",
 ]

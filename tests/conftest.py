@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 from casstore import Store
 
+pytest_plugins = ["tests.s3_fixtures"]
+
 # Two host devices, for the tests of sharded arrays.
 os.environ["XLA_FLAGS"] = (
     f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=2"

@@ -17,6 +17,7 @@ from casstore._engine.requests import Request
 from casstore._engine.stats import Stats
 from casstore._engine.store import Framework, Location, Store, batch_of, prepare_save
 from casstore._engine.streams import AsyncBlobStream, async_pieces_of, turn_for
+from casstore._engine.transfer.run import TransferReport
 from casstore._format.digests import parse_digest
 from casstore._format.tree import Key
 from casstore._runtime.process import PerProcess
@@ -219,6 +220,28 @@ class AsyncStore:
 
     async def stats(self) -> Stats:
         return await self._run(self._store.stats)
+
+    # Transfers
+
+    async def push(
+        self,
+        target: "Store | AsyncStore | Location",
+        prefix: str = "",
+        *,
+        replace: bool = False,
+        progress: bool = False,
+    ) -> TransferReport:
+        return await self._run(self._store.push, target, prefix, replace=replace, progress=progress)
+
+    async def pull(
+        self,
+        source: "Store | AsyncStore | Location",
+        prefix: str = "",
+        *,
+        replace: bool = False,
+        progress: bool = False,
+    ) -> TransferReport:
+        return await self._run(self._store.pull, source, prefix, replace=replace, progress=progress)
 
 
 def blocking(store: Store | AsyncStore) -> Store:

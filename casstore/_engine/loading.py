@@ -51,6 +51,8 @@ def rereading(parts: Parts, attempt: Callable[[list[Manifest]], R]) -> R:
             unchanged = (parts.manifests.is_at(each.name, each.version) for each in seen)
             if isinstance(error, MissingChunkError) and not all(unchanged):
                 continue
+            if parts.chunks.drop_damaged_copies(error, (c for m in seen for c in m.chunks)):
+                continue
             hit = [m.name for m in seen if any(c.digest in str(error) for c in m.chunks)]
             if not hit:
                 raise
@@ -98,13 +100,29 @@ class _Load:
 
 
 def fill_on_host(chunks: Objects, reads: list[Read[Memory]]) -> None:
-    parallel_map(partial(_fill_on_host, chunks), reads, max(read_width(), chunks.storage.min_width))
+    width = max(read_width(), chunks.storage.min_width)
+    _past_damaged_copies(
+        chunks, reads, partial(parallel_map, partial(_fill_on_host, chunks), reads, width)
+    )
 
 
 def fill_on_gpu(chunks: Objects, gpu: int, reads: list[Read[DeviceSpan]]) -> None:
     from casstore._gpu import load
 
-    shielded_from_interrupts(partial(load.fill_on_gpu, chunks, gpu, reads))
+    fill = partial(load.fill_on_gpu, chunks, gpu, reads)
+    _past_damaged_copies(chunks, reads, partial(shielded_from_interrupts, fill))
+
+
+def _past_damaged_copies(
+    chunks: Objects, reads: Sequence[Read[Any]], fill: Callable[[], object]
+) -> None:
+    try:
+        fill()
+    except CorruptError as error:
+        wanted = (read.content for read in reads if isinstance(read.content, Chunk))
+        if not chunks.drop_damaged_copies(error, wanted):
+            raise
+        fill()
 
 
 def _fill(chunks: Objects, loads: list[_Load]) -> None:

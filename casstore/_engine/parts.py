@@ -11,6 +11,14 @@ from casstore._storage.objects import Objects
 from casstore.errors import ReadOnlyError
 
 
+def _chunks_in(storage: Storage, **options: bool) -> Objects:
+    if not storage.is_remote:
+        return Objects(storage, "chunks", **options)
+    from casstore._storage.bucket.chunks import CachedChunks
+
+    return CachedChunks(storage, "chunks", **options)
+
+
 class Parts:
     def __init__(
         self, storage: Storage, *, compress: bool, durable: bool, verify: bool, read_only: bool
@@ -18,7 +26,7 @@ class Parts:
         self.storage = storage
         self.verify = verify
         self.blobs = Objects(storage, "blobs", compress=compress, verify=verify)
-        self.chunks = Objects(storage, "chunks", compress=compress, verify=verify)
+        self.chunks = _chunks_in(storage, compress=compress, verify=verify)
         self.manifests = Manifests(storage)
         self.generations = Generations(storage)
         self.durable = durable

@@ -8,7 +8,7 @@ import numpy as np
 
 from casstore._arrays.base import DeviceSource, Source
 from casstore._engine.flatten import Flattened
-from casstore._engine.info import Info, describe, info_of
+from casstore._engine.info import Info, info_of
 from casstore._engine.parts import Parts
 from casstore._format import limits, manifest, names
 from casstore._format.digests import digest_of
@@ -20,7 +20,6 @@ from casstore._runtime.budget import BUFFER_BYTES, scratch
 from casstore._runtime.memory import Data, Memory
 from casstore._runtime.threads import parallel_map
 from casstore._storage.base import Writer
-from casstore.errors import ConflictError
 
 CHUNK_BYTES = BUFFER_BYTES
 SMALL_BYTES = 64 << 10
@@ -58,39 +57,6 @@ def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) ->
     )
     for (tensor, _), chunk in zip(pending, chunks, strict=True):
         tensor.chunks.append(chunk)
-
-
-def copy(parts: Parts, source: str, target: str, condition: Condition) -> Info:
-    with parts.writer() as writer, parts.holding_off_collection():
-        original, inline = parts.manifests.whole(source, verify=True)
-        parts.manifests.check_condition(target, *condition)
-        if original.is_dataset:
-            return _copy_dataset(parts, writer, original, target, condition)
-        _adopt(parts, writer, original.chunks)
-        body, trees = (original.table, original.document), (original.value, original.meta)
-        return commit(parts, writer, target, body, inline, trees, condition)
-
-
-def _adopt(parts: Parts, writer: Writer, chunks: list[Chunk]) -> None:
-    """The target of a copy may be a sound value, which a damaged source must not replace."""
-    parallel_map(
-        lambda chunk: parts.chunks.adopt(writer, *chunk), list(set(chunks)), parts.io_width()
-    )
-
-
-def _copy_dataset(
-    parts: Parts, writer: Writer, root: manifest.Manifest, target: str, condition: Condition
-) -> Info:
-    generation, shards = parts.generations.visible(root)
-    if not all(shard.sealed for shard in shards):
-        raise ConflictError(f"the dataset {root.name!r} cannot be copied until it is complete")
-    held = [part for shard in shards for part in parts.generations.parts_of(root.name, shard)]
-    _adopt(parts, writer, [chunk for part in held for chunk in part.chunks])
-    for part in held:
-        parts.generations.manifests.adopt(writer, part.name)
-    writer.flush()
-    copied = [generation._replace(complete=True)]
-    return describe(parts, parts.generations.commit_root(writer, target, copied, *condition))
 
 
 @contextmanager

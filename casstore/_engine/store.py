@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from casstore._engine import blobs, checking, collection, loading, saving, stats
+from casstore._engine import blobs, checking, collection, copying, loading, saving, stats
 from casstore._engine.background import BackgroundQueue, BackgroundSave, Ticket
 from casstore._engine.checking import CheckReport
 from casstore._engine.collection import GcReport
@@ -18,22 +18,27 @@ from casstore._engine.saving import Condition
 from casstore._engine.snapshots import snapshot
 from casstore._engine.stats import Stats
 from casstore._engine.streams import pieces_of
+from casstore._engine.transfer.run import TransferReport, transfer
 from casstore._format.digests import parse_digest
 from casstore._format.names import check_name
 from casstore._format.tree import Key
+from casstore._runtime.bars import showing_progress
 from casstore._runtime.process import PerProcess
 from casstore._storage.generations import ReplacedError
-from casstore._storage.opening import open_directory, resolve_location
+from casstore._storage.opening import open_storage, resolve_location
+
+if TYPE_CHECKING:
+    from casstore._engine.async_store import AsyncStore
 
 Location: TypeAlias = str | os.PathLike[str]
 Framework: TypeAlias = Literal["numpy", "torch", "cupy", "jax"]
 
 
 class Store:
-    """A directory of blobs and named values, which any number of threads and processes may share.
+    """Blobs and named values, which any number of threads and processes may share.
 
-    The directory is created if need be, unless `read_only` is set. A store holds no descriptor
-    between calls, and pickles as its location and options.
+    `location` is a directory, or `s3://bucket/prefix` or `gs://bucket/prefix`. The store is created
+    if need be, unless `read_only` is set. It pickles as its location and options.
 
     `compression="zstd"` compresses what this object writes; any store reads both kinds.
     `durable=False` skips the syncs, so a power cut may lose or damage what was written that way.
@@ -56,13 +61,13 @@ class Store:
             if not isinstance(flag, bool):  # None or "" must not switch a promise off
                 raise TypeError(f"{option} must be True or False, not {flag!r}")
         self._options: dict[str, Any] = {"compression": compression, **flags}
-        directory = open_directory(resolve_location(location), create=not read_only)
-        self._parts = Parts(directory, compress=compression is not None, **flags)
+        storage = open_storage(resolve_location(location), create=not read_only)
+        self._parts = Parts(storage, compress=compression is not None, **flags)
         self._background = PerProcess(BackgroundQueue)
 
     @property
     def location(self) -> str:
-        """The absolute path of the directory."""
+        """The absolute path of the directory, or the URL of the bucket and prefix."""
         return self._parts.storage.root
 
     def __repr__(self) -> str:
@@ -233,7 +238,7 @@ class Store:
         """
         condition = make_condition(overwrite, if_version)
         self._background().wait(check_name(source), check_name(target))
-        return saving.copy(self._parts, source, target, condition)
+        return copying.copy(self._parts, source, target, condition)
 
     def delete(self, name: str, *, if_version: str | None = None) -> None:
         """Remove a name. Its chunks stay on disk until `gc`."""
@@ -259,6 +264,35 @@ class Store:
         """Logical and stored bytes, and what dedup and compression each saved."""
         return stats.measure(self._parts)
 
+    # Transfers
+
+    def push(
+        self,
+        target: "Store | AsyncStore | Location",
+        prefix: str = "",
+        *,
+        replace: bool = False,
+        progress: bool = False,
+    ) -> TransferReport:
+        """Copy all names and blobs, or the names below `prefix`, into another store.
+
+        Only chunks that the target lacks move, as they are stored. Either store may be in use, and
+        calling it again resumes. A name that differs at the target is reported and left, unless
+        `replace` is set. `progress` draws bars on standard error.
+        """
+        return _transfer(self, _store_at(target, read_only=False), prefix, replace, progress)
+
+    def pull(
+        self,
+        source: "Store | AsyncStore | Location",
+        prefix: str = "",
+        *,
+        replace: bool = False,
+        progress: bool = False,
+    ) -> TransferReport:
+        """`push` from another store into this one."""
+        return _transfer(_store_at(source, read_only=True), self, prefix, replace, progress)
+
     # The blocking halves of the methods whose arguments are resolved on the caller's thread
 
     def _save(self, name: str, flattened: Flattened, condition: Condition) -> Info:
@@ -283,6 +317,27 @@ class Store:
         for segment in path_of(key):
             value = value[segment]
         return value
+
+
+def _store_at(other: "Store | AsyncStore | Location", *, read_only: bool) -> Store:
+    if isinstance(other, str | os.PathLike):
+        return Store(other, read_only=read_only)
+    if not isinstance(store := getattr(other, "sync", other), Store):
+        raise TypeError(f"expected a store or a location, not {type(other).__name__}")
+    return store
+
+
+def _transfer(
+    source: Store, target: Store, prefix: str, replace: bool, progress: bool
+) -> TransferReport:
+    if not isinstance(replace, bool):  # "no" must not replace anything
+        raise TypeError(f"replace must be True or False, not {replace!r}")
+    for store in (source, target):
+        store._background().wait()
+    with showing_progress(progress):
+        return transfer(
+            source._parts, target._parts, prefix if prefix == "" else check_name(prefix), replace
+        )
 
 
 def batch_of(items: Iterable[Any]) -> list[Any]:

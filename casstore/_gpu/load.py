@@ -57,12 +57,13 @@ def _start_raw_reads(
     chunks: Objects, window: Window, checker: Checker, reads: list[_ChunkRead]
 ) -> list[_ChunkRead]:
     """Whole raw chunks go straight into their arrays. Gives back the other reads."""
-    others = []
-    for chunk, read in reads:
-        path = digests.path_of(chunks.tree, chunk.digest)
-        if read.cuts is None and chunks.storage.size(path) == chunk.size:
-            landed = Landed(read.target, chunk.digest, path)
-            window.read(chunk, path, read.target, partial(checker.add, landed))
-        else:
+    whole = [(chunk, read) for chunk, read in reads if read.cuts is None]
+    others = [(chunk, read) for chunk, read in reads if read.cuts is not None]
+    locations = chunks.raw_files([chunk for chunk, _ in whole])
+    for (chunk, read), location in zip(whole, locations, strict=True):
+        if location is None:
             others.append((chunk, read))
+        else:
+            landed = Landed(read.target, chunk.digest, digests.path_of(chunks.tree, chunk.digest))
+            window.read(chunk, location, read.target, partial(checker.add, landed))
     return others

@@ -75,13 +75,15 @@ class Window:
                 flight.future.get()
             flight.file.close()
 
-    def read(self, chunk: Chunk, path: str, span: DeviceSpan, landed: Callable[[], None]) -> None:
+    def read(
+        self, chunk: Chunk, location: str, span: DeviceSpan, landed: Callable[[], None]
+    ) -> None:
         """Start filling `span` from the start of a file. `landed` is called on this thread."""
         checkpoint()
         self.settle(leaving=self._limit - 1)
         file = None
         try:
-            file = self._kvikio.CuFile(self._chunks.storage.local.locate(path), "r")
+            file = self._kvikio.CuFile(location, "r")
             future = file.pread(span, span.size, 0, self._task_bytes)
         except RuntimeError as error:
             if file is not None:

@@ -18,6 +18,10 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
+def is_forked() -> bool:
+    return _forks > 0
+
+
 class PerProcess(Generic[T]):
     """A value made on first use, and again in each forked child."""
 

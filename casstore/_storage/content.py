@@ -30,6 +30,7 @@ class Content:
     def __init__(self, file: Readable, digest: str, suffix: str, size: int | None = None) -> None:
         self.file = file
         self.digest = digest
+        self.suffix = suffix
         try:
             self.index = None if suffix == digests.RAW else self._read_index(suffix)
             self.size = file.size if self.index is None else self.index.size
@@ -42,8 +43,8 @@ class Content:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.file.release()
+    def __exit__(self, *outcome: object) -> None:
+        self.file.__exit__(*outcome)
 
     def read(self, *, verify: bool) -> bytes:
         if self.index is None and self.size <= _PIECE_BYTES:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from casstore._runtime.memory import Data, Memory, blank_bytes, libc
+from casstore._runtime.memory import Data, Memory, as_memory, blank_bytes, libc
 from casstore.errors import CorruptError
 
 _WRITEV_BUFFERS = 512
@@ -104,6 +104,31 @@ class File(Descriptor):
             if count == 0:
                 raise CorruptError(f"{self.label} is cut short at byte {offset:,}")
             view, offset = view[count:], offset + count
+
+
+class InMemory:
+    """Bytes that stand in for a file."""
+
+    vouched_for = False
+
+    def __init__(self, data: bytes, label: str) -> None:
+        self._data = memoryview(data)
+        self.label, self.size = label, len(data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self._data[offset : offset + size])
+
+    def read_into(self, out: Memory, offset: int) -> None:
+        out[:] = as_memory(self._data[offset : offset + out.size])
 
 
 def write_all(fd: int, pieces: Sequence[Data]) -> None:

@@ -1,12 +1,14 @@
 """The heads and segments of datasets, in `datasets/`. They live as long as a root lists them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from casstore._format import datasets, manifest, names
 from casstore._format.datasets import Generation, Shard
 from casstore._format.manifest import Manifest
+from casstore._runtime.threads import parallel_map
 from casstore._storage.base import Storage, Writer
 from casstore._storage.manifests import Manifests
 from casstore.errors import ConflictError, CorruptError
@@ -47,7 +49,8 @@ class Generations:
         return unopened
 
     def shards(self, name: str, generation: Generation) -> list[Shard]:
-        return [self.shard(name, generation, number) for number in range(generation.shards)]
+        read = partial(self.shard, name, generation)
+        return parallel_map(read, range(generation.shards), self._storage.min_width)
 
     def visible(self, root: Manifest) -> tuple[Generation, list[Shard]]:
         """What a reader opens: the newest generation that is complete, or else the newest."""
@@ -105,12 +108,20 @@ class Generations:
     def commit_shard(self, writer: Writer, shard: Shard) -> Shard:
         """Replace the head that `shard.version` names. Its chunks must have been flushed."""
         if len(shard.chunks) >= _CHUNKS_PER_SEGMENT:
-            segment = shard.segment_name(shard.segments)
-            self.manifests.commit(writer, segment, [datasets.encode_segment(shard)], True, None)
+            self._commit_segment(writer, shard)
             shard = replace(shard, segments=shard.segments + 1, packs=[], chunks=[])
         head, path = datasets.encode_shard(shard), self.manifests.path_of(shard.name)
         self.manifests.commit(writer, shard.name, [head], shard.version is not None, shard.version)
         return replace(shard, version=manifest.decode_head(head, len(head), path).version)
+
+    def _commit_segment(self, writer: Writer, shard: Shard) -> None:
+        """A writer that died may have left one. A writer that took the shard over must keep its."""
+        name, overwrite, version = shard.segment_name(shard.segments), True, None
+        with suppress(CorruptError):
+            left = self.manifests.head_at(self.manifests.path_of(name))
+            overwrite, version = left is not None, left.version if left else None
+        self.manifests.check_condition(shard.name, shard.version is not None, shard.version)
+        self.manifests.commit(writer, name, [datasets.encode_segment(shard)], overwrite, version)
 
     def stored(self) -> set[str]:
         folders = (path.rpartition("/")[2] for path in self._storage.children(datasets.TREE)[0])

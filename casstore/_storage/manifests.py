@@ -8,6 +8,7 @@ from casstore._format import limits, manifest, names
 from casstore._format.manifest import Manifest
 from casstore._runtime.memory import Data
 from casstore._storage.base import Readable, Storage, Writer
+from casstore._storage.files import InMemory
 from casstore.errors import ConflictError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
@@ -58,6 +59,14 @@ class Manifests:
             head.check_inline(inline)
         return head, inline
 
+    def verbatim(self, name: str) -> tuple[Manifest, bytes]:
+        """The head, and all of the file, checked."""
+        with self._storage.open(self.path_of(name)) or self._not_found(name) as file:
+            data = file.read(0, file.size)
+        head = _read_head(InMemory(data, file.label))[0]
+        head.check_inline(memoryview(data)[head.head_bytes :])
+        return head, data
+
     def walk(self, prefix: str | None = None) -> Iterator[tuple[str, dict[str, str | None]]]:
         """Each folder, with its manifests' paths and the names that those spell out, if any."""
         top = self.tree if prefix is None else names.folder_of(prefix, self.tree)
@@ -100,6 +109,8 @@ class Manifests:
 
     def adopt(self, writer: Writer, name: str) -> None:
         """Have `writer` make a manifest durable that is in place already."""
+        if self._storage.is_remote:
+            return
         if (file := self._storage.open(self.path_of(name))) is not None:
             with file:
                 writer.adopt(file)

@@ -1,10 +1,11 @@
 """A tree of files addressed by their content: `blobs/` or `chunks/`."""
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from casstore._format import codec, digests, frames
+from casstore._format.tree import Chunk
 from casstore._runtime.budget import BUFFER_BYTES
 from casstore._runtime.memory import Data, as_memory
 from casstore._storage import locks
@@ -32,6 +33,10 @@ def shrank(encoded: codec.Encoded, size: int) -> bool:
 
 
 class Objects:
+    room: int | None = None
+    """How many bytes of them can be at hand at once, if they have to be fetched."""
+    most_open = 1024
+
     def __init__(self, storage: Storage, tree: str, *, compress: bool, verify: bool) -> None:
         self.storage = storage
         self.tree = tree
@@ -77,9 +82,23 @@ class Objects:
 
     def open(self, digest: str, size: int) -> Content:
         """Open an object that a manifest lists."""
-        return self._require(digest, self.find(digest, size))
+        return self.require(digest, self.find(digest, size))
 
-    def _require(self, digest: str, content: Content | None) -> Content:
+    def open_for_parts(self, digest: str, size: int) -> Content:
+        """As `open`, when little of it will be read."""
+        return self.open(digest, size)
+
+    def raw_files(self, chunks: Sequence[Chunk]) -> Iterator[str | None]:
+        """For each that is uncompressed, a path on this machine. Open it before the next step."""
+        for digest, size in chunks:
+            path = digests.path_of(self.tree, digest)
+            yield self.storage.local.locate(path) if self.storage.size(path) == size else None
+
+    def drop_damaged_copies(self, error: CorruptError, among: Iterable[Chunk]) -> bool:
+        """Says whether `error` may be about a cached copy, so that another try can succeed."""
+        return False
+
+    def require(self, digest: str, content: Content | None) -> Content:
         if content is None:
             raise MissingChunkError(f"{digests.path_of(self.tree, digest)} is missing")
         return content
@@ -101,10 +120,18 @@ class Objects:
         return [data], digests.RAW
 
     def add_staged(
-        self, writer: Writer, digest: str, size: int, stage: Callable[[], tuple[Staged, str]]
+        self,
+        writer: Writer,
+        digest: str,
+        size: int | None,
+        stage: Callable[[], tuple[Staged, str]],
+        places: list[ObjectFile] | None = None,
     ) -> None:
-        """Store the file that `stage` gives, with its suffix, unless a sound copy is there."""
-        sound, damaged = self._adopt(writer, digest, size)
+        """Store the file that `stage` gives, with its suffix, unless a sound copy is there.
+
+        `places` are its files, if a listing has given them already.
+        """
+        sound, damaged = self._adopt(writer, digest, size, places)
         if sound and not damaged:
             return
         file, suffix = stage()
@@ -123,15 +150,17 @@ class Objects:
 
     def adopt(self, writer: Writer, digest: str, size: int) -> None:
         """Check an object that a new manifest will list, and make it durable."""
-        with self._require(digest, self.find(digest, size, first_bytes=0)) as content:
+        with self.require(digest, self.find(digest, size, first_bytes=0)) as content:
             if self.verify and not content.file.vouched_for:
                 content.check()
             writer.adopt(content.file)
 
-    def _adopt(self, writer: Writer, digest: str, size: int) -> tuple[bool, list[str]]:
+    def _adopt(
+        self, writer: Writer, digest: str, size: int | None, places: list[ObjectFile] | None = None
+    ) -> tuple[bool, list[str]]:
         """Adopt the sound copies. Says whether there was one, and which paths are damaged."""
         sound, damaged = False, []
-        for at in self.present(digest):
+        for at in self.present(digest) if places is None else places:
             content = None
             try:
                 content = self.open_file(at, size, first_bytes=0)

@@ -13,6 +13,8 @@ from casstore.cache import _computing
 from casstore.cache._computing import AsyncEntries, check_compute, request_for
 from casstore.cache._entries import MISS, Entries
 from casstore.cache._functions import CallKeys
+from casstore.cache._in_bucket import BucketEntries
+from casstore.cache._in_directory import DirectoryEntries
 from casstore.cache._keys import EncodedKey, digest_of_key
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,7 +29,9 @@ class _MemoizeOptions(TypedDict, total=False):
 
 
 def entries_in(store: Store | AsyncStore, namespace: str, max_bytes: int | None) -> Entries:
-    return Entries(blocking(store)._parts, namespace, max_bytes)
+    parts = blocking(store)._parts
+    kind = BucketEntries if parts.storage.is_remote else DirectoryEntries
+    return kind(parts, namespace, max_bytes)
 
 
 class _BaseCache:

@@ -18,9 +18,10 @@ from casstore._engine.flatten import PLAIN_TYPES
 from casstore._format import limits
 from casstore._runtime.budget import scratch
 from casstore._runtime.task import checkpoint
+from casstore._storage.ledger import KEY_BYTES
 from casstore.errors import LimitError, UnsupportedValueError
 
-DIGEST_BYTES = 20
+DIGEST_BYTES = KEY_BYTES
 
 _HASHED_AT_ONCE = 1 << 20
 _NUMPY_TWINS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)

@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from casstore._runtime.task import reporting_to
+from casstore._runtime.bars import showing_progress
 from casstore.cli._arguments import make_parser
-from casstore.cli._output import Bars, printable
+from casstore.cli._output import printable
 from casstore.errors import CasStoreError
 
 __all__ = ["main"]
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 on an error or damage, 2 on bad usage and 130 on Ctrl-C."""
     options = make_parser().parse_args(arguments)
     try:
-        with Bars() as bars, reporting_to(bars):
+        with showing_progress(sys.stderr.isatty()):
             outcome = options.run(options)
         outcome.print(as_json=options.json)
     except BrokenPipeError:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = "" if error.filename is None else f": {error.filename}"
         return _fail(f"{error.strerror or error}{place}")
-    except (CasStoreError, ValueError) as error:
+    except (CasStoreError, ImportError, ValueError) as error:
         return _fail(str(error))
     return 0 if outcome.failure is None else _fail(outcome.failure)
 

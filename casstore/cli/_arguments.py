@@ -30,7 +30,9 @@ def make_parser() -> argparse.ArgumentParser:
         summary = (run.__doc__ or "").rstrip(".")
         sub = verbs.add_parser(name, help=summary, description=summary)
         nargs = None if needs_store else "?"
-        sub.add_argument("store", metavar="STORE", nargs=nargs, help="the store's directory")
+        sub.add_argument(
+            "store", metavar="STORE", nargs=nargs, help="a directory, or s3://BUCKET/PREFIX"
+        )
         sub.add_argument(
             "--json",
             action="store_true",
@@ -76,6 +78,17 @@ def make_parser() -> argparse.ArgumentParser:
     gc.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     gc.add_argument("--offline", action="store_true", help="promise that no other host is writing")
     gc.add_argument("--timeout", type=float, default=60, help="seconds to wait for running writes")
+
+    for name, run, role in (("push", commands.push, "target"), ("pull", commands.pull, "source")):
+        moving = verb(name, run)
+        moving.add_argument("other", metavar="OTHER", help=f"the {role} store")
+        moving.add_argument(
+            "prefix", metavar="PREFIX", nargs="?", default="", help="only these names, and no blobs"
+        )
+        moving.add_argument("--replace", action="store_true", help="replace names that differ")
+        moving.add_argument(
+            "--no-verify", action="store_true", help="trust files at the target by their size"
+        )
 
     add_serve_arguments(verb("serve", serve))
 

@@ -168,3 +168,29 @@ def gc(options: Namespace) -> Outcome:
         f"{report.removed_temporary_files:,} temporary files: {size(report.freed_bytes)}"
     )
     return Outcome(asdict(report), [line])
+
+
+def push(options: Namespace) -> Outcome:
+    """copy names and blobs into another store"""
+    return _transfer(options.store, options.other, options)
+
+
+def pull(options: Namespace) -> Outcome:
+    """copy names and blobs from another store"""
+    return _transfer(options.other, options.store, options)
+
+
+def _transfer(source: str, target: str, options: Namespace) -> Outcome:
+    report = Store(source, read_only=True).push(
+        Store(target, verify=not options.no_verify), options.prefix, replace=options.replace
+    )
+    lines = [f"differs at the target: {printable(name)}" for name in report.conflicting_names]
+    lines.append(
+        f"copied {len(report.copied_names):,} names, {report.copied_chunks:,} chunks and "
+        f"{report.copied_blobs:,} blobs: {size(report.copied_bytes)}; "
+        f"{len(report.unchanged_names):,} names were there already"
+    )
+    failure = (
+        f"{len(report.conflicting_names):,} names differ, and were left: --replace replaces them"
+    )
+    return Outcome({"ok": report.ok, **asdict(report)}, lines, None if report.ok else failure)

@@ -9,7 +9,9 @@ from dataclasses import asdict
 
 from casstore import Store, __version__
 from casstore._gpu.diagnosis import Finding, examine
+from casstore._storage.bucket.settings import cache_bytes, cache_folder
 from casstore._storage.mounts import mount_of
+from casstore._storage.opening import is_bucket, resolve_location
 from casstore.cli._output import Outcome, table
 from casstore.errors import CasStoreError
 
@@ -30,9 +32,12 @@ def _examine_disk(location: str | None) -> Iterator[Finding]:
     if location is not None:
         try:
             yield Finding("store", Store(location, read_only=True).location)
-        except (CasStoreError, OSError) as error:
+        except (CasStoreError, ImportError, OSError) as error:
             yield Finding("store", str(error))
-    folder = os.path.abspath(os.path.expanduser(location or os.curdir))
+        if is_bucket(location := resolve_location(location)):
+            yield Finding("cache", f"{cache_bytes():,} bytes at most, in {cache_folder()}")
+            location = cache_folder()
+    folder = location or os.getcwd()
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     mount = mount_of(folder)

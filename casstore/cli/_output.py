@@ -1,13 +1,12 @@
-"""Tables, JSON and progress bars."""
+"""Tables and JSON."""
 
 import json
 import math
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -69,38 +68,3 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[s
         ).rstrip()
         for row in cells
     ]
-
-
-class Bars:
-    """One bar for each stage, on standard error, if that is a terminal."""
-
-    def __init__(self) -> None:
-        self._bar: Any = None
-        self._updating = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def begin(self, stage: str, total: int | None, unit: str) -> None:
-        if not sys.stderr.isatty():
-            return
-        from tqdm import tqdm
-
-        self.__exit__()
-        self._bar = tqdm(
-            desc=stage,
-            total=total,
-            unit=unit if unit == "B" else f" {unit}",
-            unit_scale=unit == "B",
-            unit_divisor=1024,
-            leave=False,
-        )
-
-    def advance(self, amount: int) -> None:
-        if self._bar is not None:
-            with self._updating:
-                self._bar.update(amount)

@@ -43,6 +43,7 @@ class Snapshot:
         self.shards = shards
         self.segments = segments
         self.complete = all(shard.sealed for shard in shards)
+        self.nbytes = sum(shard.nbytes for shard in shards)
         self._order = Interleaving(shards)
         self.length = self._order.length
         self._packs = [
@@ -117,11 +118,11 @@ class Records:
         self._indexes: dict[str, tuple[bytes, list[bytes]]] = {}
         self._index_bytes = 0
 
-    def read(self, snapshot: Snapshot, index: int) -> tuple[Layout, bytes]:
+    def read(self, snapshot: Snapshot, index: int, may_retry: bool = True) -> tuple[Layout, bytes]:
         pack, position = snapshot.locate(index)
         digest = pack.chunk.digest
         try:
-            content = self._files.get(digest) or self._open(pack)
+            content = self._files.get(digest) or self._open(snapshot, pack, position)
             entries, layouts = self._indexes.get(digest) or self._read_index(content, pack)
             start, size, layout, expected = ENTRY.unpack_from(entries, position * ENTRY.size)
             if start + size > content.size or layout >= len(layouts):
@@ -134,6 +135,8 @@ class Records:
             return layout_of(layouts[layout]), record
         except CorruptError as error:
             self._files.pop(digest, None)  # a repair puts a new file in its place
+            if may_retry and self.parts.chunks.drop_damaged_copies(error, [pack.chunk]):
+                return self.read(snapshot, index, may_retry=False)
             raise self.explain(snapshot, error) from None
 
     def explain(self, snapshot: Snapshot, error: CorruptError) -> CorruptError:
@@ -141,12 +144,15 @@ class Records:
             self.parts.generations.require_listed(snapshot.name, snapshot.generation.id)
         return CorruptError(f"the dataset {snapshot.name!r} is damaged: {error}")
 
-    def _open(self, pack: Pack) -> Content:
-        content = self.parts.chunks.open(*pack.chunk)
+    def _open(self, snapshot: Snapshot, pack: Pack, position: int) -> Content:
+        chunks = self.parts.chunks
+        # Fetching a whole pack pays if it will stay cached, or is being read from its start.
+        whole = chunks.room is None or snapshot.nbytes <= chunks.room or position == 0
+        content = (chunks.open if whole else chunks.open_for_parts)(*pack.chunk)
         self._files[pack.chunk.digest] = content
         _opened.append((weakref.ref(self), pack.chunk.digest))
         with suppress(IndexError):
-            while len(_opened) > descriptor_share(one_in=8, at_most=1024):
+            while len(_opened) > descriptor_share(one_in=8, at_most=chunks.most_open):
                 owner, digest = _opened.popleft()
                 if (records := owner()) is not None:
                     records._files.pop(digest, None)

@@ -54,7 +54,9 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         )
         self.track_meta, self.weights_only = track_meta, weights_only
         self._store = cache_dir if isinstance(cache_dir, Store | None) else Store(cache_dir)
-        self.cache_dir = None if self._store is None else Path(self._store.location)
+        self.cache_dir = (
+            None if self._store is None else Path(self._store._parts.storage.local.root)
+        )
         self._entries: Entries | None = None
         if hash_transform is None:
             self._key_by(None)

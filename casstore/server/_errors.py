@@ -57,7 +57,7 @@ def response_to(error: Exception, location: str) -> Response:
     message = str(error).replace(f"the store at {location}", "the store")
     message = message.replace(f" in {location}", "")
     if isinstance(error, OSError) and status == 500:
-        message = f"the server's disk failed: {error.strerror}"
+        message = f"the server's storage failed: {error.strerror}"
         status = 507 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 500
     if status >= 500:
         log.error("%r", error)

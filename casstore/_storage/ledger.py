@@ -1,7 +1,7 @@
-"""The size of a namespace, and its entries from the least recently used on.
+"""The size of a folder of cached files, and its entries from the least recently used on.
 
 The entries' files are the truth, and their modification times say when each was last used. The
-ledger spares a put from listing them. It lives in the namespace's lock file and is never synced:
+ledger spares a put from listing them. It lives in the folder's lock file and is never synced:
 whenever it may be wrong, it is made again.
 """
 
@@ -19,13 +19,12 @@ from casstore._storage import files
 from casstore._storage.directory import Directory
 from casstore._storage.files import Descriptor
 from casstore._storage.locks import Lock
-from casstore.cache._keys import DIGEST_BYTES
 
-SUFFIX = ".manifest"
+KEY_BYTES = 20
+"""An entry's file is named by its key in hex, and a suffix."""
 
-_ENTRY_FILE = re.compile(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}{re.escape(SUFFIX)}")
 _STATE = struct.Struct("<qQq")  # total bytes, offset of the next in line, the folder's change time
-_IN_LINE = struct.Struct(f"<q{DIGEST_BYTES}s")  # time of last use, digest
+_IN_LINE = struct.Struct(f"<q{KEY_BYTES}s")  # time of last use, key
 _HEADER_BYTES = _STATE.size + 4
 
 
@@ -40,20 +39,21 @@ def mark_used(file: int | str) -> None:
 
 
 @contextmanager
-def changing(directory: Directory, folder: str, lock_name: str) -> Iterator["Ledger"]:
+def changing(directory: Directory, folder: str, suffix: str, lock_name: str) -> Iterator["Ledger"]:
     """Entries come and go only in here. A crash or an error inside leaves the ledger void."""
     with Lock(directory, lock_name) as lock:
         fcntl.flock(lock.fd, fcntl.LOCK_EX)
         checkpoint()  # a cancelled write must not land on top of a later one
-        ledger = Ledger(directory, folder, lock.fd)
+        ledger = Ledger(directory, folder, suffix, lock.fd)
         yield ledger
         ledger.settle()
 
 
 class Ledger:
-    def __init__(self, directory: Directory, folder: str, fd: int) -> None:
+    def __init__(self, directory: Directory, folder: str, suffix: str, fd: int) -> None:
         self._directory = directory
         self._folder = folder
+        self._suffix = suffix
         self._fd = fd
         self._total, self._next = 0, _HEADER_BYTES
         self._known = False
@@ -70,19 +70,19 @@ class Ledger:
             state = _STATE.pack(self._total, self._next, self._folder_changed_at())
             os.pwrite(self._fd, _with_checksum(state), 0)
 
-    def admit(self, digest: str, size: int, max_bytes: int | None) -> None:
+    def admit(self, key: str, size: int, max_bytes: int | None) -> None:
         """Count an entry that is about to be put in place, and evict until it fits."""
         if not self._known and max_bytes is not None:
             self._recount()
         if not self._known:
             return
-        growth = size - (self._directory.size(self._path(digest)) or 0)
+        growth = size - (self._directory.size(self._path(key)) or 0)
         while max_bytes is not None and self._total + growth > max_bytes:
             record = os.pread(self._fd, _IN_LINE.size, self._next)
             if len(record) == _IN_LINE.size:
                 self._next += _IN_LINE.size
                 used_at, oldest = _IN_LINE.unpack(record)
-                if oldest.hex() != digest:
+                if oldest.hex() != key:
                     # Busy readers must not keep a fresh line from ever yielding an entry.
                     self.remove(oldest.hex(), None if self.recounted else used_at)
             elif self.recounted:
@@ -91,8 +91,8 @@ class Ledger:
                 self._recount()
         self._total += growth
 
-    def remove(self, digest: str, if_used_at: int | None = None) -> bool:
-        location = self._directory.locate(self._path(digest))
+    def remove(self, key: str, if_used_at: int | None = None) -> bool:
+        location = self._directory.locate(self._path(key))
         try:
             status = os.stat(location)
             if if_used_at not in (None, status.st_mtime_ns):
@@ -122,7 +122,7 @@ class Ledger:
             if status.st_mtime > soon:
                 mark_used(entry.path)  # or a wrong clock would keep it for good
             self._total += status.st_size
-            line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(SUFFIX))))
+            line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(self._suffix))))
         line.sort()
         os.lseek(self._fd, 0, os.SEEK_SET)
         content = bytes(_HEADER_BYTES) + b"".join(_IN_LINE.pack(*each) for each in line)
@@ -133,10 +133,11 @@ class Ledger:
 
     def _entries(self) -> list[os.DirEntry[str]]:
         found = self._directory.entries(self._folder)
-        return [entry for entry in found if _ENTRY_FILE.fullmatch(entry.name) and entry.is_file()]
+        own = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}{re.escape(self._suffix)}")
+        return [entry for entry in found if own.fullmatch(entry.name) and entry.is_file()]
 
-    def _path(self, digest: str) -> str:
-        return f"{self._folder}/{digest}{SUFFIX}"
+    def _path(self, key: str) -> str:
+        return f"{self._folder}/{key}{self._suffix}"
 
     def _folder_changed_at(self) -> int:
         try:

@@ -1,0 +1,1 @@
+"""`push` and `pull`: names and blobs from one store into another."""

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from casstore import Store
+from tests.gpu.test_loading import GPU, kvikio_reads, model, on_host
+from tests.helpers import assert_same, flip
+
+if "CASSTORE_TEST_REQUIRE_GPU" in os.environ:  # a GPU machine may have no S3 server
+    pytest.importorskip("moto")
+pytestmark = pytest.mark.gpu
+__all__ = ["kvikio_reads"]
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 9 << 20, 1 << 30])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_kvikio_reads_the_cached_copies(
+    bucket, cupy, kvikio_reads, monkeypatch, compression, cache_bytes
+):
+    monkeypatch.setenv("CASSTORE_CACHE_BYTES", str(cache_bytes))
+    store = Store(bucket.location, compression=compression)
+    store.save("v", model())
+    assert_same(on_host(store.load("v", device=GPU), cupy), model())
+    raw = [path for path in bucket.paths("chunks") if "." not in path]
+    assert raw and len(kvikio_reads.addresses) == (len(raw) if cache_bytes else 0)
+    for path in Path(os.environ["CASSTORE_CACHE_DIR"]).glob("chunks/*"):
+        flip(path, 100)
+    assert_same(on_host(store.load("v", device=GPU), cupy), model())
