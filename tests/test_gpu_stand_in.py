@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.parametrize(
-    "module", ["kernels", "loading", "saving", "driver_faults", "datasets", "client"]
+    "module", ["kernels", "loading", "saving", "driver_faults", "datasets", "client", "buckets"]
 )
 def test_the_gpu_tests_pass_on_the_stand_in(module):
     """In a process of its own, because a driver cannot be unloaded."""

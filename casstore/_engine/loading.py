@@ -43,6 +43,7 @@ def rereading(parts: Parts, attempt: Callable[[list[Manifest]], R]) -> R:
 
     `attempt` adds the manifests that it reads from to the list that it is given.
     """
+    refetched = False
     for _ in range(_ATTEMPTS):
         seen: list[Manifest] = []
         try:
@@ -51,7 +52,8 @@ def rereading(parts: Parts, attempt: Callable[[list[Manifest]], R]) -> R:
             unchanged = (parts.manifests.is_at(each.name, each.version) for each in seen)
             if isinstance(error, MissingChunkError) and not all(unchanged):
                 continue
-            if parts.chunks.drop_damaged_copies(error, (c for m in seen for c in m.chunks)):
+            chunks = (chunk for each in seen for chunk in each.chunks)
+            if not refetched and (refetched := parts.chunks.drop_damaged_copies(error, chunks)):
                 continue
             hit = [m.name for m in seen if any(c.digest in str(error) for c in m.chunks)]
             if not hit:

@@ -33,13 +33,13 @@ def install(location: Location | Store, *, max_bytes: int | None = None) -> None
     current = getattr(module, _HOOK)
     original = current.original if isinstance(current, _Hook) else current
     setattr(module, _HOOK, _Hook(module, original, store, max_bytes))
-    jax.config.update("jax_compilation_cache_dir", _folder_of(store))  # type: ignore[no-untyped-call]
+    options = {"jax_compilation_cache_dir": store.location}
+    if store._parts.storage.is_remote:
+        # XLA's own side caches need a folder, and its path would become part of every key.
+        options["jax_persistent_cache_enable_xla_caches"] = "none"
+    for option, value in options.items():
+        jax.config.update(option, value)  # type: ignore[no-untyped-call]
     module.reset_cache()
-
-
-def _folder_of(store: Store) -> str:
-    """XLA keeps files of its own there, so even for a bucket it is on this machine."""
-    return store._parts.storage.local.root
 
 
 def _hooked_module() -> Any:
@@ -77,7 +77,7 @@ class _Hook:
         self._max_bytes = max_bytes
 
     def __call__(self, path: str) -> Any:
-        if os.fspath(path) != _folder_of(self._store):  # the program has chosen another since
+        if os.fspath(path) != self._store.location:  # the program has chosen another cache since
             return self.original(path)
         options, max_bytes = jax.config.values, self._max_bytes
         if max_bytes is None and options.get("jax_compilation_cache_max_size", -1) != -1:
@@ -95,7 +95,7 @@ def _compile_cache(interface: Any, store: Store, max_bytes: int | None) -> Any:
     cache = Cache(store, _NAMESPACE, max_bytes=max_bytes)
 
     class CompileCache(interface):  # type: ignore[misc]
-        _path = Path(_folder_of(store))
+        _path = Path(store.location)
 
         def get(self, key: str) -> Any:
             return cache.get(_checked(key))

@@ -211,7 +211,7 @@ def test_a_rival_who_comes_between_the_check_and_the_write_wins(
 
 def test_a_service_that_ignores_conditions_is_refused(bucket, proxy):
     def ignore(exchange):
-        exchange.headers.pop("if-match", None)
+        return (200, {"etag": '"e"'}, b"") if "if-match" in exchange.headers else None
 
     proxy.meddle = ignore
     version = (store := Store(bucket.location)).save("v", 1).version
@@ -302,10 +302,12 @@ def test_bytes_spoiled_on_the_way_are_neither_given_nor_kept(bucket, proxy):
         return status, headers, spoiled(body)
 
     (store := Store(bucket.location)).save("v", model(1))
-    once(proxy, "GET", "/chunks/", spoil_answer)
+    proxy.log.clear()
+    proxy.meddle = lambda exchange: spoil_answer(exchange) if "/chunks/" in exchange.path else None
     with pytest.raises(CorruptError):
         store.load("v")
-    assert cached_files() == []
+    assert cached_files() == [] and len(proxy.seen("GET", "/chunks/")) == 2
+    once(proxy, "GET", "/chunks/", spoil_answer)
     assert_same(store.load("v"), model(1))
 
 

@@ -22,7 +22,7 @@ from casstore._storage.bucket.storage import Bucket
 from casstore._storage.content import Content
 from casstore._storage.directory import Directory
 from casstore._storage.files import File, InMemory
-from casstore._storage.objects import ObjectFile, Objects
+from casstore._storage.objects import MissingChunkError, ObjectFile, Objects
 from casstore._storage.staging import clear_dead_writers
 from casstore.errors import CorruptError
 
@@ -32,6 +32,10 @@ _LEAST_OPEN = 16
 
 _downloading = PerProcess(weakref.WeakValueDictionary[str, threading.Lock])
 _joining = PerProcess(threading.Lock)
+
+
+class _DamagedObjectError(CorruptError):
+    """The damage is in the bucket, and not in a copy."""
 
 
 class CachedChunks(Objects):
@@ -88,20 +92,18 @@ class CachedChunks(Objects):
                     file.release()
 
     def drop_damaged_copies(self, error: CorruptError, among: Iterable[Chunk]) -> bool:
-        keys = {each: self._keys(each) for each in {chunk.digest for chunk in among}}
-        named = (key for digest in keys if digest in str(error) for key in keys[digest])
-        if not any(self._cache.size(_path(key)) is not None for key in named):
+        wanted = {chunk.digest for chunk in among}
+        in_bucket = isinstance(error, MissingChunkError | _DamagedObjectError)
+        if in_bucket or not any(digest in str(error) for digest in wanted):
             return False
-        # A power cut damages many at once, and each would cost the caller a fresh start.
+        # All of them: a power cut damages many at once, and the caller tries only once more.
         with suppress(OSError), self._changing() as copies:
-            return sum(copies.remove(key) for each in keys.values() for key in each) > 0
-        return False
+            for at in (at for digest in wanted for at in self.candidates(digest)):
+                copies.remove(self._key(at))
+        return True
 
     def _key(self, at: ObjectFile) -> str:
         return digests.digest_of(f"{self._bucket.id}/{at.path}".encode())[: 2 * ledger.KEY_BYTES]
-
-    def _keys(self, digest: str) -> list[str]:
-        return [self._key(at) for at in self.candidates(digest)]
 
     def _open_copy(self, candidates: list[ObjectFile], size: int) -> Content | None:
         for at in candidates:
@@ -120,14 +122,24 @@ class CachedChunks(Objects):
             return self._open_copy(candidates, size) or self._download(candidates, size)
 
     def _download(self, candidates: list[ObjectFile], size: int) -> Content | None:
-        content = self._first_of(candidates, size, size)
-        if content is None or content.file.size > self._bucket.cache_bytes:
-            return content
+        try:
+            return self._download_once(candidates, size)
+        except CorruptError:
+            pass  # it may have been spoiled on the way
+        try:
+            return self._download_once(candidates, size)
+        except CorruptError as error:
+            raise _DamagedObjectError(str(error)) from None
+
+    def _download_once(self, candidates: list[ObjectFile], size: int) -> Content | None:
+        if (content := self._first_of(candidates, size, size)) is None:
+            return None
         at = ObjectFile(content.file.label, content.digest, content.suffix)
         with content:
             content.check()
             data = content.file.read(0, content.file.size)
-        self._keep(at, data)
+        if len(data) <= self._bucket.cache_bytes:
+            self._keep(at, data)
         return self._open_copy([at], size) or Content(InMemory(data, at.path), at.digest, at.suffix)
 
     def _keep(self, at: ObjectFile, data: bytes) -> None:
