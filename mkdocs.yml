@@ -14,6 +14,9 @@ nav:
       - preprocessing.md
       - caches.md
       - server.md
+      - buckets.md
+      - transfers.md
+      - distributed.md
       - files.md
       - upkeep.md
   - Reference:
