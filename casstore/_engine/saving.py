@@ -1,6 +1,6 @@
 """The save pipeline: chunks, hashed and written in parallel, and then the manifest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeGuard
 
@@ -63,11 +63,8 @@ def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) ->
 def self_contained(name: str, flattened: Flattened) -> Iterator[list[Data]]:
     """The pieces of a manifest that holds all of its tensors, and so needs no chunk."""
     limits.enforce("the size of the value in bytes", flattened.nbytes, limits.MANIFEST_INLINE_BYTES)
-    end = 0
-    for tensor in flattened.sources:
-        end = place_inline(tensor, end)
-    with scratch(end) as inline:
-        fill_inline(inline, flattened.sources)
+    with scratch(place_inline(flattened.sources, lambda size, end: True)) as inline:
+        _fill_inline(inline, flattened.sources)
         body = manifest.encode_body(flattened.value, flattened.meta)
         yield [manifest.encode_head(name, *body, inline.data), inline.data]
 
@@ -89,23 +86,28 @@ def commit(
 
 
 def pack_small_tensors(sources: dict[Tensor, Source]) -> Memory:
-    end = 0
-    for tensor in sources:
-        size = tensor.spec.nbytes
-        if size <= _TINY_BYTES or (size <= SMALL_BYTES and end + size <= _INLINE_BUDGET):
-            end = place_inline(tensor, end)
-    inline = np.empty(end, np.uint8)
-    fill_inline(inline, sources)
+    inline = np.empty(place_inline(sources, _fits_manifest), np.uint8)
+    _fill_inline(inline, sources)
     return inline
 
 
-def place_inline(tensor: Tensor, end: int, alignment: int = manifest.ALIGNMENT) -> int:
-    """Put `tensor` after the inline bytes that stop at `end`, and say where they stop now."""
-    tensor.inline_at = end + -end % alignment
-    return tensor.inline_at + tensor.spec.nbytes
+def _fits_manifest(size: int, end: int) -> bool:
+    return size <= _TINY_BYTES or (size <= SMALL_BYTES and end + size <= _INLINE_BUDGET)
 
 
-def fill_inline(inline: Memory, sources: dict[Tensor, Source]) -> None:
+def place_inline(
+    tensors: Iterable[Tensor], fits: Callable[[int, int], bool], alignment: int = manifest.ALIGNMENT
+) -> int:
+    """Place each tensor whose size `fits` after the bytes placed so far, and give their total."""
+    end = 0
+    for tensor in tensors:
+        if fits(size := tensor.spec.nbytes, end):
+            tensor.inline_at = end + -end % alignment
+            end = tensor.inline_at + size
+    return end
+
+
+def _fill_inline(inline: Memory, sources: dict[Tensor, Source]) -> None:
     end = 0
     for tensor, source in sources.items():
         if (start := tensor.inline_at) is not None:

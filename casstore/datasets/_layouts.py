@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from casstore._arrays import adapter_named
-from casstore._arrays.base import Source, Target
+from casstore._arrays.base import Target
 from casstore._arrays.for_numpy import numpy_dtype
 from casstore._arrays.reads import plan_reads
 from casstore._engine.containers import make_container
 from casstore._engine.flatten import flatten
 from casstore._engine.loading import fill_on_host
 from casstore._engine.rebuild import plain_value
-from casstore._engine.saving import fill_inline, place_inline
+from casstore._engine.saving import place_inline
 from casstore._format import limits, manifest, tree
 from casstore._format.digests import parse_digest
 from casstore._format.tree import BYTES, Branch, Chunk, Node, Path, Tensor, tensors_in
@@ -39,26 +39,27 @@ def _is_slot(node: Node) -> bool:
     return not isinstance(node, Tensor)
 
 
+def _fits_record(size: int, end: int) -> bool:
+    return size <= _SMALL_BYTES or end + size <= INLINE_BYTES
+
+
 class Element:
     """Holds a private copy of the small tensors. The `large` ones are still the caller's."""
 
     def __init__(self, value: Any) -> None:
         flattened = flatten(value, None, "element")
         self.root = flattened.value
-        self.large: dict[Tensor, Source] = {}
-        end = 0
-        for tensor, source in flattened.sources.items():
-            size = tensor.spec.nbytes
-            if size <= _SMALL_BYTES or end + size <= INLINE_BYTES:
-                end = place_inline(tensor, end, _ALIGNMENT)
-            else:
-                self.large[tensor] = source
+        end = place_inline(flattened.sources, _fits_record, _ALIGNMENT)
+        self.large = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
         slots: list[Any] = []
         self._skeleton, self._inline_bytes = _without_slots(self.root, slots), end
         text = manifest.encode_json(slots)
         limits.enforce("the element's plain data and small tensors", end + len(text), 32 << 20)
         self.record = bytearray(end) + text
-        fill_inline(as_memory(self.record), flattened.sources)
+        memory = as_memory(self.record)
+        for tensor, source in flattened.sources.items():
+            if tensor.inline_at is not None and (size := tensor.spec.nbytes):
+                source.read_into(memory[tensor.inline_at : tensor.inline_at + size], 0)
 
     def layout(self) -> bytes:
         """Once the large tensors have their chunks."""
