@@ -88,8 +88,8 @@ def decode(
 ) -> None:
     """Fill `out` with whole blocks, from byte `start` of the content. `stored` is their frames."""
     numbers = index.frames_of(start, out.size)
-    bounds = index.offsets[numbers.start : numbers.stop + 1]
-    found = [stored[at:end] for at, end in pairwise((bounds - bounds[0]).tolist())]
+    bounds = index.offsets[numbers.start : numbers.stop + 1].tolist()
+    found = [stored[at - bounds[0] : end - bounds[0]] for at, end in pairwise(bounds)]
     if check_frames:
         for number, frame in zip(numbers, found, strict=True):
             if frames.frame_hash([frame.data]) != index.hashes[number].tobytes():

@@ -16,7 +16,7 @@ Memory: TypeAlias = NDArray[np.uint8]
 Data: TypeAlias = bytes | bytearray | memoryview
 
 _HUGE_PAGE = 2 << 20
-_PREFAULT_FROM_BYTES = 64 << 10
+_PREFAULT_FROM_BYTES = 512 << 10  # less is mostly reused heap, which is mapped already
 _MADV_POPULATE_WRITE = 23  # older kernels than Linux 5.14 refuse it, which does no harm
 
 libc = ctypes.CDLL(None, use_errno=True)
