@@ -5,6 +5,8 @@ import resource
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from casstore._runtime.quota import quota_in_cores
+
 T = TypeVar("T")
 
 _forks = 0
@@ -37,10 +39,12 @@ class PerProcess(Generic[T]):
             return self._values.setdefault(_forks, self._make())
 
 
+_quota = PerProcess(quota_in_cores)
+
+
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, (cores, _quota())), default=1)
 
 
 def descriptor_share(*, one_in: int, at_most: int) -> int:
