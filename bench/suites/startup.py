@@ -8,17 +8,22 @@ from pathlib import Path
 
 from bench.harness import Session
 
-_MODULES = ("casstore", "safetensors.numpy", "aiofiles", "diskcache", "lmdb", "tensorstore")
+_IMPORTS = {
+    "casstore": "import casstore",
+    "casstore.Store": "from casstore import Store",
+    "casstore.AsyncStore": "from casstore import AsyncStore",
+    **{peer: f"import {peer}" for peer in ("safetensors.numpy", "aiofiles", "diskcache")},
+}
 _PROGRAM = """
 import time, numpy, anyio
 start = time.perf_counter()
-import {}
+{}
 print(time.perf_counter() - start)
 """
 
 
 def _milliseconds(module: str) -> float:
-    command = [sys.executable, "-c", _PROGRAM.format(module)]
+    command = [sys.executable, "-c", _PROGRAM.format(_IMPORTS[module])]
     # An installed package has its bytecode.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return 1e3 * float(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env))
@@ -26,9 +31,7 @@ def _milliseconds(module: str) -> float:
 
 def run(session: Session, folder: Path) -> None:
     session.note_versions("numpy", "anyio")
-    times: dict[str, list[float]] = {
-        module: [] for module in _MODULES[: 2 if session.quick else None]
-    }
+    times: dict[str, list[float]] = {module: [] for module in _IMPORTS}
     for _ in range(session.rounds + 1):
         for module, taken in times.items():
             taken.append(_milliseconds(module))
@@ -37,4 +40,5 @@ def run(session: Session, folder: Path) -> None:
         for module, (_, *taken) in times.items()
     ]
     session.report("Import", rows, unit="ms")
-    session.target("import casstore, ms", rows[0]["ms"], at_most=50)
+    for row in rows[:2]:
+        session.target(f"{_IMPORTS[row['name']]}, ms", row["ms"], at_most=50)

@@ -9,7 +9,7 @@ import anyio
 
 from casstore._engine import blobs
 from casstore._engine.background import BackgroundSave
-from casstore._engine.bridge import Bridge
+from casstore._engine.bridge import Bridge, let_others_run
 from casstore._engine.checking import CheckReport
 from casstore._engine.collection import GcReport
 from casstore._engine.info import Info
@@ -105,7 +105,7 @@ class AsyncStore:
     async def get(self, digest: str) -> bytes:
         if (data := blobs.get_if_cached(self._store._parts, parse_digest(digest))) is None:
             return await self._run(self._store.get, digest)
-        await anyio.lowlevel.checkpoint()
+        await let_others_run()
         return data
 
     async def get_many(self, digests: Iterable[str]) -> list[bytes]:

@@ -1,6 +1,5 @@
 """The hop from an event loop, asyncio's or trio's, to the store's threads."""
 
-import asyncio
 import sys
 import threading
 from collections.abc import Callable
@@ -16,17 +15,23 @@ R = TypeVar("R")
 
 
 def on_asyncio() -> bool:
+    # It is slow to import, and no loop of it can run until the program has done that.
     try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
+        return sys.modules["asyncio"].current_task() is not None
+    except (KeyError, AttributeError, RuntimeError):
         return False
+
+
+async def let_others_run() -> None:
+    """`anyio.lowlevel.checkpoint`, without the microseconds that it takes to find its back end."""
+    await (sys.modules["asyncio"].sleep(0) if on_asyncio() else anyio.lowlevel.checkpoint())
 
 
 async def wait_for(future: Future[Any]) -> None:
     """Wait until it is done. Cancelling the wait leaves it alone."""
     done = anyio.Event()
     if on_asyncio():
-        call_soon = asyncio.get_running_loop().call_soon_threadsafe
+        call_soon = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
     else:
         call_soon = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
 
@@ -42,7 +47,7 @@ async def outlast_cancellation(future: Future[Any]) -> None:
     """Wait for it even in a task that is being cancelled."""
     with anyio.CancelScope(shield=True):
         while not future.done():
-            with suppress(asyncio.CancelledError):  # which no anyio shield keeps out
+            with suppress(anyio.get_cancelled_exc_class()):  # no shield keeps out asyncio's own
                 await wait_for(future)
 
 

@@ -13,11 +13,11 @@ from casstore._engine.collection import GcReport
 from casstore._engine.flatten import Flattened, flatten
 from casstore._engine.info import Info, describe
 from casstore._engine.parts import Parts
+from casstore._engine.pieces import pieces_of
 from casstore._engine.requests import Request, check_version_argument, path_of
 from casstore._engine.saving import Condition
 from casstore._engine.snapshots import snapshot
 from casstore._engine.stats import Stats
-from casstore._engine.streams import pieces_of
 from casstore._engine.transfer.run import TransferReport, transfer
 from casstore._format.digests import parse_digest
 from casstore._format.names import check_name

@@ -1,8 +1,8 @@
-"""The sources that `put_stream` takes, as pieces, and the iterator that an async `stream` gives."""
+"""Async streams: the sources that `put_stream` takes, and the iterator that `stream` gives."""
 
 import inspect
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from collections.abc import AsyncGenerator, Generator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import anyio.lowlevel
 
 from casstore._engine.blobs import BATCH_BYTES
 from casstore._engine.bridge import Bridge, on_asyncio
+from casstore._engine.pieces import has_more, is_async, pieces_of
 from casstore._runtime.process import descriptor_share
 
 _HOP_BYTES = 1 << 20
@@ -19,41 +20,25 @@ _PIECE_COST = 256  # so that endless empty pieces end a batch too
 _path_turns = anyio.lowlevel.RunVar[anyio.Semaphore]("casstore path streams")
 
 
-def pieces_of(source: Any) -> Generator[Any, None, None]:
-    if isinstance(source, str | os.PathLike):
-        with open(source, "rb", buffering=0) as file:
-            yield from pieces_of(file)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        yield source
-    elif _is_async(source):
-        raise TypeError("an async source needs AsyncStore.put_stream")
-    elif hasattr(source, "read"):
-        while _more(piece := source.read(BATCH_BYTES)):
-            yield piece
-    elif isinstance(source, Iterable):
-        for piece in source:
-            yield piece
-    else:
-        raise TypeError(f"a source is a path, a file or an iterable, not {type(source).__name__}")
-
-
 async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
     if isinstance(source, str | os.PathLike):
         file = await _open(source)
         try:
-            while _more(piece := await file.read(BATCH_BYTES)):
+            while has_more(piece := await file.read(BATCH_BYTES)):
                 yield piece
         finally:
             with anyio.CancelScope(shield=True):
                 await (file.close() if on_asyncio() else file.aclose())
-    elif not _is_async(source):
+    elif not is_async(source):
         pieces = pieces_of(source)
         # The caller's code may block for any time, so it gets none of the store's threads.
         while batch := await anyio.to_thread.run_sync(_take, pieces, abandon_on_cancel=True):
             for piece in batch:
                 yield piece
     elif hasattr(source, "read") and _takes_a_size(source.read):
-        while _more(piece := await source.read(BATCH_BYTES)):  # iterating would split it into lines
+        while has_more(
+            piece := await source.read(BATCH_BYTES)
+        ):  # iterating would split it into lines
             yield piece
     else:
         async for piece in source:
@@ -90,23 +75,8 @@ def _take(pieces: Generator[Any, None, None]) -> list[Any]:
     return batch
 
 
-def _is_async(source: Any) -> bool:
-    read = getattr(source, "read", None)
-    return inspect.iscoroutinefunction(read) or (
-        isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
-    )
-
-
 def _takes_a_size(read: Any) -> bool:
     return inspect.iscoroutinefunction(read) and bool(inspect.signature(read).parameters)
-
-
-def _more(piece: Any) -> bool:
-    if piece is None:
-        raise BlockingIOError("the file is non-blocking, and has no data ready")
-    if isinstance(piece, str):
-        raise TypeError("the file is in text mode: open it with 'rb'")
-    return len(piece) > 0
 
 
 class AsyncBlobStream:
