@@ -1,6 +1,7 @@
 """Ways to save a checkpoint durably and to load it, each as fast as its library allows."""
 
 import json
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -91,23 +92,27 @@ def _zarr_arrays(path: Path, sizes: list[int], mode: str) -> list[Any]:
         }
     )
 
-    def spec(number: int, size: int) -> dict[str, Any]:
-        pieces = -(-size // _ZARR_CHUNK_BYTES)
-        grid = {"name": "regular", "configuration": {"chunk_shape": [-(-size // pieces)]}}
-        return {
-            "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": f"{path}/{number}."},
-            "metadata": {
-                "shape": [size],
-                "data_type": "uint8",
-                "chunk_grid": grid,
-                "chunk_key_encoding": {"name": "v2"},
-            },
-        }
-
-    options = {"context": context, "open": True, "assume_metadata": True}
-    opening = [tensorstore.open(spec(*each), **options) for each in enumerate(sizes)]
+    files = tensorstore.KvStore.open(f"{path.absolute().as_uri()}/", context=context).result()
+    opening = [
+        # The same layout, given as JSON, takes milliseconds an array to open.
+        tensorstore.open(
+            {"driver": "zarr3", "metadata": {"chunk_key_encoding": {"name": "v2"}}},
+            kvstore=files + f"{number}.",
+            dtype=tensorstore.uint8,
+            shape=[size],
+            chunk_layout=tensorstore.ChunkLayout(chunk_shape=[_even_chunk(size)]),
+            context=context,
+            open=True,
+            assume_metadata=True,
+        )
+        for number, size in enumerate(sizes)
+    ]
     return [future.result() for future in opening]
+
+
+def _even_chunk(size: int) -> int:
+    """zarr pads the last chunk to the size of the others."""
+    return math.ceil(size / math.ceil(size / _ZARR_CHUNK_BYTES))
 
 
 def _save_tensorstore(tensors: Tensors, path: Path) -> None:

@@ -46,6 +46,7 @@ def intercepted(hook: Hook) -> Iterator[None]:
 
     places = {name: (os, name) for name in (*CHANGING, *_OTHERS)}
     places |= {"syncfs": (files, "sync_file_system"), "flock": (fcntl, "flock")}
+    places |= {"fcntl": (fcntl, "fcntl")}
     with ExitStack() as stack:
         for name, (module, attribute) in places.items():
             stack.enter_context(

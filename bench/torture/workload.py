@@ -40,6 +40,8 @@ def scaled_down() -> Iterator[None]:
         patch("casstore._engine.blobs.BATCH_BYTES", 128 << 10),
         patch("casstore._storage.writer._BULK_FILES", 4),
         patch("casstore._storage.generations._CHUNKS_PER_SEGMENT", 1),
+        patch("casstore._storage.page_cache.LARGE_BYTES", 4096),
+        patch.object(Mount, "on_block_device", True),
         patch.object(Mount, "suits_syncfs", lambda _: True),
     ):
         yield
@@ -106,6 +108,7 @@ def steps(seed: int) -> list[Step]:
     blob, streamed = content(100 * seed + 7, 5000), content(100 * seed + 8, 300_000)
     few, many = ([content(100 * seed + 10 * n + i, 800) for i in range(n)] for n in (2, 5))
     changed = b[:CHUNK_BYTES] + c[CHUNK_BYTES:]
+    half_new = content(100 * seed + 9, CHUNK_BYTES + 5000)  # its last chunk ends in mid-block
     found: list[Step] = []
 
     def step(title: str, act: Callable[[Store], object], changes: dict, set_up=None, **options):
@@ -122,6 +125,10 @@ def steps(seed: int) -> list[Step]:
     def in_background(store: Store) -> None:
         store.save_in_background("later", as_value(d)).result()
 
+    def in_bulk(store: Store) -> None:
+        with patch("casstore._storage.writer._BULK_FILES", 1):
+            store.save("bulk", as_value(half_new))
+
     save("the first save, which creates the store", "run/1/a", a)
     save("an overwrite", "run/1/a", b)
     step("a conditional save of a partly changed value", swap, {"run/1/a": changed})
@@ -135,6 +142,12 @@ def steps(seed: int) -> list[Step]:
     step("a put", lambda store: store.put(blob), _blobs(blob))
     step("a put of a few", lambda store: store.put_many(few), _blobs(*few))
     step("a put of many", lambda store: store.put_many(many), _blobs(*many))
+    step(
+        "a save that shares its syncs, partly onto unsynced chunks",
+        in_bulk,
+        {"bulk": half_new},
+        set_up=lambda root: _leave_unsynced_chunks(root, half_new[: CHUNK_BYTES + 400]),
+    )
     step("a stream", lambda s: s.put_stream([streamed]), _blobs(streamed), compression="zstd")
     step("a blob's delete", lambda s: s.delete_blob(s.put(blob)), dict.fromkeys(_blobs(blob)))
     for title, data in (("a dataset", a[:900]), ("a dataset's rewrite", b[:900])):

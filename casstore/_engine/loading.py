@@ -17,7 +17,13 @@ from casstore._format.tree import Chunk, Node
 from casstore._runtime import task
 from casstore._runtime.budget import scratch
 from casstore._runtime.memory import Data, Memory, as_memory
-from casstore._runtime.threads import compute_width, parallel_map, shielded_from_interrupts
+from casstore._runtime.pages import FreshMemory
+from casstore._runtime.threads import (
+    compute_width,
+    io_width,
+    parallel_map,
+    shielded_from_interrupts,
+)
 from casstore._storage.manifests import check_version
 from casstore._storage.objects import MissingChunkError, Objects
 from casstore.errors import ConflictError, CorruptError
@@ -25,6 +31,7 @@ from casstore.errors import ConflictError, CorruptError
 R = TypeVar("R")
 
 _ATTEMPTS = 8
+_PROBED_FROM_READS = 16
 
 
 def load_many(parts: Parts, wanted: Sequence[str], request: Request) -> list[Any]:
@@ -78,6 +85,7 @@ def _start_load(parts: Parts, request: Request, name: str) -> "_Load":
 class _Load:
     def __init__(self, manifest: Manifest, inline: Data, root: Node, request: Request) -> None:
         self.manifest = manifest
+        self.in_place = request.in_place
         selected = Selected(manifest.name, root, request)
         self._assembly = Assembly(root, request.template, selected, request.argument)
         targets = make_targets(self._assembly.tensors, selected, request)
@@ -101,11 +109,16 @@ class _Load:
         return self._assembly.build(lambda tensor: self._finishers.pop(tensor)())
 
 
-def fill_on_host(chunks: Objects, reads: list[Read[Memory]]) -> None:
-    width = max(read_width(), chunks.storage.min_width)
-    _past_damaged_copies(
-        chunks, reads, partial(parallel_map, partial(_fill_on_host, chunks), reads, width)
-    )
+def fill_on_host(chunks: Objects, reads: list[Read[Memory]], *, fresh: bool = False) -> None:
+    """`fresh` says that the targets have just been allocated."""
+    pages = FreshMemory([read.target for read in reads] if fresh else [])
+
+    def fill(read: Read[Memory]) -> None:
+        pages.prepare(read.target)
+        _fill_on_host(chunks, read)
+
+    width = max(_width_for(chunks, reads), chunks.storage.min_width)
+    _past_damaged_copies(chunks, reads, partial(parallel_map, fill, reads, width))
 
 
 def fill_on_gpu(chunks: Objects, gpu: int, reads: list[Read[DeviceSpan]]) -> None:
@@ -133,7 +146,7 @@ def _fill(chunks: Objects, loads: list[_Load]) -> None:
     for load in loads:
         for read in load.on_gpus:
             by_gpu[read.target.device].append(read)
-    fill_on_host(chunks, on_host)
+    fill_on_host(chunks, on_host, fresh=not any(load.in_place for load in loads))
     for gpu, reads in by_gpu.items():
         fill_on_gpu(chunks, gpu, reads)
 
@@ -141,6 +154,18 @@ def _fill(chunks: Objects, loads: list[_Load]) -> None:
 def read_width() -> int:
     """More threads than cores keep a cold disk busy."""
     return max(4, compute_width())
+
+
+def _width_for(chunks: Objects, reads: list[Read[Memory]]) -> int:
+    """With nothing to wait for, extra threads would only push each other out of the CPU's cache."""
+    if len(reads) < _PROBED_FROM_READS or chunks.storage.is_remote:
+        return read_width()
+    sample = (reads[number * (len(reads) - 1) // 3].content for number in range(4))
+    paths = [at.path for c in sample if isinstance(c, Chunk) for at in chunks.present(c.digest)]
+    cached = set(map(chunks.storage.is_cached, paths))
+    if False in cached:
+        return max(io_width(), compute_width())
+    return compute_width() if cached == {True} else read_width()
 
 
 def _fill_on_host(chunks: Objects, read: Read[Memory]) -> None:

@@ -23,6 +23,7 @@ from casstore._storage.base import Writer
 
 CHUNK_BYTES = BUFFER_BYTES
 SMALL_BYTES = 64 << 10
+_SYNC_BOUND_BYTES = 4 << 20  # below this, a sync of its own costs a file as much as its writing
 _INLINE_BUDGET = 16 << 20
 _TINY_BYTES = 256  # inline even past the budget: no larger than a few entries in the JSON
 
@@ -38,7 +39,9 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
     task.begin("saving", flattened.nbytes)
     inline = pack_small_tensors(flattened.sources)
     chunked = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
-    small_files = sum(tensor.spec.nbytes <= SMALL_BYTES for tensor in chunked)
+    # Compressed chunks are synced one by one, so that the disk works while the next are encoded.
+    small_bytes = SMALL_BYTES if parts.chunks.compress else _SYNC_BOUND_BYTES
+    small_files = sum(tensor.spec.nbytes <= small_bytes for tensor in chunked)
     with parts.writer(small_files) as writer, parts.holding_off_collection():
         store_chunks(parts, writer, chunked)
         body = manifest.encode_body(flattened.value, flattened.meta)

@@ -2,30 +2,42 @@
 
 from collections import defaultdict
 
-import numpy as np
-
 from casstore._arrays.base import DeviceSource, Source
 from casstore._arrays.sources import MemorySource
 from casstore._engine.flatten import Flattened
 from casstore._engine.saving import CHUNK_BYTES, reachable_on_device
 from casstore._format.tree import BYTES, Tensor
-from casstore._runtime.memory import Memory, prefer_huge_pages
+from casstore._runtime.memory import HUGE_PAGE, Memory, aligned_memory, huge_memory
 from casstore._runtime.threads import compute_width, parallel_map
 
 
 def snapshot(flattened: Flattened) -> Flattened:
     copies = _copy_on_devices(flattened.sources)
-    pieces: list[tuple[Source, Memory, int]] = []
-    for tensor, source in flattened.sources.items():
-        if tensor in copies or source.kind == BYTES:
-            continue
-        memory = np.empty(source.spec.nbytes, np.uint8)
-        prefer_huge_pages(memory)
+    on_host = {t: s for t, s in flattened.sources.items() if t not in copies and s.kind != BYTES}
+    # One block for all, so that small arrays get huge pages too.
+    total = sum(_padded(source.spec.nbytes) for source in on_host.values())
+    block = huge_memory(total) if total >= HUGE_PAGE else aligned_memory(total)
+    jobs: dict[int, list[tuple[Source, Memory, int]]] = defaultdict(list)
+    at = 0
+    for tensor, source in on_host.items():
+        memory = block[at : at + source.spec.nbytes]
         copies[tensor] = MemorySource(source.kind, source.spec, source.traits, memory)
-        starts = range(0, memory.size, CHUNK_BYTES)
-        pieces += [(source, memory[start : start + CHUNK_BYTES], start) for start in starts]
-    parallel_map(lambda piece: _copy_to_host(*piece), pieces, compute_width())
+        for start in range(0, memory.size, CHUNK_BYTES):
+            # Neighbours go to one thread, or two would each clear the page that they share.
+            job = jobs[(at + start) // CHUNK_BYTES]
+            job.append((source, memory[start : start + CHUNK_BYTES], start))
+        at += _padded(memory.size)
+    parallel_map(_copy_all, list(jobs.values()), compute_width())
     return Flattened(flattened.value, flattened.meta, flattened.sources | copies)
+
+
+def _padded(size: int) -> int:
+    return size + -size % 64
+
+
+def _copy_all(pieces: list[tuple[Source, Memory, int]]) -> None:
+    for piece in pieces:
+        _copy_to_host(*piece)
 
 
 def _copy_on_devices(sources: dict[Tensor, Source]) -> dict[Tensor, Source]:

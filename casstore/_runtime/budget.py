@@ -1,14 +1,14 @@
 """Bounded sets of reusable resources. They cap the memory that all operations use together."""
 
-import mmap
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from casstore._runtime.memory import Memory
+from casstore._runtime.memory import Memory, huge_memory
 from casstore._runtime.process import PerProcess
 from casstore._runtime.task import wait_until
 
@@ -48,14 +48,7 @@ class Lender(Generic[T]):
                 self._returned.notify()
 
 
-def _page_aligned_buffer() -> Memory:
-    pages = mmap.mmap(-1, BUFFER_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
-
-
-_buffers = PerProcess(lambda: Lender(_page_aligned_buffer, _BUFFERS))
+_buffers = PerProcess(lambda: Lender(partial(huge_memory, BUFFER_BYTES), _BUFFERS))
 
 
 @contextmanager

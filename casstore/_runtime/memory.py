@@ -5,6 +5,7 @@ import io
 import mmap
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -15,21 +16,40 @@ Memory: TypeAlias = NDArray[np.uint8]
 
 Data: TypeAlias = bytes | bytearray | memoryview
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _PREFAULT_FROM_BYTES = 512 << 10  # less is mostly reused heap, which is mapped already
 _MADV_POPULATE_WRITE = 23  # older kernels than Linux 5.14 refuse it, which does no harm
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def as_memory(data: Data) -> Memory:
     return np.frombuffer(data, np.uint8)
 
 
+def aligned_memory(size: int) -> Memory:
+    """From the heap, and aligned to a cache line."""
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
+def huge_memory(size: int) -> Memory:
+    """Fresh, aligned to a page, and given back to the system once dropped."""
+    pages = mmap.mmap(-1, size or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, size)
+
+
+def same_bytes(one: Memory, other: Memory) -> bool:
+    return one.size == other.size and not libc.memcmp(one.ctypes.data, other.ctypes.data, one.size)
+
+
 def prefer_huge_pages(memory: Memory) -> None:
     """Make the first touch of fresh memory cheaper: one fault fills 2 MiB instead of 4 KiB."""
-    if memory.size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if memory.size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return
     address = memory.ctypes.data
     start = address + -address % mmap.PAGESIZE

@@ -137,6 +137,10 @@ class Storage(ABC):
         """A small file's content, if it can be had without any waiting."""
         return None
 
+    def is_cached(self, path: str) -> bool | None:
+        """Whether reading a file would wait for nothing. None if there is no telling."""
+        return None
+
     @abstractmethod
     def size(self, path: str) -> int | None: ...
 

@@ -7,7 +7,15 @@ import numpy as np
 from blake3 import blake3
 
 from casstore._format import codec, digests, frames
-from casstore._runtime.memory import Memory, blank_bytes, prefault
+from casstore._runtime.memory import (
+    Data,
+    Memory,
+    aligned_memory,
+    as_memory,
+    blank_bytes,
+    prefault,
+    same_bytes,
+)
 from casstore._runtime.task import checkpoint
 from casstore._runtime.threads import compute_width, parallel_map
 from casstore._storage.base import Readable
@@ -74,7 +82,7 @@ class Content:
     def pieces(self, *, verify: bool) -> Iterator[Memory]:
         """Each is valid until the next is asked for. The last comes only if all were right."""
         hasher = blake3()
-        buffer = np.empty(min(self.size, self._step), np.uint8)
+        buffer = aligned_memory(min(self.size, self._step))
         if verify and self.size == 0:
             self._conclude(hasher)
         for start in self._starts():
@@ -114,9 +122,20 @@ class Content:
                 index, start + at, stored, piece, self.file.label, check_frames=check_frames
             )
 
-    def check(self) -> None:
+    def check(self, expected: Data | None = None) -> None:
+        """`expected` is known to have the digest, and comparing with it is faster than hashing."""
+        if expected is not None and self.index is None and self._equals(as_memory(expected)):
+            return
         for _ in self.pieces(verify=True):
             pass
+
+    def _equals(self, expected: Memory) -> bool:
+        start = 0
+        for piece in self.pieces(verify=False):
+            if not same_bytes(piece, expected[start : start + piece.size]):
+                return False
+            start += piece.size
+        return start == expected.size
 
     @property
     def _step(self) -> int:

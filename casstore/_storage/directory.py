@@ -3,13 +3,13 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from casstore._runtime.task import checkpoint
 from casstore._runtime.threads import io_width, parallel_map
-from casstore._storage import files, mounts
+from casstore._storage import files, mounts, page_cache
 from casstore._storage.base import Storage
 from casstore._storage.files import Descriptor, File, parent_of
 from casstore._storage.writer import DirectoryWriter
@@ -52,15 +52,31 @@ class Directory(Storage):
         except FileNotFoundError:
             return None
 
+    def open_content(self, path: str, first_bytes: int) -> File | None:
+        if (file := self.open(path)) is not None and file.size >= page_cache.LARGE_BYTES:
+            file.on_block_device = self.mount.on_block_device
+        return file
+
     def size(self, path: str) -> int | None:
         try:
             return os.stat(self.locate(path)).st_size
         except FileNotFoundError:
             return None
 
+    def existing(self, paths: Sequence[str]) -> list[str]:
+        # Until a store has tens of thousands of objects, a new one's folder is mostly new too.
+        return [] if self.size(parent_of(paths[0])) is None else super().existing(paths)
+
     def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
         # On a network file system, even opening a cached file can wait for the server.
         return files.read_if_cached(self.locate(path), max_bytes) if self.mount.is_local else None
+
+    def is_cached(self, path: str) -> bool | None:
+        if not self.mount.on_block_device or (file := self.open(path)) is None:
+            return None
+        with file:
+            cached = page_cache.cached_bytes(file.fd, 0, file.size)
+            return None if cached is None else cached >= file.size
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Self
 
 from casstore._runtime.memory import Data, Memory, as_memory, blank_bytes, libc
+from casstore._storage import page_cache
 from casstore.errors import CorruptError
 
 _WRITEV_BUFFERS = 512
@@ -79,6 +80,7 @@ class File(Descriptor):
     """A file open for reading. `label` is what errors call it."""
 
     vouched_for = False
+    on_block_device = False
 
     def __init__(self, path: str, label: str) -> None:
         super().__init__(path, os.O_RDONLY)
@@ -99,6 +101,12 @@ class File(Descriptor):
 
     def read_into(self, out: Memory, offset: int) -> None:
         view = out.data
+        if out.size >= page_cache.LARGE_BYTES:
+            if self.on_block_device:
+                page_cache.fetch(self.fd, offset, out.size)
+            if page_cache.copies_slowly(out, offset):
+                count = page_cache.read_shifted(self.fd, out, offset)
+                view, offset = view[count:], offset + count
         while view:
             count = os.preadv(self.fd, [view], offset)
             if count == 0:
@@ -180,6 +188,7 @@ _AT_FDCWD = -100
 _RESOLVE_CACHED = 0x20
 _HAS_OPENAT2 = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 _OPEN_CACHED = (ctypes.c_uint64 * 3)(os.O_RDONLY | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+_OPEN_HOW_BYTES = ctypes.sizeof(_OPEN_CACHED)
 _openat2 = ctypes.CFUNCTYPE(
     ctypes.c_long, ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t
 )(("syscall", libc))
@@ -189,11 +198,11 @@ def read_if_cached(path: str, max_bytes: int) -> bytes | None:
     """A small file's content, if the kernel can give it without waiting for the disk."""
     if not _HAS_OPENAT2:
         return None
-    fd = _openat2(_OPENAT2, _AT_FDCWD, os.fsencode(path), _OPEN_CACHED, ctypes.sizeof(_OPEN_CACHED))
+    fd = _openat2(_OPENAT2, _AT_FDCWD, os.fsencode(path), _OPEN_CACHED, _OPEN_HOW_BYTES)
     if fd < 0:
         return None
     try:
-        size = os.fstat(fd).st_size
+        size = os.lseek(fd, 0, os.SEEK_END)
         if size > max_bytes:
             return None
         content = bytearray(size)

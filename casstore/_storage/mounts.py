@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"})
 _HONOURS_SYNCFS = frozenset({"ext4", "xfs", "btrfs"})
+_ON_BLOCK_DEVICE = frozenset({"ext4", "xfs"})
 _QUIET_DIRTY_BYTES = 64 << 20
 
 
@@ -19,6 +20,11 @@ class Mount:
     @property
     def is_local(self) -> bool:
         return self.kind in _LOCAL
+
+    @property
+    def on_block_device(self) -> bool:
+        """Whether it pays to steer the page cache. Elsewhere, the file system's own ways stand."""
+        return self.kind in _ON_BLOCK_DEVICE
 
     @property
     def lock_hazard(self) -> str | None:

@@ -49,8 +49,9 @@ class Objects:
         return [ObjectFile(stem + suffix, digest, suffix) for suffix in digests.SUFFIXES]
 
     def present(self, digest: str) -> list[ObjectFile]:
-        candidates = {at.path: at for at in self.candidates(digest)}
-        return [candidates[path] for path in self.storage.existing(list(candidates))]
+        stem = digests.path_of(self.tree, digest)
+        paths = self.storage.existing([stem + suffix for suffix in digests.SUFFIXES])
+        return [ObjectFile(path, digest, path[len(stem) :]) for path in paths]
 
     def __iter__(self) -> Iterator[ObjectFile]:
         for _, paths in self.storage.walk(self.tree, digests.is_fan_out_folder):
@@ -104,13 +105,13 @@ class Objects:
         return content
 
     def add(self, writer: Writer, digest: str, data: Data, width: int | None = None) -> None:
-        """Store `data`, which must not change meanwhile. `width` is as for `codec.encode`."""
+        """`data` has the digest, and must not change meanwhile. `width` is `codec.encode`'s."""
 
         def stage() -> tuple[Staged, str]:
             pieces, suffix = self.encode(digest, data, width)
             return writer.stage(pieces), suffix
 
-        self.add_staged(writer, digest, len(data), stage)
+        self.add_staged(writer, digest, len(data), stage, data=data)
 
     def encode(self, digest: str, data: Data, width: int | None) -> tuple[list[Data], str]:
         """The pieces of the object's file, and its suffix."""
@@ -126,12 +127,13 @@ class Objects:
         size: int | None,
         stage: Callable[[], tuple[Staged, str]],
         places: list[ObjectFile] | None = None,
+        data: Data | None = None,
     ) -> None:
         """Store the file that `stage` gives, with its suffix, unless a sound copy is there.
 
-        `places` are its files, if a listing has given them already.
+        `places` are its files, if a listing has given them already. `data` is its content.
         """
-        sound, damaged = self._adopt(writer, digest, size, places)
+        sound, damaged = self._adopt(writer, digest, size, places, data)
         if sound and not damaged:
             return
         file, suffix = stage()
@@ -156,7 +158,12 @@ class Objects:
             writer.adopt(content.file)
 
     def _adopt(
-        self, writer: Writer, digest: str, size: int | None, places: list[ObjectFile] | None = None
+        self,
+        writer: Writer,
+        digest: str,
+        size: int | None,
+        places: list[ObjectFile] | None = None,
+        data: Data | None = None,
     ) -> tuple[bool, list[str]]:
         """Adopt the sound copies. Says whether there was one, and which paths are damaged."""
         sound, damaged = False, []
@@ -165,7 +172,7 @@ class Objects:
             try:
                 content = self.open_file(at, size, first_bytes=0)
                 if content is not None and self.verify and not content.file.vouched_for:
-                    content.check()
+                    content.check(data)
             except (CorruptError, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in DAMAGED_MEDIUM:
                     raise

@@ -4,11 +4,13 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from casstore._runtime.memory import Data
 from casstore._runtime.task import checkpoint, uncancellable
-from casstore._storage import files, locks
+from casstore._runtime.threads import parallel_map
+from casstore._storage import files, locks, page_cache
 from casstore._storage.base import Condition, Readable, Staged, Writer
 from casstore._storage.files import Descriptor, File, parent_of
 from casstore._storage.staging import StagedFile, Staging
@@ -48,6 +50,10 @@ class DirectoryWriter(Writer):
     def stage(self, pieces: Sequence[Data]) -> StagedFile:
         file = self.create()
         try:
+            # What is synced at once gains nothing from a stay in the page cache.
+            large = len(pieces) == 1 and len(pieces[0]) >= page_cache.LARGE_BYTES
+            if large and self._durable and self._directory.mount.on_block_device:
+                pieces = [memoryview(pieces[0])[page_cache.write_past(file.fd, pieces[0]) :]]
             file.write(pieces)
         except BaseException:
             file.release()
@@ -76,11 +82,19 @@ class DirectoryWriter(Writer):
             self._directory.sync(self._changed_folders)
             self._changed_folders.clear()
             return
-        files.sync_file_system(self._file_system.fd)
+        # The folders are made while the disk is busy with the data.
+        sync = partial(files.sync_file_system, self._file_system.fd)
+        steps: list[Callable[[], None]] = [sync, self._make_folders]
+        parallel_map(lambda step: step(), steps, len(steps))
         while self._deferred:
             checkpoint()
             self._move(*self._deferred.pop())
-        files.sync_file_system(self._file_system.fd)
+        sync()
+
+    def _make_folders(self) -> None:
+        for folder in sorted({parent_of(path) for _, path in self._deferred}):
+            checkpoint()
+            self._directory.make_folder(folder)
 
     def overwrite_durably(self, file: Staged, path: str) -> None:
         assert isinstance(file, StagedFile)

@@ -148,7 +148,7 @@ async def test_a_cancelled_save_never_lands_on_top_of_a_later_one(tmp_path, monk
 async def test_nothing_writes_into_arrays_after_a_cancelled_load_has_returned(tmp_path):
     store, into = AsyncStore(tmp_path), np.zeros(200_000, "f4")
     await store.save("v", np.ones_like(into))
-    with syscalls.intercepted(pause := PauseAt(20)):
+    with syscalls.intercepted(pause := PauseAt(80)):
         task = asyncio.create_task(store.load("v", into=into))
         await asyncio.to_thread(pause.reached.wait)
         for _ in range(3):

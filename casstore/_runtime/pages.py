@@ -1,0 +1,75 @@
+"""Huge pages under arrays that are smaller than one, or that straddle them.
+
+A fault for every 4 KiB costs about as much as the read and the hash together. `MADV_HUGEPAGE`
+spares them only in untouched 2 MiB frames, and the allocator writes a header before each array.
+"""
+
+import mmap
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from casstore._runtime.memory import HUGE_PAGE, Memory, libc
+
+_MADV_COLLAPSE = 25  # Linux 6.1; an earlier kernel refuses it, and the faults happen as usual
+_WORTHWHILE_BYTES = 8 << 20
+_GAP_BYTES = 128 << 10
+# Each call interrupts every core, so it takes several frames, but no more than stay in the cache.
+_GROUP_BYTES = 8 * HUGE_PAGE
+
+Span = tuple[int, int]
+
+
+@cache
+def huge_pages_enabled() -> bool:
+    try:
+        with open("/sys/kernel/mm/transparent_hugepage/enabled", "rb") as setting:
+            return b"[never]" not in setting.read() and mmap.PAGESIZE == 4096
+    except OSError:
+        return False
+
+
+class FreshMemory:
+    """New arrays that are about to be filled. Nothing here changes what any memory holds."""
+
+    def __init__(self, arrays: Sequence[Memory]) -> None:
+        self._turn = threading.Lock()
+        self._groups: dict[int, list[Span]] = defaultdict(list)
+        if sum(array.size for array in arrays) < _WORTHWHILE_BYTES or not huge_pages_enabled():
+            return
+        for start, stop in _covered_frames([_span_of(array) for array in arrays]):
+            libc.madvise(start, stop - start, mmap.MADV_HUGEPAGE)
+            for group in range(start // _GROUP_BYTES, -(-stop // _GROUP_BYTES)):
+                low = group * _GROUP_BYTES
+                self._groups[group].append((max(start, low), min(stop, low + _GROUP_BYTES)))
+
+    def prepare(self, array: Memory) -> None:
+        """Call this just before filling one of the arrays."""
+        if not self._groups:
+            return
+        start, stop = _span_of(array)
+        for group in (start // _GROUP_BYTES, stop // _GROUP_BYTES):
+            if group in self._groups:
+                with self._turn:  # filling frames in mid-collapse would make it fail
+                    for low, high in self._groups.get(group, ()):
+                        libc.madvise(low, high - low, _MADV_COLLAPSE)
+                    self._groups.pop(group, None)
+
+
+def _span_of(array: Memory) -> Span:
+    start = array.ctypes.data
+    return start, start + array.size
+
+
+def _covered_frames(spans: list[Span]) -> Iterator[Span]:
+    """The runs of whole frames that neighbouring arrays fill between them."""
+    runs: list[Span] = []
+    for start, stop in sorted(spans):
+        if runs and start <= runs[-1][1] + _GAP_BYTES:
+            runs[-1] = runs[-1][0], max(stop, runs[-1][1])
+        else:
+            runs.append((start, stop))
+    for start, stop in runs:
+        if (first := start + -start % HUGE_PAGE) < (last := stop - stop % HUGE_PAGE):
+            yield first, last
