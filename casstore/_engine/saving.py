@@ -39,14 +39,18 @@ def save(parts: Parts, name: str, flattened: Flattened, condition: Condition) ->
     task.begin("saving", flattened.nbytes)
     inline = pack_small_tensors(flattened.sources)
     chunked = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
-    # Compressed chunks are synced one by one, so that the disk works while the next are encoded.
-    small_bytes = SMALL_BYTES if parts.chunks.compress else _SYNC_BOUND_BYTES
-    small_files = sum(tensor.spec.nbytes <= small_bytes for tensor in chunked)
-    with parts.writer(small_files) as writer, parts.holding_off_collection():
+    with writer_for(parts, chunked) as writer, parts.holding_off_collection():
         store_chunks(parts, writer, chunked)
         body = manifest.encode_body(flattened.value, flattened.meta)
         trees = flattened.value, flattened.meta
         return commit(parts, writer, name, body, inline.data, trees, condition)
+
+
+def writer_for(parts: Parts, chunked: dict[Tensor, Source]) -> Writer:
+    # Compressed chunks are synced one by one, so that the disk works while the next are encoded.
+    small_bytes = SMALL_BYTES if parts.chunks.compress else _SYNC_BOUND_BYTES
+    small_files = sum(tensor.spec.nbytes <= small_bytes for tensor in chunked)
+    return parts.writer(small_files)
 
 
 def store_chunks(parts: Parts, writer: Writer, sources: dict[Tensor, Source]) -> None:

@@ -95,7 +95,7 @@ def _publish(
     }
     inline = saving.pack_small_tensors(sources)
     rest = {tensor: source for tensor, source in sources.items() if tensor.inline_at is None}
-    with parts.writer(len(rest)) as writer, parts.holding_off_collection():
+    with saving.writer_for(parts, rest) as writer, parts.holding_off_collection():
         _require_present(parts, name, digests)
         saving.store_chunks(parts, writer, rest)
         body = manifest.encode_body(*trees)

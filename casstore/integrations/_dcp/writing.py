@@ -91,9 +91,8 @@ def write_items(
 
 
 def _store(parts: Parts, pins: _Pins, sources: dict[Tensor, Source]) -> None:
-    small_files = sum(0 < tensor.spec.nbytes <= saving.SMALL_BYTES for tensor in sources)
     # The lock is never held while another rank is awaited, which may itself be waiting for gc.
-    with parts.writer(small_files) as writer, parts.holding_off_collection():
+    with saving.writer_for(parts, sources) as writer, parts.holding_off_collection():
         saving.store_chunks(parts, writer, sources)
         writer.flush()
         pins.add(chunk.digest for tensor in sources for chunk in tensor.chunks)
