@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import obstore
 import safetensors.torch
+import torch
 from obstore.store import S3Store
 
 from bench import models, s3
@@ -133,9 +134,9 @@ def _second_push(session: Session, local: Store, remote: str, tensors: dict[str,
     """Counted on the wire: all that crosses loopback, both ways, with every header."""
     total, changed, edited = size_of(tensors), 0, dict(tensors)
     for key in reversed(tensors):
-        if changed + tensors[key].nbytes <= total / 10:
+        if tensors[key].is_floating_point() and changed + tensors[key].nbytes <= total / 10:
             changed += tensors[key].nbytes
-            edited[key] = tensors[key] + 1
+            edited[key] = torch.rand_like(tensors[key])  # so that no two are equal
     local.save("tuned", edited)
     with s3.counting(os.environ["AWS_ENDPOINT_URL"]) as (endpoint, counts):
         os.environ["AWS_ENDPOINT_URL"] = endpoint
