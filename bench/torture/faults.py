@@ -49,9 +49,11 @@ def _try_once(step: Step, root: Path, fault: _FailNth, before: workload.State) -
         assert fault.failed not in _NEVER_ABSORBED, f"{where}: no error came back"
         assert found == step.after, f"{where}: it returned, but is not done"
     else:
-        # A put may leave its blob, and a dataset may fail once it is sealed. Both are then whole.
+        # A put may leave its blob, a dataset may fail once it is sealed, and a pull may leave some
+        # of its names. Each is then whole.
+        may_stay = ("blob:", "dataset", "pulled")
         done = {key: data for key, data in step.after.items() if found.get(key) == data}
-        allowed = {key: data for key, data in done.items() if key.startswith(("blob:", "dataset"))}
+        allowed = {key: data for key, data in done.items() if key.startswith(may_stay)}
         assert found == before | allowed, f"{where}: the old state does not stand"
 
 

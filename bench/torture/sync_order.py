@@ -78,8 +78,10 @@ def run(folder: Path, repeats: int, seed: int) -> str:
         root = folder.resolve() / str(repeat) / "store"
         model = _Model(root)
         model._unsynced_entries |= {root, root.parent}  # made by `os.makedirs`, which is not seen
+        with workload.scaled_down():
+            steps = workload.steps(seed + repeat)
         with workload.scaled_down(), syscalls.intercepted(model):
-            for step in workload.steps(seed + repeat):
+            for step in steps:
                 if step.set_up:
                     model.strict = False
                     step.set_up(root)

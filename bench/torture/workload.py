@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -152,6 +153,18 @@ def steps(seed: int) -> list[Step]:
     step("a blob's delete", lambda s: s.delete_blob(s.put(blob)), dict.fromkeys(_blobs(blob)))
     for title, data in (("a dataset", a[:900]), ("a dataset's rewrite", b[:900])):
         step(title, partial(save_dataset, name="dataset", elements=[data]), {"dataset": data})
+    sent, sent_blob = content(100 * seed + 11), content(100 * seed + 12, 800)
+    other = TemporaryDirectory()  # it lasts as long as the step that names it
+    source = Store(other.name)
+    source.save("pulled", as_value(sent))
+    source.put(sent_blob)
+    save_dataset(source, "pulled dataset", [c[:900]])
+    step(
+        "a pull, partly onto unsynced chunks",
+        lambda store: store.pull(other.name),
+        {"pulled": sent, "pulled dataset": c[:900]} | _blobs(sent_blob),
+        set_up=lambda root: _leave_unsynced_chunks(root, sent[: CHUNK_BYTES + 400]),
+    )
     step(
         "gc after an unsynced delete",
         lambda store: store.gc(),
