@@ -1,7 +1,6 @@
 """Datasets that training jobs read from, and caches of preprocessing."""
 
 from casstore.datasets._async_writer import AsyncDatasetWriter, save_dataset_async
-from casstore.datasets._batches import Batches
 from casstore.datasets._cached import CachedDataset
 from casstore.datasets._dataset import Dataset
 from casstore.datasets._errors import DatasetError
@@ -9,7 +8,6 @@ from casstore.datasets._writer import DatasetWriter, save_dataset
 
 __all__ = [
     "AsyncDatasetWriter",
-    "Batches",
     "CachedDataset",
     "Dataset",
     "DatasetError",
