@@ -1,22 +1,28 @@
 site_name: casstore
 site_description: An async, content-addressed, crash-safe store for tensors and blobs
 theme:
-  name: readthedocs
-  highlightjs: false
+  name: material
+  font: false # the site makes no request to another host
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
 nav:
   - Quick start: index.md
   - Guides:
       - values.md
+      - distributed.md
       - blobs.md
       - async.md
-      - gpu.md
       - datasets.md
       - preprocessing.md
       - caches.md
+      - gpu.md
       - server.md
       - buckets.md
       - transfers.md
-      - distributed.md
       - files.md
       - upkeep.md
   - Reference:
@@ -29,8 +35,10 @@ nav:
       - architecture.md
 markdown_extensions:
   - tables
+  - pymdownx.superfences
   - toc:
-      permalink: false
+      permalink: true
+      toc_depth: 3
 validation:
   anchors: warn
   omitted_files: warn
@@ -44,6 +52,10 @@ plugins:
             members_order: source
             filters: ["!^_"]
             show_root_heading: true
-            show_root_full_path: false
+            show_root_full_path: true
+            show_signature_annotations: true
             show_source: false
             show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            line_length: 80
