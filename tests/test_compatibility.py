@@ -7,8 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from casstore import Store
+from casstore.cache import Cache, TuneCache
+from casstore.datasets import Dataset, DatasetWriter
+from casstore.integrations.torch import StorageReader
 from tests.helpers import ROOT, assert_same, files_in
 
 STORES = ROOT / "tests" / "stores"
@@ -66,3 +70,47 @@ def test_format_1_takes_new_writes(format_1):
     format_1.save("Run 1/chunks", 0)
     format_1.gc()
     assert_same(format_1.load("kept"), format_1_values()["Run 1/chunks"])
+
+
+def format_1_element(number):
+    return {"x": np.full((number % 3 + 1, 40), number, np.int16), "label": f"n{number}"}
+
+
+FORMAT_1_KEYS = ["text", b"bytes", 7, 0.5, None, ("a", 1), {"k": [1, 2]}, np.arange(3, dtype="i4")]
+
+
+def format_1_checkpoint():
+    grid = torch.arange(512, dtype=torch.float32).reshape(16, 32)
+    return {"model": {"rows": grid, "columns": -grid}, "step": 3, "seen": {4}, "dtype": torch.half}
+
+
+@pytest.fixture
+def layers(tmp_path):
+    """Datasets, caches, and a checkpoint that two ranks saved."""
+    store = Store(shutil.copytree(STORES / "format-1-layers", tmp_path / "store"))
+    assert store.check().ok
+    assert store.gc().removed_chunks == 0
+    return store
+
+
+def test_format_1_datasets(layers):
+    assert_same(list(Dataset(layers, "sealed")), [format_1_element(n) for n in range(9)])
+    assert Dataset(layers, "sealed").complete and not Dataset(layers, "unfinished").complete
+    with DatasetWriter(layers, "unfinished") as writer:
+        writer.append(format_1_element(writer.count))
+    assert_same(list(Dataset(layers, "unfinished")), [format_1_element(n) for n in range(3)])
+
+
+def test_format_1_caches_still_hit(layers):
+    cache = Cache(layers, "results")
+    assert [cache.get(key) for key in FORMAT_1_KEYS] == list(range(len(FORMAT_1_KEYS)))
+    assert TuneCache(layers, "some device").get(("matmul", 64), "checksum") == "tiled"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_format_1_distributed_checkpoint(layers):
+    grids = {key: torch.zeros(16, 32) for key in ("rows", "columns")}
+    state = {"model": grids, "step": 0, "seen": set(), "dtype": None}
+    dcp.load(state, storage_reader=StorageReader(layers, "checkpoint"))
+    assert_same(state["model"], format_1_checkpoint()["model"])
+    assert (state["step"], state["seen"], state["dtype"]) == (3, {4}, torch.half)
