@@ -78,17 +78,21 @@ class Manifests:
         return [path for _, found in self.walk() for path in found]
 
     def names(self, prefix: str) -> list[str]:
+        return self.listing(prefix)[0]
+
+    def listing(self, prefix: str) -> tuple[list[str], list[str]]:
+        """The names, sorted, and the paths that `name_at` has no name for."""
         group = prefix.removesuffix("/")
-        found = (
-            name or self.name_at(path)
+        found = {
+            path: name or self.name_at(path)
             for _, paths in self.walk(group if prefix else None)
             for path, name in paths.items()
-        )
+        }
         below = f"{group}/" if prefix else ""
-        listed = {name for name in found if name and name.startswith(below)}
+        listed = {name for name in found.values() if name and name.startswith(below)}
         if prefix and self.exists(prefix):
             listed.add(prefix)
-        return sorted(listed)
+        return sorted(listed), [path for path, name in found.items() if name is None]
 
     def name_at(self, path: str) -> str | None:
         """None if the manifest is gone, or the only record of a long name is damaged."""

@@ -236,6 +236,13 @@ def test_damage_is_not_spread_and_does_not_stop_the_rest(places, target, tree):
     assert target.check().ok and places[1].paths("tmp") == []
 
 
+def test_a_manifest_too_damaged_to_give_its_name_is_not_passed_over(source, target, places):
+    source.save("x" * 3000, 1)
+    places[0].write(places[0].paths("names")[0], b"")
+    with pytest.raises(CorruptError, match="lost its name"):
+        source.push(target)
+
+
 @both_targets
 def test_pushing_again_repairs_the_target(source, target, places):
     source.save("v", model())

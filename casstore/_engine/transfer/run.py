@@ -61,10 +61,11 @@ def transfer(source: Parts, target: Parts, prefix: str, replace: bool) -> Transf
     target.require_writable()
     if source.storage.root == target.storage.root:
         raise ValueError(f"{source.storage.root} is both the source and the target")
-    names = source.manifests.names(prefix)
-    if prefix and not names:
+    names, nameless = source.manifests.listing(prefix)
+    if prefix and not names and not nameless:
         raise NotFoundError(f"there is no name at or below {prefix!r} in {source.storage.root}")
     run = _Transfer(source, target, replace)
+    run.note_lost_names(nameless)
     run.move_names(names)
     if not prefix:
         run.move_blobs()
@@ -104,6 +105,10 @@ class _Transfer:
             len(self._blob_sizes),
             sum(self._chunk_sizes + self._blob_sizes + self._manifest_sizes),
         )
+
+    def note_lost_names(self, paths: list[str]) -> None:
+        still_there = (path for path in paths if self._source.storage.size(path) is not None)
+        self._problems += (f"{path} has lost its name" for path in still_there)
 
     def move_names(self, names: list[str]) -> None:
         self._stale = names
