@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, NamedTuple
 
 from casstore._arrays import adapter_named
@@ -53,8 +54,8 @@ def _open_record(value: Any) -> tuple[Children, Callable[[Children], Any]] | Non
         fields = dict(zip(value._fields, value, strict=True))
         return fields, lambda new: value._make(new[name] for name in fields)
     is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    # JAX takes a defaultdict apart too, but whether one can be saved must not hang on an import.
-    if sys.modules.get("jax") is not None and type(value) is not defaultdict:
+    # JAX takes None and a defaultdict apart too, but what is saved must not hang on an import.
+    if sys.modules.get("jax") is not None and type(value) not in (NoneType, defaultdict):
         from casstore._arrays.for_jax import open_pytree
 
         if (pytree := open_pytree(value)) is not None:

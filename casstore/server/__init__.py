@@ -19,7 +19,7 @@ def _load(module: str) -> Any:
     except ModuleNotFoundError as error:
         if (package := str(error.name).partition(".")[0]) not in ("httpx", "starlette", "uvicorn"):
             raise
-        message = f"{package} is not installed: pip install 'casstore[server]'"
+        message = f"{package} is not installed: install casstore with its extra [server]"
         raise ModuleNotFoundError(message, name=package) from None
 
 

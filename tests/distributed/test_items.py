@@ -339,3 +339,11 @@ def test_bad_arguments(store):
         StorageWriter(store, "")
     with pytest.raises(ReadOnlyError):
         StorageWriter(Store(store.location, read_only=True), "c")
+
+
+def test_none_stays_none_once_jax_is_imported(store):
+    import jax
+
+    assert jax.tree.leaves(None) == []
+    save({"betas": (None, 1), "fused": None}, store, "v")
+    assert store.load("v") == {"betas": (None, 1), "fused": None}
