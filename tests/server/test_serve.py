@@ -214,5 +214,8 @@ def test_each_part_needs_only_its_own_packages(tmp_path):
         """,
         tmp_path,
     )
-    assert done.stdout == "httpx is not installed: pip install 'casstore[server]'\n"
-    assert done.stderr == "casstore: uvicorn is not installed: pip install 'casstore[server]'\n"
+    assert done.stdout == "httpx is not installed: install casstore with its extra [server]\n"
+    assert (
+        done.stderr
+        == "casstore: uvicorn is not installed: install casstore with its extra [server]\n"
+    )
