@@ -8,6 +8,7 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar
 import anyio
 
 from casstore._engine import blobs
+from casstore._engine.arguments import batch_of, prepare_save
 from casstore._engine.background import BackgroundSave
 from casstore._engine.bridge import Bridge, let_others_run
 from casstore._engine.checking import CheckReport
@@ -15,7 +16,7 @@ from casstore._engine.collection import GcReport
 from casstore._engine.info import Info
 from casstore._engine.requests import Request
 from casstore._engine.stats import Stats
-from casstore._engine.store import Framework, Location, Store, batch_of, prepare_save
+from casstore._engine.store import Framework, Location, Store
 from casstore._engine.streams import AsyncBlobStream, async_pieces_of, turn_for
 from casstore._engine.transfer.run import TransferReport
 from casstore._format.digests import parse_digest

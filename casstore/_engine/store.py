@@ -7,10 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from casstore._engine import blobs, checking, collection, copying, loading, saving, stats
+from casstore._engine.arguments import batch_of, make_condition, prepare_save
 from casstore._engine.background import BackgroundQueue, BackgroundSave, Ticket
 from casstore._engine.checking import CheckReport
 from casstore._engine.collection import GcReport
-from casstore._engine.flatten import Flattened, flatten
+from casstore._engine.flatten import Flattened
 from casstore._engine.info import Info, describe
 from casstore._engine.parts import Parts
 from casstore._engine.pieces import pieces_of
@@ -338,21 +339,3 @@ def _transfer(
         return transfer(
             source._parts, target._parts, prefix if prefix == "" else check_name(prefix), replace
         )
-
-
-def batch_of(items: Iterable[Any]) -> list[Any]:
-    if isinstance(items, str | bytes | bytearray):
-        raise TypeError(f"expected a list of items, not one {type(items).__name__}")
-    return list(items)
-
-
-def make_condition(overwrite: bool, if_version: str | None) -> Condition:
-    if not overwrite and if_version is not None:
-        raise ValueError("overwrite=False and if_version= cannot both hold")
-    return Condition(overwrite, check_version_argument(if_version))
-
-
-def prepare_save(
-    name: str, value: Any, meta: Any, overwrite: bool, if_version: str | None
-) -> tuple[str, Flattened, Condition]:
-    return check_name(name), flatten(value, meta), make_condition(overwrite, if_version)

@@ -11,8 +11,9 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.futures import Future
 
+from casstore._engine.arguments import make_condition
 from casstore._engine.async_store import AsyncStore, blocking
-from casstore._engine.store import Store, make_condition
+from casstore._engine.store import Store
 from casstore._format.names import check_name
 from casstore.errors import CasStoreError
 from casstore.integrations._dcp import committing, reading, versions, writing
