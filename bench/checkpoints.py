@@ -1,4 +1,7 @@
-"""Contenders that save and load one checkpoint. Each is made in a process of its own."""
+"""Contenders that save and load one checkpoint. Each is made in a process of its own.
+
+A warm cache is what the contender's own untimed run has left.
+"""
 
 import itertools
 from functools import partial
@@ -8,7 +11,7 @@ import safetensors.torch
 import torch
 
 from bench.formats import FILLERS, LOADERS, SAVERS, owned
-from bench.harness import Contender, evict, warm
+from bench.harness import Contender, evict
 from bench.tensors import Tensors, remove, require_equal, size_of
 from casstore import Store
 
@@ -53,7 +56,8 @@ def saving_again(name: str, original: Path, folder: Path, *, cold: bool) -> Cont
 
     def prepare() -> None:
         change_a_tenth(tensors)
-        (evict if cold else warm)(folder / name)
+        if cold:
+            evict(folder / name)
 
     return Contender(
         name,
@@ -68,7 +72,7 @@ def loading(name: str, original: Path, folder: Path, *, cold: bool) -> Contender
     return Contender(
         name,
         partial(load, folder / saver),
-        partial(evict if cold else warm, folder / saver),
+        lambda: cold and evict(folder / saver),
         lambda found: require_equal(mapped(original), found),
     )
 
@@ -79,6 +83,5 @@ def filling(name: str, original: Path, folder: Path) -> Contender:
     return Contender(
         name,
         partial(fill, folder / saver, targets),
-        partial(warm, folder / saver),
-        lambda _: require_equal(mapped(original), targets),
+        verify=lambda _: require_equal(mapped(original), targets),
     )

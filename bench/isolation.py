@@ -4,13 +4,16 @@ In a shared heap, one contender's freed memory and huge pages would go on servin
 hide their peaks.
 """
 
+import mmap
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from bench.contenders import Contender, Sample
+from bench.limits import huge_pages
 from casstore._runtime.memory import libc
 
 _own: list[Contender] = []
@@ -21,33 +24,42 @@ def _adopt(make: Callable[[], Contender]) -> str:
     return _own[0].name
 
 
-def _give_back_free_memory() -> None:
-    """Every run then pays for fresh pages, as a program's first load does."""
+def _refresh_memory(size: int) -> None:
+    """Have the run pay for its page faults, as a program's first load does, but for no more.
+
+    The pages that the kernel hands out next are then ones that the hypervisor has not taken back.
+    """
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+    huge_pages(size)[:: mmap.PAGESIZE] = 1
 
 
-def _measure(warm_up: bool, verify: bool) -> Sample:
-    return _own[0].measure(warm_up=warm_up, verify=verify, settle=_give_back_free_memory)
+def _measure(size: int, warm_up: bool, verify: bool) -> Sample:
+    return _own[0].measure(warm_up=warm_up, verify=verify, settle=partial(_refresh_memory, size))
 
 
 class Isolated:
-    def __init__(self, pool: ProcessPoolExecutor, make: Callable[[], Contender]) -> None:
+    def __init__(self, pool: ProcessPoolExecutor, make: Callable[[], Contender], size: int) -> None:
         self._pool = pool
+        self._size = size
         self.name = pool.submit(_adopt, make).result()
 
     def measure(self, *, warm_up: bool, verify: bool) -> Sample:
-        return self._pool.submit(_measure, warm_up, verify).result()
+        return self._pool.submit(_measure, self._size, warm_up, verify).result()
 
 
 @contextmanager
-def isolated(makers: Iterable[Callable[[], Contender]]) -> Iterator[list[Isolated]]:
-    """Each maker is pickled, and called in the process that then runs its contender."""
+def isolated(makers: Iterable[Callable[[], Contender]], size: int) -> Iterator[list[Isolated]]:
+    """Each maker is pickled, and called in the process that then runs its contender.
+
+    `size` is how many bytes a run may newly touch, in the page cache too.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench.formats"])
     with ExitStack() as stack:
         found = [
-            Isolated(stack.enter_context(ProcessPoolExecutor(1, context)), make) for make in makers
+            Isolated(stack.enter_context(ProcessPoolExecutor(1, context)), make, size)
+            for make in makers
         ]
         os.sync()  # or the first contender pays for what the makers wrote
         yield found

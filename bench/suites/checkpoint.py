@@ -20,6 +20,7 @@ from casstore import Store
 from casstore._runtime.process import usable_cores
 
 _CHANGED = {"casstore, a tenth changed": False, "casstore, a tenth changed, cold cache": True}
+_CACHED_LOADERS = [name for name in LOADERS if "O_DIRECT" not in name]
 _DISK = "limit: the disk"
 
 
@@ -30,7 +31,7 @@ class _Model(NamedTuple):
     size: int
 
     def race(self, session: Session, title: str, makers: list[Callable]) -> dict[str, float]:
-        with isolated(makers) as contenders:
+        with isolated(makers, 2 * self.size) as contenders:
             heading = f"{title}: {self.label}, {self.size / 1e6:,.0f} MB"
             return session.race(heading, contenders, self.size / 1e9)
 
@@ -49,16 +50,15 @@ def _models(session: Session, folder: Path) -> Iterator[_Model]:
             yield _Model(Path(name).name, file, Path(own), size_of(mapped(file)))
 
 
-def _best_peer(rates: dict[str, float], but: str = "casstore") -> float:
-    others = (name for name in rates if not name.startswith(("casstore", "limit")))
-    return max(rates[name] for name in others if but not in name)
+def _best_peer(rates: dict[str, float]) -> float:
+    return max(rate for name, rate in rates.items() if not name.startswith(("casstore", "limit")))
 
 
 def saves(session: Session, folder: Path) -> None:
     for model in _models(session, folder):
         makers = model.each(checkpoints.saving, SAVERS)
-        for name, cold in _CHANGED.items():
-            makers += model.each(checkpoints.saving_again, [name], cold=cold)
+        for name, evicted in _CHANGED.items():
+            makers += model.each(checkpoints.saving_again, [name], cold=evicted)
         rates = model.race(session, "Durable save", makers)
         for name, aim in {"casstore": 1.1, **dict.fromkeys(_CHANGED, 2)}.items():
             work = f"{model.label}: save{name.removeprefix('casstore')}, over the best peer"
@@ -79,29 +79,33 @@ def _reading(file: Path, direct: bool) -> Contender:
     return limits.reading(_DISK, file, limits.DISK_THREADS, cold=True, direct=direct)
 
 
-def loads(session: Session, folder: Path) -> None:
+def _saved_models(session: Session, folder: Path) -> Iterator[_Model]:
     for model in _models(session, folder):
-        tensors = owned(mapped(model.file))
         for name, saver in SAVERS.items():
-            saver.save(tensors, model.folder / name)
-        del tensors
-        direct = limits.takes_direct_io(model.folder)
-        cached = [name for name in LOADERS if "O_DIRECT" not in name]
+            saver.save(mapped(model.file), model.folder / name)
+        yield model
 
-        makers = model.each(checkpoints.loading, cached, cold=False)
+
+def warm(session: Session, folder: Path) -> None:
+    for model in _saved_models(session, folder):
+        makers = model.each(checkpoints.loading, _CACHED_LOADERS, cold=False)
         rates = model.race(session, "Load, warm cache", [*makers, partial(_hashing, model.size)])
         ours, work = rates["casstore"], f"{model.label}: warm load, over the best peer"
         session.target(work, ours / _best_peer(rates), at_least=1.5)
-        session.target(f"{work} as it comes", ours / _best_peer(rates, HUGE_PAGES), at_least=1.5)
+        untuned = _best_peer({k: rate for k, rate in rates.items() if HUGE_PAGES not in k})
+        session.target(f"{work} without added huge pages", ours / untuned, at_least=1.5)
+        model.race(session, "Load into existing tensors", model.each(checkpoints.filling, FILLERS))
 
-        makers = model.each(checkpoints.loading, LOADERS if direct else cached, cold=True)
+
+def cold(session: Session, folder: Path) -> None:
+    for model in _saved_models(session, folder):
+        direct = limits.takes_direct_io(model.folder)
+        makers = model.each(checkpoints.loading, LOADERS if direct else _CACHED_LOADERS, cold=True)
         disk = partial(_reading, model.folder / "safetensors", direct)
         rates = model.race(session, "Load, cold cache", [*makers, disk])
         ours, work = rates["casstore"], f"{model.label}: cold load, over"
         session.target(f"{work} the best peer", ours / _best_peer(rates), at_least=1)
         session.target(f"{work} the disk's rate", ours / rates[_DISK], at_least=0.7)
-
-        model.race(session, "Load into existing tensors", model.each(checkpoints.filling, FILLERS))
 
 
 def _holding(name: str, original: Path, folder: Path) -> Contender:
@@ -143,5 +147,5 @@ def background(session: Session, folder: Path) -> None:
 
 
 def run(session: Session, folder: Path) -> None:
-    for part in (saves, loads, background):
+    for part in (saves, warm, cold, background):
         part(session, folder)

@@ -21,7 +21,7 @@ def _measure(session: Session, folder: Path, layers: int) -> dict[str, dict[str,
         ("save", _SAVERS, checkpoints.saving),
         ("warm load", _LOADERS, partial(checkpoints.loading, cold=False)),
     ):
-        with isolated(partial(make, name, file, folder) for name in names) as contenders:
+        with isolated([partial(make, name, file, folder) for name in names], size) as contenders:
             for name, samples in session.sample(work, contenders).items():
                 peak = max(sample.peak_bytes or 0 for sample in samples)
                 found[f"{work}, {name}"] = {

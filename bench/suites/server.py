@@ -212,6 +212,7 @@ def run(session: Session, folder: Path) -> None:
     size = 16 * MIB if session.quick else 512 * MIB
     tensor = np.random.default_rng(0).standard_normal((size // ROW_BYTES, COLUMNS), np.float32)
     Store(folder / "store").save("tensor", tensor)
+    Store(folder / "store").load("tensor")  # which brings it into the page cache
     with (folder / "plain").open("wb") as file:
         file.write(tensor.data)
     fsync(folder / "plain")

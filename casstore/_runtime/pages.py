@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 
 from casstore._runtime.memory import HUGE_PAGE, Memory, libc
 
@@ -31,30 +32,43 @@ def huge_pages_enabled() -> bool:
 
 
 class FreshMemory:
-    """New arrays that are about to be filled. Nothing here changes what any memory holds."""
+    """New arrays that are about to be filled in order. Nothing here changes what memory holds."""
 
     def __init__(self, arrays: Sequence[Memory]) -> None:
         self._turn = threading.Lock()
-        self._groups: dict[int, list[Span]] = defaultdict(list)
+        self._pending: dict[int, list[Span]] = defaultdict(list)
+        self._next: dict[int, int] = {}
         if sum(array.size for array in arrays) < _WORTHWHILE_BYTES or not huge_pages_enabled():
             return
-        for start, stop in _covered_frames([_span_of(array) for array in arrays]):
+        spans = [_span_of(array) for array in arrays]
+        for start, stop in _covered_frames(spans):
             libc.madvise(start, stop - start, mmap.MADV_HUGEPAGE)
             for group in range(start // _GROUP_BYTES, -(-stop // _GROUP_BYTES)):
                 low = group * _GROUP_BYTES
-                self._groups[group].append((max(start, low), min(stop, low + _GROUP_BYTES)))
+                self._pending[group].append((max(start, low), min(stop, low + _GROUP_BYTES)))
+        self._next = dict(pairwise(dict.fromkeys(g for span in spans for g in _groups_of(span))))
 
     def prepare(self, array: Memory) -> None:
         """Call this just before filling one of the arrays."""
-        if not self._groups:
+        if not self._pending:
             return
-        start, stop = _span_of(array)
-        for group in (start // _GROUP_BYTES, stop // _GROUP_BYTES):
-            if group in self._groups:
-                with self._turn:  # filling frames in mid-collapse would make it fail
-                    for low, high in self._groups.get(group, ()):
-                        libc.madvise(low, high - low, _MADV_COLLAPSE)
-                    self._groups.pop(group, None)
+        for group in _groups_of(_span_of(array)):
+            self._collapse(group)
+            # One thread works ahead, so that the others need not all stop at the next group.
+            if not self._turn.locked():
+                self._collapse(self._next.get(group, group))
+
+    def _collapse(self, group: int) -> None:
+        if group in self._pending:
+            with self._turn:  # filling frames in mid-collapse would make it fail
+                for low, high in self._pending.get(group, ()):
+                    libc.madvise(low, high - low, _MADV_COLLAPSE)
+                self._pending.pop(group, None)
+
+
+def _groups_of(span: Span) -> tuple[int, int]:
+    """Those at its ends. No header lies between them."""
+    return span[0] // _GROUP_BYTES, span[1] // _GROUP_BYTES
 
 
 def _span_of(array: Memory) -> Span:
