@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,15 +16,16 @@ from casstore._engine.targets import make_targets
 from casstore._format.manifest import Manifest
 from casstore._format.tree import Chunk, Node
 from casstore._runtime import task
-from casstore._runtime.budget import scratch
+from casstore._runtime.budget import Lender, scratch
 from casstore._runtime.memory import Data, Memory, as_memory
 from casstore._runtime.pages import FreshMemory
 from casstore._runtime.threads import (
     compute_width,
-    io_width,
     parallel_map,
     shielded_from_interrupts,
 )
+from casstore._storage.content import Content
+from casstore._storage.files import File
 from casstore._storage.manifests import check_version
 from casstore._storage.objects import MissingChunkError, Objects
 from casstore.errors import ConflictError, CorruptError
@@ -113,11 +115,21 @@ def fill_on_host(chunks: Objects, reads: list[Read[Memory]], *, fresh: bool = Fa
     """`fresh` says that the targets have just been allocated."""
     pages = FreshMemory([read.target for read in reads] if fresh else [])
 
-    def fill(read: Read[Memory]) -> None:
-        pages.prepare(read.target)
-        _fill_on_host(chunks, read)
+    cached = _are_cached(chunks, reads)
+    cores = Lender(object, compute_width())
 
-    width = max(_width_for(chunks, reads), chunks.storage.min_width)
+    def fill(read: Read[Memory]) -> None:
+        assert isinstance(read.content, Chunk)
+        with chunks.open(*read.content) as content:
+            if cached is False and isinstance(content.file, File):
+                content.file.prefetch()
+            # Many threads may wait for the disk, but as many hashing would starve an event loop.
+            with cores.borrow() if cached is False else nullcontext():
+                pages.prepare(read.target)
+                _read_chunk(content, read, chunks.verify)
+        task.advance(content.size)
+
+    width = max(_width_for(cached), chunks.storage.min_width)
     _past_damaged_copies(chunks, reads, partial(parallel_map, fill, reads, width))
 
 
@@ -151,33 +163,29 @@ def _fill(chunks: Objects, loads: list[_Load]) -> None:
         fill_on_gpu(chunks, gpu, reads)
 
 
-def read_width() -> int:
-    """More threads than cores keep a cold disk busy."""
-    return max(4, compute_width())
-
-
-def _width_for(chunks: Objects, reads: list[Read[Memory]]) -> int:
-    """With nothing to wait for, extra threads would only push each other out of the CPU's cache."""
+def _are_cached(chunks: Objects, reads: list[Read[Memory]]) -> bool | None:
+    """Going by a few of them. None if there is no telling, or too little to gain."""
     if len(reads) < _PROBED_FROM_READS or chunks.storage.is_remote:
-        return read_width()
+        return None
     sample = (reads[number * (len(reads) - 1) // 3].content for number in range(4))
     paths = [at.path for c in sample if isinstance(c, Chunk) for at in chunks.present(c.digest)]
-    cached = set(map(chunks.storage.is_cached, paths))
-    if False in cached:
-        return max(io_width(), compute_width())
-    return compute_width() if cached == {True} else read_width()
+    found = set(map(chunks.storage.is_cached, paths))
+    return False if False in found else True if found == {True} else None
 
 
-def _fill_on_host(chunks: Objects, read: Read[Memory]) -> None:
-    assert isinstance(read.content, Chunk)
-    with chunks.open(*read.content) as content:
-        if read.cuts is None:
-            content.read_into(read.target, verify=chunks.verify)
-        else:
-            with scratch(content.size) as whole:
-                content.read_into(whole, verify=chunks.verify)
-                _deliver(whole, read)
-    task.advance(content.size)
+def _width_for(cached: bool | None) -> int:
+    """More threads than cores keep a disk busy, and otherwise only crowd the CPU's cache."""
+    cores = compute_width()
+    return cores if cached else max(4, cores if cached is None else cores + min(cores, 8))
+
+
+def _read_chunk(content: Content, read: Read[Memory], verify: bool) -> None:
+    if read.cuts is None:
+        content.read_into(read.target, verify=verify)
+    else:
+        with scratch(content.size) as whole:
+            content.read_into(whole, verify=verify)
+            _deliver(whole, read)
 
 
 def _deliver(content: Memory, read: Read[Memory]) -> None:

@@ -99,6 +99,14 @@ class File(Descriptor):
         del memory
         return as_bytes()
 
+    def prefetch(self) -> None:
+        """Have the whole file brought into the page cache."""
+        if self.on_block_device:
+            page_cache.fetch(self.fd, 0, self.size)
+        if page_cache.cached_bytes(self.fd, 0, self.size) == 0:
+            with suppress(OSError):
+                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_WILLNEED)
+
     def read_into(self, out: Memory, offset: int) -> None:
         view = out.data
         if out.size >= page_cache.LARGE_BYTES:

@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from casstore._runtime.memory import HUGE_PAGE, Data, Memory, as_memory, libc
 from casstore._runtime.pages import huge_pages_enabled
@@ -71,11 +71,11 @@ def fetch(fd: int, offset: int, size: int) -> None:
         suppress(OSError, ValueError),
         mmap.mmap(fd, size, prot=mmap.PROT_READ, offset=offset) as pages,
     ):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        pages.madvise(mmap.MADV_RANDOM)  # one huge page at a time, and none beyond
-        address = as_memory(memoryview(pages)).ctypes.data
-        # Unlike a touch this raises no SIGBUS, and unlike `pages.madvise` it releases the GIL.
-        libc.madvise(address, size, _MADV_POPULATE_READ)
+        # `pages.madvise` would keep the GIL, and with it any event loop, while it waits.
+        advise = partial(libc.madvise, as_memory(memoryview(pages)).ctypes.data, size)
+        # One huge page at a time and none beyond. Populating raises no SIGBUS, as a touch may.
+        if advise(mmap.MADV_HUGEPAGE) == 0 == advise(mmap.MADV_RANDOM):
+            advise(_MADV_POPULATE_READ)
 
 
 @cache

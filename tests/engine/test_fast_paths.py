@@ -2,7 +2,10 @@
 
 import errno
 import fcntl
+import itertools
 import os
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -122,17 +125,47 @@ def test_a_fetch_brings_in_its_range_and_survives_a_shorter_file(with_cachestat,
             file.read_into(np.empty(MIB, np.uint8), 0)
 
 
-@pytest.mark.parametrize(("cached", "width"), [(True, 2), (None, 4), (False, 8)])
+@pytest.mark.parametrize(
+    ("cores", "cached", "width"), [(2, True, 2), (2, None, 4), (2, False, 4), (6, False, 12)]
+)
 def test_a_load_takes_more_threads_the_more_it_may_wait(
-    store, small_chunks, monkeypatch, cached, width
+    store, small_chunks, monkeypatch, cores, cached, width
 ):
     store.save("v", weights(20_000))
     widths, real = [], loading.parallel_map
-    monkeypatch.setattr("casstore._runtime.threads.usable_cores", lambda: 2)
+    monkeypatch.setattr("casstore._runtime.threads.usable_cores", lambda: cores)
     monkeypatch.setattr(store._parts.storage, "is_cached", lambda _: cached)
     monkeypatch.setattr(loading, "parallel_map", lambda *a: widths.append(a[2]) or real(*a))
     assert_same(store.load("v"), weights(20_000))
     assert widths[-1] == width
+
+
+def test_a_cold_load_hashes_on_no_more_threads_than_cores(store, small_chunks, monkeypatch):
+    store.save("v", weights(50_000))
+    monkeypatch.setattr("casstore._runtime.threads.usable_cores", lambda: 2)
+    monkeypatch.setattr(store._parts.storage, "is_cached", lambda _: False)
+    cores, real, waiting = threading.Semaphore(2), loading._read_chunk, threading.Barrier(4)
+
+    def read_chunk(*arguments):
+        assert cores.acquire(blocking=False)
+        real(*arguments)
+        cores.release()
+
+    arrivals = itertools.count()
+    monkeypatch.setattr(files.File, "prefetch", lambda _: next(arrivals) < 4 and waiting.wait(60))
+    monkeypatch.setattr(loading, "_read_chunk", read_chunk)
+    assert_same(store.load("v"), weights(50_000))
+
+
+def test_a_cold_load_of_many_chunks(with_cachestat):
+    value = [weights(size, seed) for seed, size in enumerate([20_000, 100_000] * 10)]
+    with_cachestat.save("v", value)
+    evict(Path(with_cachestat.location))
+    assert_same(with_cachestat.load("v"), value)
+    flip(chunk := files_in(with_cachestat, "chunks")[0], 0)
+    evict(Path(with_cachestat.location))
+    with pytest.raises(CorruptError, match=chunk.name):
+        with_cachestat.load("v")
 
 
 @pytest.mark.parametrize("most", [MIB, 1000])
