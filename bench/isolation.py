@@ -4,7 +4,6 @@ In a shared heap, one contender's freed memory and huge pages would go on servin
 hide their peaks.
 """
 
-import mmap
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from bench.contenders import Contender, Sample
-from bench.limits import huge_pages
+from bench.limits import freshen
 from casstore._runtime.memory import libc
 
 _own: list[Contender] = []
@@ -25,13 +24,10 @@ def _adopt(make: Callable[[], Contender]) -> str:
 
 
 def _refresh_memory(size: int) -> None:
-    """Have the run pay for its page faults, as a program's first load does, but for no more.
-
-    The pages that the kernel hands out next are then ones that the hypervisor has not taken back.
-    """
+    """Have the run pay for its page faults, as a program's first load does."""
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
-    huge_pages(size)[:: mmap.PAGESIZE] = 1
+    freshen(size)
 
 
 def _measure(size: int, warm_up: bool, verify: bool) -> Sample:

@@ -23,6 +23,11 @@ def huge_pages(size: int) -> np.ndarray:
     return np.frombuffer(pages, np.uint8)
 
 
+def freshen(size: int) -> None:
+    """Make the next pages that the kernel hands out ones that no hypervisor has taken back."""
+    huge_pages(size)[:: mmap.PAGESIZE] = 1
+
+
 def noise(size: int) -> np.ndarray:
     data = huge_pages(size)
     piece = np.frombuffer(np.random.default_rng(0).bytes(PIECE), np.uint8)

@@ -48,6 +48,7 @@ async def _measure(session: Session, folder: Path, size: int) -> dict[str, list[
     delays: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(min(3, session.rounds)):
         for name, work in works.items():
+            limits.freshen(2 * size)
             found = await _watch(work, delays[name])
             if name.endswith("load") and not all(
                 np.array_equal(found.pop(key), tensor) for key, tensor in tensors.items()

@@ -16,8 +16,8 @@ from casstore._runtime.memory import HUGE_PAGE, Memory, libc
 _MADV_COLLAPSE = 25  # Linux 6.1; an earlier kernel refuses it, and the faults happen as usual
 _WORTHWHILE_BYTES = 8 << 20
 _GAP_BYTES = 128 << 10
-# Each call interrupts every core, so it takes several frames, but no more than stay in the cache.
-_GROUP_BYTES = 8 * HUGE_PAGE
+# A call interrupts every core, and holds up the faults of other threads for as long as it lasts.
+_GROUP_BYTES = 2 * HUGE_PAGE
 
 Span = tuple[int, int]
 
