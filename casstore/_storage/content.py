@@ -23,6 +23,7 @@ from casstore.errors import CorruptError
 
 # Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
 _PIECE_BYTES = 2 << 20
+_COMPARED_BYTES = 512 << 10
 _INDEX_GUESS_BYTES = 4096
 _PARALLEL_FROM_BYTES = 32 << 20
 
@@ -130,12 +131,12 @@ class Content:
             pass
 
     def _equals(self, expected: Memory) -> bool:
-        start = 0
-        for piece in self.pieces(verify=False):
+        buffer = aligned_memory(min(self.size, _COMPARED_BYTES))
+        for start in range(0, self.size, _COMPARED_BYTES):
+            self.read_blocks(piece := buffer[: self.size - start], start, check_frames=False)
             if not same_bytes(piece, expected[start : start + piece.size]):
                 return False
-            start += piece.size
-        return start == expected.size
+        return self.size == expected.size
 
     @property
     def _step(self) -> int:
