@@ -79,23 +79,25 @@ def _encode_leaf(value: Any, role: str) -> list[Any] | None:
 
 
 def decode(value: dict[str, Any]) -> Any:
-    def item(node: Any) -> Any:
-        tag, *parts = node
-        if tag in _LEAVES:
-            return _LEAVES[tag](*parts)
-        parts = [item(part) if type(part) is list else part for part in parts]
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag](parts)
-        if tag in _MAPPINGS:
-            return _MAPPINGS[tag](zip(parts[::2], parts[1::2], strict=True))
-        if tag == "MetaTensor":
-            tensor = parts[0].as_subclass(MetaTensor)
-            vars(tensor).update(parts[1])
-            return tensor
-        return slice(*parts) if tag == "slice" else value[tag][parts[0]]
-
     root = json.loads(value["tree"])
-    return item(root) if type(root) is list else root
+    return _decode(root, value) if type(root) is list else root
+
+
+def _decode(node: Any, value: dict[str, Any]) -> Any:
+    """No closure: a recursive one would keep the images alive until a garbage collection."""
+    tag, *parts = node
+    if tag in _LEAVES:
+        return _LEAVES[tag](*parts)
+    parts = [_decode(part, value) if type(part) is list else part for part in parts]
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](parts)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](zip(parts[::2], parts[1::2], strict=True))
+    if tag == "MetaTensor":
+        tensor = parts[0].as_subclass(MetaTensor)
+        vars(tensor).update(parts[1])
+        return tensor
+    return slice(*parts) if tag == "slice" else value[tag][parts[0]]
 
 
 def _torch_dtype(name: str) -> torch.dtype:

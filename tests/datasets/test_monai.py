@@ -1,5 +1,7 @@
+import gc
 import inspect
 import os
+import weakref
 
 import monai
 import nibabel
@@ -10,6 +12,7 @@ from monai import transforms as T
 from monai.data import MetaTensor
 
 from casstore import Store, UnsupportedValueError
+from casstore.integrations import _monai_items
 from casstore.integrations.monai import GDSDataset, PersistentDataset
 from tests.helpers import assert_same, files_in, flip, weights
 
@@ -173,3 +176,14 @@ def test_what_gds_dataset_asks_for_and_adds(items, store, monkeypatch):
     (first, _) = GDSDataset([items[:2]], T.LoadImaged(KEYS), store, 0)[0]
     assert first["image_meta_dict"]["dtype"] == "float32"
     assert type(GDSDataset([weights(4)], T.ToNumpy(), store, 0)[0]) is torch.Tensor
+
+
+def test_an_items_images_are_freed_without_a_garbage_collection():
+    stored = _monai_items.encode({"image": torch.ones(3)})
+    gc.disable()
+    try:
+        image = weakref.ref(_monai_items.decode(stored)["image"])
+        del stored
+        assert image() is None
+    finally:
+        gc.enable()
