@@ -47,12 +47,13 @@ def _figure(results: list[Result], path: Path) -> None:
 
 
 def _best_of_each(result: Result) -> Result:
-    """Each peer in its fastest setting, and casstore with its defaults."""
-    best: dict[str, dict[str, Any]] = {}
+    """casstore with its defaults, and each peer at its fastest, with and without huge pages."""
+    best: dict[tuple[str, bool], dict[str, Any]] = {}
     for row in sorted(result["rows"], key=lambda row: row[result["unit"]]):
         name = row["name"]
         if "verify=False" not in name and "zstd" not in name:
-            best[name if name.startswith("casstore") else name.partition(",")[0]] = row
+            family = name if name.startswith("casstore") else name.partition(",")[0]
+            best[family, "huge pages" in name] = row
     return result | {"rows": list(best.values())}
 
 
