@@ -180,6 +180,7 @@ def test_what_gds_dataset_asks_for_and_adds(items, store, monkeypatch):
 
 def test_an_items_images_are_freed_without_a_garbage_collection():
     stored = _monai_items.encode({"image": torch.ones(3)})
+    gc.collect()
     gc.disable()
     try:
         image = weakref.ref(_monai_items.decode(stored)["image"])
