@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Literal, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar
 
 import anyio
 
@@ -11,17 +11,19 @@ from casstore._engine import blobs
 from casstore._engine.arguments import batch_of, prepare_save
 from casstore._engine.background import BackgroundSave
 from casstore._engine.bridge import Bridge, let_others_run
-from casstore._engine.checking import CheckReport
-from casstore._engine.collection import GcReport
 from casstore._engine.info import Info
 from casstore._engine.requests import Request
-from casstore._engine.stats import Stats
 from casstore._engine.store import Framework, Location, Store
 from casstore._engine.streams import AsyncBlobStream, async_pieces_of, turn_for
-from casstore._engine.transfer.run import TransferReport
 from casstore._format.digests import parse_digest
 from casstore._format.tree import Key
 from casstore._runtime.process import PerProcess
+
+if TYPE_CHECKING:
+    from casstore._engine.checking import CheckReport
+    from casstore._engine.collection import GcReport
+    from casstore._engine.stats import Stats
+    from casstore._engine.transfer.run import TransferReport
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -213,13 +215,13 @@ class AsyncStore:
 
     async def gc(
         self, *, dry_run: bool = False, offline: bool = False, timeout: float = 60
-    ) -> GcReport:
+    ) -> "GcReport":
         return await self._run(self._store.gc, dry_run=dry_run, offline=offline, timeout=timeout)
 
-    async def check(self) -> CheckReport:
+    async def check(self) -> "CheckReport":
         return await self._run(self._store.check)
 
-    async def stats(self) -> Stats:
+    async def stats(self) -> "Stats":
         return await self._run(self._store.stats)
 
     # Transfers
@@ -231,7 +233,7 @@ class AsyncStore:
         *,
         replace: bool = False,
         progress: bool = False,
-    ) -> TransferReport:
+    ) -> "TransferReport":
         return await self._run(self._store.push, target, prefix, replace=replace, progress=progress)
 
     async def pull(
@@ -241,7 +243,7 @@ class AsyncStore:
         *,
         replace: bool = False,
         progress: bool = False,
-    ) -> TransferReport:
+    ) -> "TransferReport":
         return await self._run(self._store.pull, source, prefix, replace=replace, progress=progress)
 
 

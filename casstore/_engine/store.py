@@ -6,11 +6,9 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from casstore._engine import blobs, checking, collection, copying, loading, saving, stats
+from casstore._engine import blobs, copying, loading, saving
 from casstore._engine.arguments import batch_of, make_condition, prepare_save
 from casstore._engine.background import BackgroundQueue, BackgroundSave, Ticket
-from casstore._engine.checking import CheckReport
-from casstore._engine.collection import GcReport
 from casstore._engine.flatten import Flattened
 from casstore._engine.info import Info, describe
 from casstore._engine.parts import Parts
@@ -18,8 +16,6 @@ from casstore._engine.pieces import pieces_of
 from casstore._engine.requests import Request, check_version_argument, path_of
 from casstore._engine.saving import Condition
 from casstore._engine.snapshots import snapshot
-from casstore._engine.stats import Stats
-from casstore._engine.transfer.run import TransferReport, transfer
 from casstore._format.digests import parse_digest
 from casstore._format.names import check_name
 from casstore._format.tree import Key
@@ -28,8 +24,12 @@ from casstore._runtime.process import PerProcess
 from casstore._storage.generations import ReplacedError
 from casstore._storage.opening import open_storage, resolve_location
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # upkeep and transfers are imported on first use, for a quicker start
     from casstore._engine.async_store import AsyncStore
+    from casstore._engine.checking import CheckReport
+    from casstore._engine.collection import GcReport
+    from casstore._engine.stats import Stats
+    from casstore._engine.transfer.run import TransferReport
 
 Location: TypeAlias = str | os.PathLike[str]
 Framework: TypeAlias = Literal["numpy", "torch", "cupy", "jax"]
@@ -249,21 +249,29 @@ class Store:
 
     # Upkeep
 
-    def gc(self, *, dry_run: bool = False, offline: bool = False, timeout: float = 60) -> GcReport:
+    def gc(
+        self, *, dry_run: bool = False, offline: bool = False, timeout: float = 60
+    ) -> "GcReport":
         """Remove the chunks that no name needs, and the temporary files of dead writers.
 
         It is safe beside readers and writers, and waits up to `timeout` seconds for running saves.
         Where locks may not span hosts, it needs `offline=True`: your word that nobody is writing.
         """
-        return collection.collect(self._parts, dry_run=dry_run, offline=offline, timeout=timeout)
+        from casstore._engine.collection import collect
 
-    def check(self) -> CheckReport:
+        return collect(self._parts, dry_run=dry_run, offline=offline, timeout=timeout)
+
+    def check(self) -> "CheckReport":
         """Read and hash everything, even with `verify=False`. Changes nothing."""
-        return checking.check(self._parts)
+        from casstore._engine.checking import check
 
-    def stats(self) -> Stats:
+        return check(self._parts)
+
+    def stats(self) -> "Stats":
         """Logical and stored bytes, and what dedup and compression each saved."""
-        return stats.measure(self._parts)
+        from casstore._engine.stats import measure
+
+        return measure(self._parts)
 
     # Transfers
 
@@ -274,7 +282,7 @@ class Store:
         *,
         replace: bool = False,
         progress: bool = False,
-    ) -> TransferReport:
+    ) -> "TransferReport":
         """Copy all names and blobs, or the names below `prefix`, into another store.
 
         Only chunks that the target lacks move, as they are stored. Either store may be in use, and
@@ -290,7 +298,7 @@ class Store:
         *,
         replace: bool = False,
         progress: bool = False,
-    ) -> TransferReport:
+    ) -> "TransferReport":
         """`push` from another store into this one."""
         return _transfer(_store_at(source, read_only=True), self, prefix, replace, progress)
 
@@ -330,7 +338,9 @@ def _store_at(other: "Store | AsyncStore | Location", *, read_only: bool) -> Sto
 
 def _transfer(
     source: Store, target: Store, prefix: str, replace: bool, progress: bool
-) -> TransferReport:
+) -> "TransferReport":
+    from casstore._engine.transfer.run import transfer
+
     if not isinstance(replace, bool):  # "no" must not replace anything
         raise TypeError(f"replace must be True or False, not {replace!r}")
     for store in (source, target):

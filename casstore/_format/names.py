@@ -5,7 +5,6 @@ Unicode.
 """
 
 import re
-from urllib.parse import unquote_to_bytes
 
 from casstore._format import limits
 from casstore._format.digests import digest_of
@@ -18,6 +17,7 @@ _SEGMENT_CHARS = 128  # eCryptfs allows 143
 _PATH_CHARS = 640  # object stores allow 1,024, with their prefix
 
 _UNSAFE = re.compile(rb"^\.|[^a-z0-9_.\-]")
+_ESCAPED = re.compile(rb"%([0-9a-f]{2})")
 _HASHED = re.compile(r"~[0-9a-f]{64}\.manifest")
 
 
@@ -41,6 +41,11 @@ def check_name(name: object) -> str:
 def _escape(segment: str) -> str:
     escaped = _UNSAFE.sub(lambda match: b"%%%02x" % match[0][0], encode_text(segment))
     return escaped.decode("ascii") or "%"
+
+
+def _unescape(segment: str) -> str:
+    data = _ESCAPED.sub(lambda match: bytes([int(match[1], 16)]), encode_text(segment))
+    return "" if segment == "%" else decode_text(data)
 
 
 def _spell_out(name: str, tree: str) -> tuple[str, str | None]:
@@ -82,7 +87,7 @@ def name_at(path: str) -> str | None:
     tree, *folders, file = path.split("/")
     segments = [folder.removesuffix(_FOLDER) for folder in folders] + [file.removesuffix(_FILE)]
     try:
-        name = "/".join("" if s == "%" else decode_text(unquote_to_bytes(s)) for s in segments)
+        name = "/".join(map(_unescape, segments))
     except UnicodeError:
         return None
     return name if name and path_of(name, tree) == path else None

@@ -3,11 +3,14 @@
 import os
 import resource
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from casstore._runtime.quota import quota_in_cores
 
 T = TypeVar("T")
+
+_FORKED_WITHOUT_EXEC = 0x40
 
 _forks = 0
 
@@ -21,6 +24,10 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 def is_forked() -> bool:
+    """The kernel also knows of a fork from before this module was imported."""
+    with suppress(OSError, ValueError, IndexError), open("/proc/self/stat", "rb") as status:
+        if int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return True
     return _forks > 0
 
 

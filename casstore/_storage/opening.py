@@ -2,7 +2,6 @@
 
 import os
 import re
-from urllib.parse import unquote
 
 from casstore._format import marker, names
 from casstore._storage.base import Storage
@@ -31,6 +30,8 @@ def resolve_location(location: str | os.PathLike[str]) -> str:
             )
         if host not in ("", "localhost") or not path:
             raise ValueError(f"{url[0]} is not an absolute path: write file:///path")
+        from urllib.parse import unquote  # slow to import, and seldom needed
+
         path = unquote(path, errors="surrogateescape")
     elif path.startswith(tuple(f"{scheme}:/" for scheme in _BUCKET_SCHEMES)):
         raise ValueError(f"{path} has lost a slash, as in a Path: give a bucket's URL as a str")

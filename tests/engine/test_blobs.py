@@ -74,7 +74,7 @@ def test_any_buffer_is_a_blob(store):
     assert store.get_many(store.put_many([*buffers, numbers[:0]])) == [*map(bytes, buffers), b""]
 
 
-@pytest.mark.parametrize("bad", ["text", 5, None, np.array([object()])], ids=repr)
+@pytest.mark.parametrize("bad", ["text", 5, None, np.array([None])], ids=repr)
 def test_other_things_are_not(store, bad):
     with pytest.raises(TypeError, match="made of bytes"):
         store.put_many([b"fine", bad])

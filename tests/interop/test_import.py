@@ -248,7 +248,7 @@ def test_fuzzed_files_raise_only_casstores_errors(tmp_path, name):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>Not found</html>", "web page"),
         (b"GGUF\3\0\0\0" + bytes(99), "GGUF"),
-        (gzip.compress(b"weights"), "gzip"),
+        (gzip.compress(b"weights", mtime=0), "gzip"),
         (b"just some words", "not a safetensors, .npy, .npz or torch file"),
         (b'\x0f\0\0\0\0\0\0\0{"a":1,"a":2}  ', "repeated"),
         (b'\x07\0\0\0\0\0\0\0{"a":1}', "do not fit"),

@@ -150,6 +150,21 @@ def test_without_obstore(bucket):
     assert "extra [s3]" in run_python(code, bucket.location).stderr
 
 
+def test_a_child_of_a_program_that_used_obstore_before_casstore(bucket):
+    code = """
+        import os, signal, sys, obstore.store
+        obstore.store.S3Store("stores", client_options={"allow_http": True}).head("ready")
+        if os.fork() == 0:
+            signal.alarm(30)
+            from casstore import Store
+            Store(sys.argv[1]).save("v", 1)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_python(code, bucket.location)
+    assert Store(bucket.location).load("v") == 1
+
+
 def test_gs_sends_its_own_conditions(proxy, monkeypatch):
     """Against an imitation of the few requests that this takes."""
     objects = {}
