@@ -85,7 +85,8 @@ _device_memory = weakref.WeakValueDictionary()
 
 
 def _is_pageable(address):
-    known = [*_pinned, *_device_memory.copy().values()]
+    alive = (ref() for ref in _device_memory.valuerefs())  # `copy` is not safe among threads
+    known = [*_pinned, *(memory for memory in alive if memory is not None)]
     return not any(each.ptr <= address < each.ptr + each.size for each in known)
 
 
