@@ -5,7 +5,6 @@ import mmap
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,17 +146,13 @@ def _loading_unchecked(original: Path, folder: Path) -> Contender:
     return Contender("casstore, verify=False", load, verify=partial(_require_equal, original))
 
 
-def _in_this_process(makers: list[Any]) -> nullcontext[list[Contender]]:
-    return nullcontext([make() for make in makers])
-
-
 def _compare(session: Session, kind: str, label: str, original: Path, folder: Path) -> None:
     size = sum(array.nbytes for array in safetensors.numpy.load_file(original).values())
     savers = [partial(_saving, name, original, folder) for name in WAYS]
     loaders = [partial(_loading, name, original, folder) for name in WAYS]
     loaders.insert(1, partial(_loading_unchecked, original, folder))
     for work, makers in {"save": savers, "load": loaders}.items():
-        with (_in_this_process if session.quick else isolated)(makers) as contenders:
+        with isolated(makers, 2 * size) as contenders:
             rates = session.race(f"Compressed {work}: {label}", contenders, size / 1e9)
         if kind == "bf16":
             best = max(rate for name, rate in rates.items() if name.startswith("Blosc2"))
