@@ -30,7 +30,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, request):
-    if "s3://" in "".join(examples(page)):
+    if "s3://my-bucket" in "".join(examples(page)):
         request.getfixturevalue("s3_client").create_bucket(Bucket="my-bucket")
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
     run(sys.executable, "example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
