@@ -63,7 +63,7 @@ def test_a_models_round_trip(cli):
     cli("export s m/v2 out.npz")
     assert_same(dict(np.load("out.npz")), tensors)
     assert [cli("rm s m/v1"), cli("rm s m/v2 --json")] == ["removed m/v1\n", {"removed": "m/v2"}]
-    assert cli("gc s --dry-run").startswith("would remove 1 chunks")
+    assert cli("gc s --dry-run").startswith("would remove 1 chunk and")
     assert cli("gc s --json")["removed_chunks"] == 1
     assert (cli("ls s"), cli("ls s --json")) == ("", [])
 

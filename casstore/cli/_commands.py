@@ -13,7 +13,7 @@ from typing import Any
 from casstore import CorruptError, FormatError, Info, NotFoundError, Store
 from casstore._runtime import task
 from casstore._storage.output import replacing
-from casstore.cli._output import Outcome, jsonable, printable, size, table
+from casstore.cli._output import Outcome, counted, jsonable, printable, size, table
 from casstore.interop import export_file
 from casstore.interop._import import read_path
 
@@ -31,8 +31,10 @@ def _summary(found: Info) -> dict[str, Any]:
 
 def _contents(found: Info) -> str:
     if not found.is_dataset:
-        return f"{len(found.tensors):,} tensors"
-    return f"{found.meta['elements']:,} elements{'' if found.meta['complete'] else ' so far'}"
+        return counted(len(found.tensors), "tensor")
+    return counted(found.meta["elements"], "element") + (
+        "" if found.meta["complete"] else " so far"
+    )
 
 
 def _local_time(found: Info) -> str:
@@ -64,7 +66,7 @@ def import_(options: Namespace) -> Outcome:
     value, meta = read_path(Path(options.source))  # first, so that a bad source makes no store
     store = Store(options.store, compression=options.compression)
     saved = store.save(options.name, value, meta=meta, overwrite=not options.no_overwrite)
-    line = f"imported {printable(saved.name)}: {len(saved.tensors):,} tensors, {size(saved.nbytes)}"
+    line = f"imported {printable(saved.name)}: {_contents(saved)}, {size(saved.nbytes)}"
     return Outcome({**_summary(saved), "tensors": len(saved.tensors)}, [line])
 
 
@@ -150,11 +152,13 @@ def check(options: Namespace) -> Outcome:
     for damage in report.damage:
         lines.append(printable(damage.problem))
         lines += (f"  affects {printable(name)}" for name in damage.names)
-    lines.append(f"{report.checked_files:,} sound files, {size(report.checked_bytes)}")
+    lines.append(f"{counted(report.checked_files, 'sound file')}, {size(report.checked_bytes)}")
     if report.ok:
         lines[-1] = f"ok: {lines[-1]}"
     data = {"ok": report.ok, "damaged_names": report.damaged_names, **asdict(report)}
-    failure = f"{len(report.damage):,} damaged files: saving or putting the data again repairs them"
+    failure = (
+        f"{counted(len(report.damage), 'damaged file')}: to repair, save or put the data again"
+    )
     return Outcome(data, lines, None if report.ok else failure)
 
 
@@ -164,8 +168,9 @@ def gc(options: Namespace) -> Outcome:
         dry_run=options.dry_run, offline=options.offline, timeout=options.timeout
     )
     line = (
-        f"{'would remove' if report.dry_run else 'removed'} {report.removed_chunks:,} chunks and "
-        f"{report.removed_temporary_files:,} temporary files: {size(report.freed_bytes)}"
+        f"{'would remove' if report.dry_run else 'removed'} "
+        f"{counted(report.removed_chunks, 'chunk')} and "
+        f"{counted(report.removed_temporary_files, 'temporary file')}: {size(report.freed_bytes)}"
     )
     return Outcome(asdict(report), [line])
 
@@ -186,11 +191,9 @@ def _transfer(source: str, target: str, options: Namespace) -> Outcome:
     )
     lines = [f"differs at the target: {printable(name)}" for name in report.conflicting_names]
     lines.append(
-        f"copied {len(report.copied_names):,} names, {report.copied_chunks:,} chunks and "
-        f"{report.copied_blobs:,} blobs: {size(report.copied_bytes)}; "
-        f"{len(report.unchanged_names):,} names were there already"
+        f"copied {counted(len(report.copied_names), 'name')}, "
+        f"{counted(report.copied_chunks, 'chunk')} and {counted(report.copied_blobs, 'blob')}: "
+        f"{size(report.copied_bytes)}; {counted(len(report.unchanged_names), 'name')} unchanged"
     )
-    failure = (
-        f"{len(report.conflicting_names):,} names differ, and were left: --replace replaces them"
-    )
+    failure = f"left {counted(len(report.conflicting_names), 'differing name')}: see --replace"
     return Outcome({"ok": report.ok, **asdict(report)}, lines, None if report.ok else failure)

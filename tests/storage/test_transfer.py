@@ -229,7 +229,7 @@ def test_damage_is_not_spread_and_does_not_stop_the_rest(places, target, tree):
     source.put(noise(9 * MIB))
     spoil(places[0], places[0].paths(tree)[0])
     source.save("good", model(1, 5))
-    with pytest.raises(CorruptError, match="1 names or blobs.*All others were"):
+    with pytest.raises(CorruptError, match="1 of its names and blobs.*All others were"):
         source.push(target)
     assert target.names() == (["bad", "good"] if tree == "blobs" else ["good"])
     assert len(target.digests()) == (tree != "blobs")

@@ -90,8 +90,8 @@ class _Transfer:
             named = "; ".join(sorted(self._problems)[:_PROBLEMS_NAMED])
             also = f", apart from {len(self._conflicts):,} that differ" if self._conflicts else ""
             raise CorruptError(
-                f"{len(self._problems):,} names or blobs of {self._source.storage.root} are "
-                f"damaged, and were not copied. All others were{also}. {named}"
+                f"damage in {self._source.storage.root} kept {len(self._problems):,} of its names "
+                f"and blobs from being copied. All others were{also}. {named}"
             )
         if self._stale:
             raise ConflictError(
