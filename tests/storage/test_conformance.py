@@ -1,6 +1,5 @@
 """What a store does, on a directory and on a bucket alike."""
 
-import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -237,25 +236,21 @@ def test_datasets(place, compression, small_packs):
     assert store.check().ok
 
 
-def _sum_in_child(data, results):
-    results.put(sum(each["n"] for each in data))
-
-
 def test_forked_workers_read_what_the_parent_opened(store, small_packs):
+    code = """
+        import os, signal, sys
+        from casstore import Store
+        from casstore.datasets import Dataset
+        data = Dataset(Store(sys.argv[1]), "d")
+        assert data[0]["n"] == 0
+        for _ in range(2):
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(sum(each["n"] for each in data))
+        print(*(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(2)), data[11]["n"])
+    """
     save_dataset(store, "d", map(element, range(12)))
-    data, context = Dataset(store, "d"), multiprocessing.get_context("fork")
-    assert data[0]["n"] == 0
-    results = context.Queue()
-    workers = [context.Process(target=_sum_in_child, args=(data, results)) for _ in range(2)]
-    try:
-        for worker in workers:
-            worker.start()
-        assert [results.get(timeout=60) for _ in workers] == [66, 66]
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
-    assert data[11]["n"] == 11
+    assert run_python(code, store.location).stdout.split() == ["66", "66", "11"]
 
 
 def test_cached_preprocessing(store):
