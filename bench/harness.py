@@ -15,7 +15,7 @@ from bench.contenders import Contender, Sample
 from casstore._runtime.process import usable_cores
 from casstore._storage.mounts import mount_of
 
-__all__ = ["Contender", "Session", "evict", "fsync", "stored_bytes", "warm"]
+__all__ = ["Contender", "Session", "best_peer", "evict", "fsync", "stored_bytes", "warm"]
 
 
 @dataclass
@@ -122,6 +122,11 @@ class Session:
         if self.json_path is not None:
             self.json_path.parent.mkdir(parents=True, exist_ok=True)
             self.json_path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
+
+
+def best_peer(rates: dict[str, float]) -> float:
+    """The highest rate that is neither casstore's nor a limit of the machine."""
+    return max(rate for name, rate in rates.items() if not name.startswith(("casstore", "limit")))
 
 
 def print_table(title: str, rows: list[dict[str, Any]]) -> None:

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from bench import checkpoints, limits, models
 from bench.checkpoints import mapped
 from bench.formats import FILLERS, HUGE_PAGES, LOADERS, SAVERS, owned
-from bench.harness import Contender, Session, stored_bytes
+from bench.harness import Contender, Session, best_peer, stored_bytes
 from bench.isolation import isolated
 from bench.tensors import remove, require_equal, size_of
 from casstore import Store
@@ -50,10 +50,6 @@ def _models(session: Session, folder: Path) -> Iterator[_Model]:
             yield _Model(Path(name).name, file, Path(own), size_of(mapped(file)))
 
 
-def _best_peer(rates: dict[str, float]) -> float:
-    return max(rate for name, rate in rates.items() if not name.startswith(("casstore", "limit")))
-
-
 def saves(session: Session, folder: Path) -> None:
     for model in _models(session, folder):
         makers = model.each(checkpoints.saving, SAVERS)
@@ -62,7 +58,7 @@ def saves(session: Session, folder: Path) -> None:
         rates = model.race(session, "Durable save", makers)
         for name, aim in {"casstore": 1.1, **dict.fromkeys(_CHANGED, 2)}.items():
             work = f"{model.label}: save{name.removeprefix('casstore')}, over the best peer"
-            session.target(work, rates[name] / _best_peer(rates), at_least=aim)
+            session.target(work, rates[name] / best_peer(rates), at_least=aim)
 
         tensors, store = owned(mapped(model.file)), model.folder / "casstore"
         before, changed = stored_bytes(store), checkpoints.change_a_tenth(tensors)
@@ -91,8 +87,8 @@ def warm(session: Session, folder: Path) -> None:
         makers = model.each(checkpoints.loading, _CACHED_LOADERS, cold=False)
         rates = model.race(session, "Load, warm cache", [*makers, partial(_hashing, model.size)])
         ours, work = rates["casstore"], f"{model.label}: warm load, over the best peer"
-        session.target(work, ours / _best_peer(rates), at_least=1.5)
-        untuned = _best_peer({k: rate for k, rate in rates.items() if HUGE_PAGES not in k})
+        session.target(work, ours / best_peer(rates), at_least=1.5)
+        untuned = best_peer({k: rate for k, rate in rates.items() if HUGE_PAGES not in k})
         session.target(f"{work} without added huge pages", ours / untuned, at_least=1.5)
         model.race(session, "Load into existing tensors", model.each(checkpoints.filling, FILLERS))
 
@@ -104,7 +100,7 @@ def cold(session: Session, folder: Path) -> None:
         disk = partial(_reading, model.folder / "safetensors", direct)
         rates = model.race(session, "Load, cold cache", [*makers, disk])
         ours, work = rates["casstore"], f"{model.label}: cold load, over"
-        session.target(f"{work} the best peer", ours / _best_peer(rates), at_least=1)
+        session.target(f"{work} the best peer", ours / best_peer(rates), at_least=1)
         session.target(f"{work} the disk's rate", ours / rates[_DISK], at_least=0.7)
 
 

@@ -14,7 +14,7 @@ import torch
 from obstore.store import S3Store
 
 from bench import models, s3
-from bench.harness import Contender, Session, fsync, stored_bytes
+from bench.harness import Contender, Session, best_peer, fsync, stored_bytes
 from bench.tensors import require_equal, size_of
 from casstore import Store
 
@@ -94,7 +94,8 @@ def _measure(session: Session, folder: Path, bucket: Any) -> None:
         ],
         gigabytes,
     )
-    session.target("First push, over obstore's best", _over_best_peer(rates), at_least=0.8)
+    ratio = rates["casstore"] / best_peer(rates)
+    session.target("First push, over obstore's best", ratio, at_least=0.8)
 
     async def download(path: str) -> None:
         data = await (await obstore.get_async(bucket, f"files/{path}")).bytes_async()
@@ -119,10 +120,6 @@ def _measure(session: Session, folder: Path, bucket: Any) -> None:
     ]
     session.race(f"First pull of {model}", pulls, gigabytes)
     _second_push(session, local, remote, tensors)
-
-
-def _over_best_peer(rates: dict[str, float]) -> float:
-    return rates["casstore"] / max(rate for name, rate in rates.items() if name != "casstore")
 
 
 def _write_durably(path: Path, data: Any) -> None:

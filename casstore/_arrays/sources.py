@@ -91,3 +91,13 @@ def host_source(kind: str, spec: TensorSpec, traits: Traits, array: NDArray[Any]
     if is_stored_layout(array):
         return MemorySource(kind, spec, traits, flat_bytes(array))
     return StridedSource(kind, spec, traits, array)
+
+
+def content_of(source: Source) -> Memory:
+    """All of it, on the host. It may be the source's own memory."""
+    if isinstance(source, MemorySource):
+        return source.memory
+    content = np.empty(source.spec.nbytes, np.uint8)
+    if content.size:
+        source.read_into(content, 0)
+    return content

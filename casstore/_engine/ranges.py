@@ -8,11 +8,10 @@ import mmap
 import threading
 from collections import OrderedDict
 
-import numpy as np
 from blake3 import blake3
 
 from casstore._format.digests import DIGEST_BYTES
-from casstore._runtime.memory import Memory
+from casstore._runtime.memory import Memory, aligned_memory
 from casstore._storage.content import Content
 from casstore.errors import CorruptError
 
@@ -27,12 +26,6 @@ def _block_bytes(content: Content) -> int:
     if content.index is not None:
         return content.index.block_bytes
     return _BLOCK_BYTES if content.size < _LARGE_FROM_BYTES else _LARGE_BLOCK_BYTES
-
-
-def _page_aligned(size: int) -> Memory:
-    """On AMD, the kernel copies up to five times slower to a place just past a page's start."""
-    padded = np.empty(size + mmap.PAGESIZE, np.uint8)
-    return padded[-padded.ctypes.data % mmap.PAGESIZE :][:size]
 
 
 def _block_hashes(data: Memory, block: int) -> bytes:
@@ -56,7 +49,8 @@ class RangeReader:
         first, last = content.blocks_around(start, stop, block)
         if 2 * (last - first) > content.size:
             first, last = 0, content.size
-        out = _page_aligned(last - first) if whole is None else whole[first:last]
+        # On AMD, the kernel copies up to five times slower to a place just past a page's start.
+        out = aligned_memory(last - first, mmap.PAGESIZE) if whole is None else whole[first:last]
         if out.size == content.size:
             content.read_into(out, verify=self._verify)
         else:

@@ -36,9 +36,8 @@ async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
             for piece in batch:
                 yield piece
     elif hasattr(source, "read") and _takes_a_size(source.read):
-        while has_more(
-            piece := await source.read(BATCH_BYTES)
-        ):  # iterating would split it into lines
+        # Iterating would split it into lines.
+        while has_more(piece := await source.read(BATCH_BYTES)):
             yield piece
     else:
         async for piece in source:

@@ -29,10 +29,10 @@ def as_memory(data: Data) -> Memory:
     return np.frombuffer(data, np.uint8)
 
 
-def aligned_memory(size: int) -> Memory:
-    """From the heap, and aligned to a cache line."""
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+def aligned_memory(size: int, alignment: int = 64) -> Memory:
+    """From the heap, and by default aligned to a cache line."""
+    memory = np.empty(size + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size]
 
 
 def huge_memory(size: int) -> Memory:

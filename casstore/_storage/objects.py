@@ -76,7 +76,12 @@ class Objects:
     def find(
         self, digest: str, size: int | None = None, *, first_bytes: int | None = None
     ) -> Content | None:
-        for at in self.candidates(digest):
+        return self._first_of(self.candidates(digest), size, first_bytes)
+
+    def _first_of(
+        self, candidates: list[ObjectFile], size: int | None, first_bytes: int | None
+    ) -> Content | None:
+        for at in candidates:
             if (content := self.open_file(at, size, first_bytes=first_bytes)) is not None:
                 return content
         return None

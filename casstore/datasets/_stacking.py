@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from casstore._arrays import adapter_named
-from casstore._arrays.base import DeviceSpan, Source, Traits
+from casstore._arrays.base import DeviceSpan, Traits
 from casstore._arrays.for_numpy import dtype_name
 from casstore._arrays.reads import Read
-from casstore._arrays.sources import MemorySource, flat_bytes
+from casstore._arrays.sources import content_of, flat_bytes
 from casstore._engine.containers import make_container
 from casstore._engine.flatten import flatten
 from casstore._engine.loading import fill_on_gpu
@@ -18,7 +18,6 @@ from casstore._engine.selecting import Selected
 from casstore._format.dtypes import TensorSpec
 from casstore._format.tree import BYTES, Path, Tensor, show
 from casstore._runtime.budget import BUFFER_BYTES
-from casstore._runtime.memory import Memory
 from casstore._storage.objects import Objects
 from casstore.datasets._errors import DatasetError, SpecError
 from casstore.datasets._layouts import Layout, fill, host_framework
@@ -125,7 +124,7 @@ def to_device(value: Any, request: Request, chunks: Objects) -> Any:
     finishers: dict[Tensor, Any] = {}
     reads: list[Read[DeviceSpan]] = []
     for tensor, source in flattened.sources.items():
-        content = _content_of(source)
+        content = content_of(source)
         if tensor.kind == BYTES:
             finishers[tensor] = content.tobytes
             continue
@@ -143,11 +142,3 @@ def to_device(value: Any, request: Request, chunks: Objects) -> Any:
     return Assembly(root, template, Selected("batch", root, request), "like").build(
         lambda tensor: finishers[tensor]()
     )
-
-
-def _content_of(source: Source) -> Memory:
-    if isinstance(source, MemorySource):
-        return source.memory
-    content = np.empty(source.spec.nbytes, np.uint8)
-    source.read_into(content, 0)
-    return content

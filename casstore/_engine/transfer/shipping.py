@@ -9,7 +9,6 @@ from casstore._storage.base import Readable, Staged, Writer
 from casstore._storage.content import Content
 from casstore._storage.files import File, InMemory
 from casstore._storage.objects import ObjectFile, Objects
-from casstore._storage.staging import StagedFile
 
 # A page of a listing has 1,000, and takes about as long as ten single lookups.
 _LISTED_PER_LOOKUP = 100
@@ -50,7 +49,7 @@ class Shipper:
 
 def _list_if_cheaper(objects: Objects, lookups: int) -> dict[str, list[ObjectFile]] | None:
     budget, found = lookups * _LISTED_PER_LOOKUP, defaultdict(list)
-    listed = [at for at, _ in itertools.islice(objects.with_sizes(), budget)]
+    listed = list(itertools.islice(objects, budget))
     for at in listed:
         found[at.digest].append(at)
     return found if len(listed) < budget else None
@@ -67,7 +66,7 @@ def _checked_copy(writer: Writer, content: Content) -> Staged:
     if original.size <= BUFFER_BYTES:
         check(InMemory(data := original.read(0, original.size), original.label))
         return writer.stage([data])
-    file: StagedFile = writer.create()
+    file = writer.create()
     try:
         for start in range(0, original.size, BUFFER_BYTES):
             checkpoint()

@@ -66,11 +66,9 @@ class CachedChunks(Objects):
     def _first_of(
         self, candidates: list[ObjectFile], size: int | None, first_bytes: int | None
     ) -> Content | None:
-        for at in candidates:
-            if (content := self.open_file(at, size, first_bytes=first_bytes)) is not None:
-                self._likely_suffix = at.suffix
-                return content
-        return None
+        if (content := super()._first_of(candidates, size, first_bytes)) is not None:
+            self._likely_suffix = content.suffix
+        return content
 
     def open_for_parts(self, digest: str, size: int) -> Content:
         copy = self._open_copy(self.candidates(digest), size)

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from casstore._arrays.base import Source
+from casstore._arrays.sources import content_of
 from casstore._engine import saving
 from casstore._engine.flatten import flatten
 from casstore._engine.parts import Parts
@@ -73,7 +73,7 @@ def write_items(
             for tensor, source in sources.items():
                 # The whole tensor's size decides, so that all of its shards go the same way.
                 if (item.tensor_storage_size() or tensor.spec.nbytes) <= saving.SMALL_BYTES:
-                    written.small[tensor] = _content_of(source)
+                    written.small[tensor] = content_of(source).tobytes()
                 else:
                     batch[tensor] = source
                     batch_bytes += tensor.spec.nbytes
@@ -96,13 +96,6 @@ def _store(parts: Parts, pins: _Pins, sources: dict[Tensor, Source]) -> None:
         saving.store_chunks(parts, writer, sources)
         writer.flush()
         pins.add(chunk.digest for tensor in sources for chunk in tensor.chunks)
-
-
-def _content_of(source: Source) -> bytes:
-    content = np.empty(source.spec.nbytes, np.uint8)
-    if content.size:
-        source.read_into(content, 0)
-    return content.tobytes()
 
 
 def _resolves_as_is(planner: SavePlanner) -> bool:
