@@ -17,7 +17,7 @@ from casstore._engine.requests import Request, check_version_argument, path_of
 from casstore._engine.saving import Condition
 from casstore._engine.snapshots import snapshot
 from casstore._format.digests import parse_digest
-from casstore._format.names import check_name
+from casstore._format.names import check_name, check_prefix
 from casstore._format.tree import Key
 from casstore._runtime.bars import showing_progress
 from casstore._runtime.process import PerProcess
@@ -224,7 +224,7 @@ class Store:
 
     def names(self, prefix: str = "") -> list[str]:
         """Names, sorted. The prefix matches whole segments: `run1` does not list `run10`."""
-        return self._parts.manifests.names(prefix if prefix == "" else check_name(prefix))
+        return self._parts.manifests.names(check_prefix(prefix))
 
     def exists(self, name: str) -> bool:
         """Whether the name's manifest exists. It is not read."""
@@ -346,6 +346,4 @@ def _transfer(
     for store in (source, target):
         store._background().wait()
     with showing_progress(progress):
-        return transfer(
-            source._parts, target._parts, prefix if prefix == "" else check_name(prefix), replace
-        )
+        return transfer(source._parts, target._parts, check_prefix(prefix), replace)

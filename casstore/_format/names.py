@@ -38,6 +38,11 @@ def check_name(name: object) -> str:
     return name
 
 
+def check_prefix(prefix: object) -> str:
+    """A name, or "" for all names."""
+    return "" if prefix == "" else check_name(prefix)
+
+
 def _escape(segment: str) -> str:
     escaped = _UNSAFE.sub(lambda match: b"%%%02x" % match[0][0], encode_text(segment))
     return escaped.decode("ascii") or "%"

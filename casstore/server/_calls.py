@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from casstore._engine.flatten import flatten
 from casstore._engine.requests import Request, check_version_argument, path_of
-from casstore._format.names import check_name
+from casstore._format.names import check_name, check_prefix
 from casstore._format.tree import BYTES, Key, Tensor
 from casstore._runtime.memory import Memory
 from casstore._runtime.task import checkpoint
@@ -67,7 +67,7 @@ class Call:
 
 
 def names(prefix: str) -> Call:
-    return Call("GET", "names", prefix=prefix if prefix == "" else check_name(prefix))
+    return Call("GET", "names", prefix=check_prefix(prefix))
 
 
 def info(name: str) -> Call:
