@@ -5,19 +5,34 @@ RESULTS ?= results
 NEWEST ?= .venv-newest
 OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 
-.PHONY: demo test test-newest lint docs bench gpu
+# The tests of the core, which run on both engines.
+CORE = tests/engine tests/safety tests/storage tests/test_compatibility.py tests/test_kept_kinds.py
+PYTEST = -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+CARGO = PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo
+CRATE = $(wildcard native/Cargo.* native/src/*.rs native/src/*/*.rs)
+FUZZ_SECONDS ?= 60
 
-demo: $(VENV)/.demo ## MODEL=path stores that file instead of fetching one
+.PHONY: demo test test-native test-python test-rust test-newest lint docs bench gpu wheel fuzz
+
+demo: $(VENV)/.demo $(VENV)/.engine ## MODEL=path stores that file instead of fetching one
 	$(VENV)/bin/python -m bench.demo $(MODEL)
 
-test: $(VENV)/.test
+test: test-rust test-native test-python
+
+test-native: $(VENV)/.test $(VENV)/.engine
 	$(VENV)/bin/python -m compileall -q casstore bench tests # for the many subprocesses
-	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+	CASSTORE_ENGINE=native $(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-python: $(VENV)/.test $(VENV)/.engine
+	CASSTORE_ENGINE=python $(VENV)/bin/python $(PYTEST) -m 'not native' $(or $(ARGS),$(CORE))
+
+test-rust:
+	cd native && cargo test --locked
 
 # conda-forge's newest Python is built differently. It gets casstore's core dependencies alone.
 test-newest: $(NEWEST)/.test
 	$(NEWEST)/bin/python -m compileall -q casstore bench tests
-	$(NEWEST)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
+	CASSTORE_ENGINE=native $(NEWEST)/bin/python $(PYTEST) \
 		-m 'not extras' $(addprefix --ignore=tests/engine/test_,$(OF_FRAMEWORKS)) tests/engine $(ARGS)
 
 lint: $(VENV)/.lint
@@ -25,12 +40,28 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
+	cd native && cargo fmt --check && $(CARGO) clippy --locked --all-targets --features python -- -D warnings
+	cd native/fuzz && cargo fmt --check && cargo clippy --locked -- -D warnings
 
 docs: $(VENV)/.lint
 	$(VENV)/bin/mkdocs build --strict
 
-bench: $(VENV)/.test
+bench: $(VENV)/.test $(VENV)/.engine
 	$(VENV)/bin/python -m bench $(ARGS)
+
+# Fails without cargo, where a plain install goes on without the native engine.
+wheel: $(VENV)/.base
+	rm -rf build dist
+	$(VENV)/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(VENV)/bin/python -m zipfile --list dist/*.whl | grep _native.abi3.so
+
+# Needs `cargo install cargo-fuzz`. Each target runs for $(FUZZ_SECONDS) seconds.
+fuzz: $(VENV)/.engine
+	$(VENV)/bin/python native/fuzz/seeds.py
+	cd native && for target in $$(cargo fuzz list); do \
+		cargo fuzz run --sanitizer none --debug-assertions $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=2 -rss_limit_mb=512 || exit; \
+	done
 
 # Installs nothing, so it needs no network: $(PYTHON) must have what docs/gpu.md lists.
 # Each step has a process and a limit of its own. Ctrl-C lets it clean up and write its results.
@@ -47,6 +78,11 @@ gpu:
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
+	touch $@
+
+# Installing builds the native engine, so it is repeated whenever the crate changes.
+$(VENV)/.engine: $(VENV)/.base $(CRATE)
+	rm -f casstore/_engine/*.so # a build that fails must not leave the last one in use
 	$(PIP) --editable .
 	touch $@
 
@@ -67,7 +103,7 @@ $(VENV)/.lint: $(VENV)/.test
 	$(PIP) --group lint
 	touch $@
 
-$(NEWEST)/.test: pyproject.toml
+$(NEWEST)/.test: pyproject.toml $(CRATE)
 	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge python pip
 	$(NEWEST)/bin/python -m pip install --quiet --group runner --editable .
 	touch $@

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from bench import models
-from casstore import CasStoreError, DeviceError, Store
+from casstore import ENGINE, CasStoreError, DeviceError, Store
 from casstore._repository.sources import Source
 from casstore._values.flattening import Flattened
 from casstore.checkpoints import Checkpoints
@@ -78,9 +78,8 @@ def demonstrate(path: Path, store: Store) -> None:
     if not originals:
         raise ValueError(f"{path} holds no tensors")
     nbytes, device = sum(map(len, originals.values())), pick_device(store)
-    print(
-        f"{len(originals)} tensors, {nbytes / 1e6:.1f} MB; durable, checked, compressed with zstd\n"
-    )
+    print(f"{len(originals)} tensors, {nbytes / 1e6:.1f} MB, on the {ENGINE} engine")
+    print("Saves are durable and compressed with zstd, and loads are checked\n")
 
     timed("import v1", nbytes, lambda: import_file(store, "model/v1", path))
     second = store.load("model/v1", framework="numpy")

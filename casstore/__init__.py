@@ -17,6 +17,7 @@ from casstore.errors import (
 )
 
 if _typing.TYPE_CHECKING:
+    from casstore._engine import ENGINE
     from casstore._format.dtypes import TensorSpec
     from casstore._repository.check import CheckReport, Damage
     from casstore._repository.gc import GcReport
@@ -34,6 +35,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "ENGINE",
     "AsyncReader",
     "AsyncStore",
     "AsyncWriter",
@@ -65,6 +67,7 @@ __all__ = [
 
 # Each is imported on first use, so a program pays only for the parts that it needs.
 _HOMES = {
+    "ENGINE": "_engine",
     "AsyncReader": "_values.reader",
     "AsyncStore": "async_store",
     "AsyncWriter": "_values.writer",

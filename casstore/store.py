@@ -18,6 +18,7 @@ from typing import (
 )
 
 from casstore._backends.opening import open_backend, resolve_location, upgrade
+from casstore._engine import warn_once_if_fallback
 from casstore._format.digests import parse_digest
 from casstore._format.names import check_name, check_prefix
 from casstore._format.tree import Key
@@ -103,6 +104,7 @@ class Store:
                 also = ", or 'digest'" if option == "verify" else ""
                 raise TypeError(f"{option} must be True or False{also}, not {flag!r}")
         self._options: dict[str, Any] = {"compression": compression, **flags}
+        warn_once_if_fallback()
         backend = open_backend(resolve_location(location), create=not read_only)
         self._repository = Repository(backend, compress=compression is not None, **flags)
         self._background = PerProcess(partial(BackgroundQueue, self._repository))

@@ -12,6 +12,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from casstore import ReadOnlyError, Store
+from casstore._engine import engine
+from casstore._engine.jobs import Read
+from casstore._format.manifest import inline_checksum_in
+from casstore._repository.reading import ChunkReader
 from casstore.cache import Cache, TuneCache
 from casstore.cli import main
 from casstore.datasets import Dataset, DatasetWriter
@@ -163,7 +167,16 @@ def test_format_2_opens_whole(tmp_path, verify):
 
 def test_the_checksums_of_format_2_still_hold(monkeypatch):
     """The digest would cover up for checksums that are no longer computed as they were."""
+    snapshot = Store(STORES / "format-2", read_only=True)._repository.snapshot("value")
+    assert snapshot.manifest.chunks
+    for chunk in snapshot.manifest.chunks:
+        ChunkReader(snapshot.chunks).read(Read.whole(chunk, content := np.empty(chunk.size, "u1")))
+        assert engine.checksums([content.data]) == [chunk.checksums]
+    checksum = inline_checksum_in(snapshot.manifest.rest)
+    assert engine.matches(snapshot.read_inline().data, checksum, bytes(32))
+    real = engine.matches
+    monkeypatch.setattr(
+        engine, "matches", lambda data, checksum, _: real(data, checksum, bytes(32))
+    )
     store = Store(STORES / "format-2", read_only=True)
-    monkeypatch.setattr("casstore._repository.content.blake3", None)
-    assert_same(store.load("value"), format_2_value())
     assert_same(list(Dataset(store, "dataset")), format_2_elements())

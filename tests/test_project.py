@@ -59,16 +59,25 @@ def test_the_reader_in_the_format_page_reads_patches(any_store):
         assert found == {key: array.tobytes() for key, array in any_store.load(name).items()}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
+@pytest.mark.timeout(480)
+@pytest.mark.parametrize("source", ["wheel", "git URL", "folder, without cargo"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, monkeypatch, source):
     checkout, target = tmp_path / "checkout", tmp_path / "site"
-    shutil.copytree(ROOT / "casstore", checkout / "casstore")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for folder in ("casstore", "native"):
+        built = shutil.ignore_patterns("*.so", "target", "fuzz", "__pycache__")
+        shutil.copytree(ROOT / folder, checkout / folder, ignore=built)
+    for name in ("pyproject.toml", "setup.cfg", "MANIFEST.in", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, checkout)
+    # Only the crate itself is compiled again, and not its dependencies.
+    monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "native" / "target"))
     pip = [sys.executable, "-m", "pip"]
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
-        (requirement,) = tmp_path.glob("casstore-*.whl")
+        (requirement,) = tmp_path.glob("casstore-*-cp311-abi3-*.whl")
+    elif source == "folder, without cargo":
+        paths = [at for at in os.get_exec_path() if not shutil.which("rustc", path=at)]
+        monkeypatch.setenv("PATH", os.pathsep.join(paths))
+        requirement = checkout
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
@@ -85,12 +94,15 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
     np.save(tmp_path / "a.npy", weights(100_000))
     run(*command, "import", "store", "a.npy", "v", cwd=tmp_path, env=path)
     assert run(*command, "check", "store", cwd=tmp_path, env=path).startswith("ok: 2 ")
+    engine = "python" if "without cargo" in source else "native"
+    assert re.search(f"^engine +{engine}$", run(*command, "doctor", cwd=tmp_path, env=path), re.M)
 
 
 @pytest.mark.parametrize("given", [False, True], ids=["fetched model", "given file"])
 def test_the_demo(tmp_path, given):
     np.savez(tmp_path / "a.npz", **{f"h.{i}.w": weights(100_000, i) for i in range(11)})
     printed = run(sys.executable, "-m", "bench.demo", *[tmp_path / "a.npz"] * given)
+    assert "on the native engine" in printed
     assert f"bit for bit. They differ in {'h.10' if given else 'encoder.layer.5'}." in printed
     assert 40 < int(re.search(r"saved by dedup.* (\d+)%", printed)[1]) < 50
     assert float(re.search(r"step 4 adds.* ([\d.]+)%", printed)[1]) < 2
@@ -98,6 +110,7 @@ def test_the_demo(tmp_path, given):
 
 # Those that import torch share a process, since that takes longer than most of them do.
 WITH_TORCH = [
+    "busy",
     "checkpoint",
     "compression",
     "datasets",

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from casstore._backends.local import LocalFolder
 from casstore._backends.staging import StagedFile, Staging
+from casstore._engine.jobs import Folder
 from casstore._system.files import Readable
 from casstore._system.memory import Data, Memory, as_memory
 from casstore.errors import CorruptError
@@ -63,14 +64,14 @@ class InMemory(Readable):
     """Bytes that stand in for a file."""
 
     def __init__(self, data: Data, label: str) -> None:
-        self._data = data
+        self.data = data
         self.label, self.size = label, len(data)
 
     def read(self, offset: int, size: int) -> bytes:
-        return bytes(self._data[offset : offset + size])
+        return bytes(self.data[offset : offset + size])
 
     def read_into(self, out: Memory, offset: int) -> None:
-        out[:] = as_memory(self._data)[offset : offset + out.size]
+        out[:] = as_memory(self.data)[offset : offset + out.size]
 
 
 class Writer(ABC):
@@ -239,6 +240,6 @@ class Backend(ABC):
         """A small file's content, if it can be had without any waiting."""
         return None
 
-    def is_cached(self, path: str) -> bool | None:
-        """Whether reading a file would wait for nothing. None if there is no telling."""
+    def folder(self, tree: str) -> Folder | None:
+        """Return a tree of objects in the form that the engine opens by itself, if it can."""
         return None

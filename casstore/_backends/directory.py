@@ -18,8 +18,9 @@ from casstore._backends.base import (
 from casstore._backends.directory_writer import DirectoryWriter
 from casstore._backends.ledger import LocalLruFolder
 from casstore._backends.local import LocalFolder, parent_of
+from casstore._engine import engine
+from casstore._engine.jobs import Folder
 from casstore._format.names import SUFFIX
-from casstore._system import page_cache
 from casstore._system.cancellation import check_cancelled
 from casstore._system.files import File
 
@@ -47,7 +48,7 @@ class Directory(Backend):
             if first_bytes is None and self._is_link(path):
                 raise DanglingLinkError(path) from None
             return None
-        if first_bytes is not None and file.size >= page_cache.LARGE_BYTES:
+        if first_bytes is not None:
             file.may_be_cold = self.local.mount.on_block_device
         return file
 
@@ -100,11 +101,7 @@ class Directory(Backend):
         # On a network file system, even opening a cached file can wait for the server.
         if not self.local.mount.is_local:
             return None
-        return page_cache.read_if_cached(f"{self.root}/{path}", max_bytes)
+        return engine.read_if_cached(f"{self.root}/{path}", max_bytes)
 
-    def is_cached(self, path: str) -> bool | None:
-        if not self.local.mount.on_block_device or (file := self.open(path, 0)) is None:
-            return None
-        with file:
-            cached = page_cache.cached_bytes(file.fd, 0, file.size)
-            return None if cached is None else cached >= file.size
+    def folder(self, tree: str) -> Folder:
+        return Folder(self.local.locate(tree), self.local.mount.on_block_device)

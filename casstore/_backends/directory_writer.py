@@ -1,6 +1,7 @@
 """Publishing in a directory: write under `tmp/`, sync, rename, sync the folder."""
 
 import errno
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,14 +11,24 @@ from casstore._backends import known
 from casstore._backends.base import Check, Fence, Guard, Payload, Writer
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._backends.staging import StagedFile, Staging, is_temporary
-from casstore._system import files, page_cache
-from casstore._system.buffers import second_scratch
+from casstore._engine import engine
+from casstore._engine.jobs import (
+    FileCall,
+    FileOptions,
+    Folder,
+    Status,
+    Write,
+    Written,
+    raise_errors,
+)
+from casstore._system import files
 from casstore._system.cancellation import check_cancelled, uncancellable
 from casstore._system.files import Descriptor, File, Readable
 from casstore._system.memory import Data
 from casstore._system.threads import parallel_map
 
 _BULK_FILES = 8
+_DIRECT_FROM_BYTES = 128 << 10
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -29,7 +40,7 @@ class DirectoryWriter(Writer):
         self._local = local
         self.syncs = self.waits_for_each_file = durable
         self._changed_folders: set[str] = set()
-        self._deferred: list[tuple[StagedFile, str]] = []
+        self._deferred: dict[str, str] = {}
         self._prepared: list[StagedFile] = []
         self._file_system: Descriptor | None = None
         self._valid: list[known.Sighting] = []
@@ -46,42 +57,74 @@ class DirectoryWriter(Writer):
             self._file_system = Descriptor(self._local.root, os.O_RDONLY)
             self.waits_for_each_file = False
 
+    def _options(self, *, sync: bool, is_chunk: bool, may_be_direct: bool = True) -> FileOptions:
+        # What is synced at once gains nothing from a stay in the page cache.
+        direct = may_be_direct and self.syncs and self._local.mount.on_block_device
+        shared = self._local.is_group_shared
+        return FileOptions(sync, _DIRECT_FROM_BYTES if direct else None, shared, stamp=is_chunk)
+
     def _sealed(self, payload: Payload, *, sync: bool, is_chunk: bool = False) -> StagedFile:
         if isinstance(payload, StagedFile):
             return payload.seal(sync=sync)
-        with self.staging.create() as file:
-            # What is synced at once gains nothing from a stay in the page cache.
-            large = (is_chunk or len(payload) == 1) and sum(
-                map(len, payload)
-            ) >= page_cache.LARGE_BYTES
-            if large and self.syncs and self._local.mount.on_block_device:
-                with _in_one_piece(payload) as data:
-                    file.write([data[page_cache.write_past(file.fd, data) :]])
-            else:
-                file.write(payload)
-            if is_chunk:  # to the nanosecond, so that any later write shows in the file's time
-                files.mark_used(file.fd)
-            return file.seal(sync=sync)
+        may_be_direct = is_chunk or len(payload) == 1
+        options = self._options(sync=sync, is_chunk=is_chunk, may_be_direct=may_be_direct)
+        engine.require([("create", location := self.staging.reserve(), payload, options)])
+        return StagedFile(location, synced=sync)
 
     def add(self, payload: Payload, path: str) -> None:
         file = self._sealed(payload, sync=self.waits_for_each_file, is_chunk=_is_chunk(path))
-        if self._file_system is not None:
-            self._deferred.append((file, path))
-        elif self.syncs:
-            self._publish(file, path)
-            self._changed_folders.add(parent_of(path))
-        else:
-            self._move_unless_present(file, path)
+        self.add_written({file.location: path})
 
-    def _publish(self, file: StagedFile, path: str) -> None:
-        if not _is_chunk(path):
-            self.staging.move(file, path)
+    def write_chunks(
+        self, jobs: Sequence[Write], folder: Folder, *, compress: bool, counted: bool
+    ) -> list[Written]:
+        """Have the engine write temporary files, at locations from `staging`, for `add_written`."""
+        options = self._options(sync=self.waits_for_each_file, is_chunk=True)
+        return engine.write(jobs, folder, options, compress=compress, counted=counted)
+
+    def add_written(self, paths: dict[str, str]) -> None:
+        """Publish temporary files, by their locations. Each is synced if this writer needs that."""
+        if self._file_system is not None:
+            self._deferred |= paths
             return
-        before = os.stat(file.location)
-        self.staging.move(file, path)
-        after = os.stat(self._local.locate(path))
-        if (before.st_ino, before.st_mtime_ns) == (after.st_ino, after.st_mtime_ns):
-            self._valid.append(known.Sighting.of(path, after))
+        if len(paths) > 1:
+            engine.call(*self._local.calls_to_make(map(parent_of, paths.values())))
+        if self.syncs:
+            self._rename(paths)
+            self._changed_folders.update(map(parent_of, paths.values()))
+        else:
+            self._link(paths)
+
+    def _rename(self, paths: dict[str, str]) -> None:
+        locate = self._local.locate
+        chunks = {location: path for location, path in paths.items() if _is_chunk(path)}
+        [before] = engine.require([("status", location) for location in chunks])
+        [errors] = engine.call([("rename", at, locate(path)) for at, path in paths.items()])
+        raise_errors(error for error in errors if not isinstance(error, FileNotFoundError))
+        for (location, path), error in zip(paths.items(), errors, strict=True):
+            if error is not None:  # its folder is missing
+                self.staging.place(os.rename, location, path)
+            self.staging.forget(location)
+        # A rename changes a file's status, so it is noted afterwards, if the file is still ours.
+        [after] = engine.require([("status", locate(path)) for path in chunks.values()])
+        for path, old, new in zip(chunks.values(), before, after, strict=True):
+            if not (isinstance(old, Status) and isinstance(new, Status)):
+                continue
+            if (old.st_ino, old.st_mtime_ns) == (new.st_ino, new.st_mtime_ns):
+                self._valid.append(known.Sighting.of(path, new))
+
+    def _link(self, paths: dict[str, str]) -> None:
+        """Publish unsynced files, which must not replace a durable writer's copies."""
+        [errors] = engine.call([("link", at, self._local.locate(to)) for at, to in paths.items()])
+        for location, path in itertools.compress(paths.items(), errors):
+            try:
+                self.staging.place(os.link, location, path)
+            except FileExistsError:
+                pass
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                self.staging.move(StagedFile(location).seal(sync=True), path)
 
     def knows(self, file: Readable) -> bool:
         return isinstance(file, File) and known.is_known(
@@ -95,6 +138,15 @@ class DirectoryWriter(Writer):
         if checked and _is_chunk(file.label) and isinstance(file, File) and file.was_settled:
             self._valid.append(known.Sighting.of(file.label, file.status))
 
+    def adopt_checked(self, statuses: dict[str, Status], as_of_ns: int) -> None:
+        """Like `adopt`, for chunks that were checked by their paths, after these were looked up."""
+        if self.waits_for_each_file:
+            engine.require([("sync", self._local.locate(path)) for path in statuses])
+            self._changed_folders.update(map(parent_of, statuses))
+        for path, status in statuses.items():
+            if files.was_settled(status.st_mtime_ns, as_of_ns):
+                self._valid.append(known.Sighting.of(path, status))
+
     def flush(self) -> None:
         if self._file_system is not None:
             self._flush_file_system(self._file_system)
@@ -105,31 +157,28 @@ class DirectoryWriter(Writer):
             known.remember(self._valid.pop(), durable=self.syncs)
 
     def _flush_file_system(self, root: Descriptor) -> None:
-        sync = partial(self._sync_or_fail, partial(files.sync_file_system, root.fd))
+        call: FileCall = "sync_file_system", root.fd
+        sync = partial(self._sync_or_fail, partial(engine.require, [call]))
+        deferred, self._deferred = self._deferred, {}
+        folders = self._local.calls_to_make(map(parent_of, deferred.values()))
         # The folders are made while the disk is busy with the data.
-        steps: list[Callable[[], None]] = [sync, self._make_folders]
+        steps: list[Callable[[], object]] = [sync, partial(engine.call, *folders)]
         parallel_map(lambda step: step(), steps, len(steps))
         while self._prepared:
             self._prepared.pop().note_synced()
-        if self._deferred:
-            while self._deferred:
-                check_cancelled()
-                self._publish(*self._deferred.pop())
+        if deferred:
+            check_cancelled()
+            self._rename(deferred)
             sync()
         root.release()
         self._file_system, self.waits_for_each_file = None, True
 
-    def _sync_or_fail(self, sync: Callable[[], None]) -> None:
+    def _sync_or_fail(self, sync: Callable[[], object]) -> None:
         try:
             sync()
         except OSError:
             self.sync_failed = True
             raise
-
-    def _make_folders(self) -> None:
-        for folder in sorted({parent_of(path) for _, path in self._deferred}):
-            check_cancelled()
-            self._local.make_folder(folder)
 
     def sync(self, folders: Iterable[str]) -> None:
         self._local.sync(folders)
@@ -220,30 +269,6 @@ class DirectoryWriter(Writer):
             return lambda: None
         return partial(self.staging.place, os.rename, backup, path)
 
-    def _move_unless_present(self, file: StagedFile, path: str) -> None:
-        """Link an unsynced file, which must not replace a durable writer's copy."""
-        try:
-            self.staging.place(os.link, file.location, path)
-        except FileExistsError:
-            pass
-        except OSError as error:
-            if error.errno not in _NO_HARD_LINKS:
-                raise
-            self.staging.move(file.seal(sync=True), path)
-
 
 def _is_chunk(path: str) -> bool:
     return path.startswith("chunks/")
-
-
-@contextmanager
-def _in_one_piece(pieces: Sequence[Data]) -> Iterator[memoryview]:
-    """The pieces, joined if need be in memory that `O_DIRECT` can take."""
-    if len(pieces) == 1:
-        yield memoryview(pieces[0])
-        return
-    with second_scratch(sum(map(len, pieces))) as joined:
-        data, at = joined.data, 0
-        for piece in pieces:
-            data[at : (at := at + len(piece))] = piece
-        yield data

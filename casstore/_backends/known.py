@@ -4,6 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
+from casstore._engine.jobs import Status
 from casstore._system.process import PerProcess, thin_out
 
 TRUSTED_SECONDS = 3600
@@ -18,7 +19,7 @@ class Sighting(NamedTuple):
     at: float
 
     @classmethod
-    def of(cls, path: str, status: os.stat_result) -> "Sighting":
+    def of(cls, path: str, status: os.stat_result | Status) -> "Sighting":
         state = path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return cls((status.st_dev, status.st_ino), state, time.time())
 

@@ -2,20 +2,23 @@
 
 import errno
 import heapq
+import itertools
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from typing import TypeVar
+from pathlib import Path
+from typing import TypeVar, cast
 
+from casstore._engine import engine
+from casstore._engine.jobs import FileCall, raise_errors
 from casstore._format import names
 from casstore._system import files, mounts
 from casstore._system.cancellation import check_cancelled
 from casstore._system.files import Descriptor
 from casstore._system.locks import Lock
-from casstore._system.threads import parallel_map
 
 R = TypeVar("R")
 
@@ -69,7 +72,7 @@ class LocalFolder:
         return self._mount
 
     @property
-    def _group_shared(self) -> bool:
+    def is_group_shared(self) -> bool:
         self._mode = self._mode or os.stat(self.root).st_mode
         return self._mode & _SHARED_ROOT == _SHARED_ROOT
 
@@ -189,10 +192,15 @@ class LocalFolder:
                 self._make_last_folder(folder)
 
     def _make_last_folder(self, folder: str) -> None:
-        with suppress(FileExistsError):
-            os.mkdir(location := self.locate(folder))
-            if self._group_shared:
-                os.chmod(location, os.stat(location).st_mode | stat.S_IRWXG | stat.S_ISGID)
+        engine.require([("make_folder", self.locate(folder), self.is_group_shared)])
+
+    def calls_to_make(self, folders: Iterable[str]) -> list[list[FileCall]]:
+        """Return the stages that make these folders and their parents, from the top down."""
+        shared, wanted = self.is_group_shared, _with_parents(folders)
+        return [
+            [("make_folder", self.locate(folder), shared) for folder in level]
+            for level in _by_depth(wanted)
+        ]
 
     def remove_if_empty(self, folders: Iterable[str]) -> int:
         """Remove empty folders below the trees, and parents that this empties. Gives how many."""
@@ -211,7 +219,7 @@ class LocalFolder:
 
     def share(self, file: Descriptor) -> None:
         """Let the group use a new file, whatever the umask, if the root is group-shared."""
-        if self._group_shared:
+        if self.is_group_shared:
             with suppress(PermissionError):  # it is another member's file, and shared already
                 os.fchmod(file.fd, os.fstat(file.fd).st_mode | stat.S_IRGRP | stat.S_IWGRP)
 
@@ -229,41 +237,57 @@ class LocalFolder:
 
     def _sync_once(self, folders: set[str]) -> set[str]:
         """Gives the folders that were removed meanwhile, whose syncs may have missed them."""
+        identities = self._identities_of(_with_parents(folders))
         pending, seen = set(folders), dict[str, bytes | None]()
         for folder in folders:
             while folder and folder not in seen:
-                identity = seen[folder] = self._identity_of(folder)
+                identity = seen[folder] = identities[folder]
                 if identity and self._anchored.get(folder) == identity:
                     break
                 pending.add(folder := parent_of(folder))
-        rounds = [list(pending)]
-        if None in seen.values():  # then only the order of the syncs covers a removal
-            depths = sorted({folder.count("/") for folder in pending}, reverse=True)
-            rounds = [[each for each in pending if each.count("/") == depth] for depth in depths]
-        for each in rounds:
-            parallel_map(self._sync_folder, each)
+        # Without identities, only the order of the syncs covers a removal.
+        for each in reversed(_by_depth(pending)) if None in seen.values() else [list(pending)]:
+            self._sync_folders(each)
         found = {folder: identity for folder, identity in seen.items() if identity}
-        if not (changed := {at for at, was in found.items() if self._identity_of(at) != was}):
+        now = self._identities_of(found)
+        if not (changed := {folder for folder in found if now[folder] != found[folder]}):
             if len(self._anchored) > _REMEMBERED_FOLDERS:
                 self._anchored.clear()
             self._anchored.update(found)
         return changed
 
-    def _identity_of(self, folder: str) -> bytes | None:
-        return files.identity_of(self.locate(folder)) if "/" in folder else b"a tree, which stays"
+    def _identities_of(self, folders: Collection[str]) -> dict[str, bytes | None]:
+        [found] = engine.require([("identify", self.locate(folder)) for folder in folders])
+        return dict(zip(folders, cast(list[bytes | None], found), strict=True))
 
-    def _sync_folder(self, folder: str) -> None:
-        try:
-            files.sync_folder(self.locate(folder))
-        except FileNotFoundError:
-            if "/" not in folder:
-                raise
+    def _sync_folders(self, folders: list[str]) -> None:
+        [answers] = engine.call([("sync", self.locate(folder)) for folder in folders])
+        for folder, error in zip(folders, answers, strict=True):
+            if not (isinstance(error, FileNotFoundError) and "/" in folder):  # gc has removed it
+                raise_errors([error])
 
     def _anchor_root(self) -> None:
-        folder = os.path.realpath(self.root)
-        device = os.stat(folder).st_dev
-        while (parent := os.path.dirname(folder)) != folder and os.stat(parent).st_dev == device:
-            # A folder that we may not read is not one that we just made.
-            with suppress(PermissionError):
-                files.sync_folder(parent)
-            folder = parent
+        """Sync the folders above the root that are on its file system."""
+        root = Path(os.path.realpath(self.root))
+        device = root.stat().st_dev
+        parents = itertools.takewhile(lambda parent: parent.stat().st_dev == device, root.parents)
+        [errors] = engine.call([("sync", str(parent)) for parent in parents])
+        # A folder that we may not read is not one that we just made.
+        raise_errors(error for error in errors if not isinstance(error, PermissionError))
+
+
+def _with_parents(folders: Iterable[str]) -> set[str]:
+    """Return these folders and all above them, but not the root."""
+    found: set[str] = set()
+    for folder in folders:
+        while folder and folder not in found:
+            found.add(folder)
+            folder = parent_of(folder)
+    return found
+
+
+def _by_depth(folders: Iterable[str]) -> list[list[str]]:
+    def depth(folder: str) -> int:
+        return folder.count("/")
+
+    return [list(level) for _, level in itertools.groupby(sorted(folders, key=depth), depth)]

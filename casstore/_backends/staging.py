@@ -9,10 +9,14 @@ from contextlib import suppress
 from typing import Self
 
 from casstore._backends.local import LocalFolder, parent_of
+from casstore._engine import engine
 from casstore._system import files
+from casstore._system.cancellation import uncancellable
 from casstore._system.files import Descriptor, File
 from casstore._system.locks import Lock
 from casstore._system.memory import Data
+
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 _SLOT = re.compile(r"w\d+")
 _TEMPORARY = re.compile(r"[0-9a-f]{32}\.(tmp|pin)")
@@ -21,10 +25,13 @@ _PLACING_TRIES = 100
 
 
 class StagedFile(Descriptor):
-    def __init__(self, location: str, flags: int = os.O_WRONLY | os.O_CREAT | os.O_EXCL) -> None:
-        super().__init__(location, flags)
+    """A temporary file. Without `flags`, it is one that the engine has written and closed."""
+
+    def __init__(self, location: str, flags: int | None = None, *, synced: bool = False) -> None:
+        if flags is not None:
+            super().__init__(location, flags)
         self.location = location
-        self._synced = False
+        self._synced = synced
 
     def write(self, pieces: Sequence[Data]) -> None:
         files.write_all(self.fd, pieces)
@@ -55,15 +62,16 @@ class Staging:
         self._claiming = threading.RLock()
         self._lock: Lock | None = None
         self._pins: StagedFile | None = None
-        self._folder = ""
+        self._stem = ""
+        self._numbers = itertools.count()
         self._leftovers: set[str] = set()
 
     def reserve(self, suffix: str = ".tmp") -> str:
         """The location for a new temporary file."""
         with self._claiming:
-            if not self._folder:
+            if not self._stem:
                 self._claim()
-        location = self._local.locate(f"{self._folder}/{os.urandom(16).hex()}{suffix}")
+        location = f"{self._stem}{next(self._numbers):08x}{suffix}"
         self._leftovers.add(location)
         return location
 
@@ -79,7 +87,7 @@ class Staging:
         return file
 
     def _open(self, suffix: str) -> StagedFile:
-        return StagedFile(self.reserve(suffix))
+        return StagedFile(self.reserve(suffix), NEW_FILE)
 
     def pin(self, digests: Iterable[str]) -> None:
         """Keep chunks from `gc()` until this is closed. The caller holds off collection."""
@@ -116,8 +124,12 @@ class Staging:
         try:
             if self._pins is not None:
                 self._pins.release()
-            while self._leftovers:
-                files.discard(self._leftovers.pop())
+            if leftovers := list(self._leftovers):
+                with uncancellable():
+                    [errors] = engine.call([("unlink", location) for location in leftovers])
+                for location in itertools.compress(leftovers, errors):
+                    files.discard(location)
+                self._leftovers.clear()
         finally:
             if self._lock is not None:
                 self._lock.release()
@@ -135,7 +147,7 @@ class Staging:
                 self._lock.release()
             self._lock = self._local.lock(f"writer-{slot}")
             if self._lock.try_take():
-                self._folder = f"tmp/{slot}"
+                self._stem = self._local.locate(f"tmp/{slot}/{os.urandom(12).hex()}")
                 return
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+_SAMPLE_BYTES = 16 << 10
+
 
 @dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one is slow to make
 class Chunk:
@@ -47,3 +49,9 @@ def objects_of(chunks: Iterable[Chunk]) -> list[Chunk]:
         for patch in chunk.patches:
             found[patch.pack.digest] = patch.pack
     return list(found.values())
+
+
+def sample_of(size: int) -> slice:
+    """Return the range in the middle of a chunk on which a patch is tried first."""
+    start = size // 2 // _SAMPLE_BYTES * _SAMPLE_BYTES
+    return slice(start, min(start + _SAMPLE_BYTES, size))

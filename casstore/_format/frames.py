@@ -5,14 +5,14 @@ each byte plane. A frame is either shorter than its content, or verbatim.
 """
 
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from casstore._format import limits
+from casstore._format import digests, limits
 from casstore._format.digests import DIGEST_BYTES
 from casstore._system.memory import Data
 from casstore.errors import CorruptError, FormatError
@@ -22,6 +22,8 @@ HASH_BYTES = 16
 WIDTHS = (1, 2, 4, 8)
 
 _ZSTD_CODEC = 1
+_WORTH_KEEPING = 0.99
+_INDEX_GUESS_BYTES = 4096
 _SKIPPABLE = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A5C
 _ENTRY = np.dtype([("size", "<u4"), ("hash", "u1", HASH_BYTES)])
@@ -45,27 +47,29 @@ class Index:
     frame_bytes: int
     offsets: NDArray[np.int64]
     """Where each frame starts, and where the last one ends."""
-    hashes: NDArray[np.uint8]
+    entries: Data
+    """The size and the hash of each frame."""
 
     @property
     def block_bytes(self) -> int:
         return self.width * self.frame_bytes
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.size // self.block_bytes)
+    def entry(self, number: int) -> tuple[int, bytes]:
+        """Return the size and the hash of a frame."""
+        entry = bytes(self.entries[number * _ENTRY.itemsize :][: _ENTRY.itemsize])
+        return int.from_bytes(entry[:4], "little"), entry[4:]
 
-    def frames_of(self, start: int, size: int) -> range:
-        """The numbers of the frames that hold `size` bytes of the content from `start` on."""
-        first, stop = start // self.block_bytes, -(-(start + size) // self.block_bytes)
-        return range(first * self.width, stop * self.width)
+    def span_of(self, start: int, stop: int) -> tuple[int, int]:
+        """Return where in the file the frames lie that hold these bytes of the content."""
+        first, last = start // self.block_bytes, -(-stop // self.block_bytes)
+        return int(self.offsets[first * self.width]), int(self.offsets[last * self.width])
 
-    def content_sizes(self) -> NDArray[np.int64]:
-        """What each frame decodes to."""
-        sizes = np.full(self.blocks * self.width, self.frame_bytes, np.int64)
-        if rest := self.size % self.block_bytes:
-            sizes[-self.width :] = rest // self.width
-        return sizes
+
+class _File(Protocol):
+    label: str
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes: ...
 
 
 def verbatim_header(size: int) -> bytes:
@@ -74,15 +78,27 @@ def verbatim_header(size: int) -> bytes:
     return _VERBATIM.pack(0xFD2FB528, 0xA0, size) + last_raw_block.to_bytes(3, "little")
 
 
-def frame_hash(pieces: Sequence[Data]) -> bytes:
-    hasher = blake3()
-    for piece in pieces:
-        hasher.update(piece)
-    return hasher.digest(HASH_BYTES)
+def frame_hash(frame: Data) -> bytes:
+    return blake3(frame).digest(HASH_BYTES)
 
 
-def encode_entry(pieces: Sequence[Data]) -> bytes:
-    return sum(map(len, pieces)).to_bytes(4, "little") + frame_hash(pieces)
+def encode_entry(frame: Data) -> bytes:
+    return len(frame).to_bytes(4, "little") + frame_hash(frame)
+
+
+def is_worth_keeping(encoded_bytes: int, size: int) -> bool:
+    """Whether frames and entries of this size are clearly smaller than their content."""
+    return encoded_bytes + INDEX_FIXED_BYTES < _WORTH_KEEPING * size
+
+
+def file_of(
+    content: Data, digest: str, width: int | None, encoded: tuple[bytes, bytes] | None
+) -> tuple[list[Data], str]:
+    """Return the pieces of an object's file, and its suffix. `encoded` has frames and entries."""
+    if encoded is None or not is_worth_keeping(sum(map(len, encoded)), len(content)):
+        return [content], digests.RAW
+    index = encode_index(encoded[1], digest, len(content), width or 1)
+    return [encoded[0], index], digests.ZSTD if width in (None, 1) else digests.PLANES
 
 
 def encode_index(entries: Data, digest: str, size: int, width: int) -> bytes:
@@ -96,6 +112,20 @@ def encode_index(entries: Data, digest: str, size: int, width: int) -> bytes:
         )
     )
     return covered + blake3(covered).digest()
+
+
+def read_index(file: _File, digest: str, suffix: str) -> Index | None:
+    """Read and check the index of an object's file. A raw file has none."""
+    if suffix == digests.RAW:
+        return None
+    guess = min(file.size, _INDEX_GUESS_BYTES)
+    end = file.read(file.size - guess, guess)
+    size = index_size(end, file.size, file.label)
+    data = end[-size:] if size <= guess else file.read(file.size - size, size)
+    index = decode_index(data, file.size, file.label)
+    if index.digest != digest or (index.width == 1) != (suffix == digests.ZSTD):
+        raise CorruptError(f"{file.label} holds other content than its name says")
+    return index
 
 
 def index_size(end: bytes, file_size: int, path: str) -> int:
@@ -120,12 +150,15 @@ def decode_index(data: bytes, file_size: int, path: str) -> Index:
     count = -(-size // (width * frame_bytes)) * width
     if len(data) != INDEX_FIXED_BYTES + count * _ENTRY.itemsize:
         raise malformed
-    entries = np.frombuffer(data, _ENTRY, count, _SKIPPABLE.size)
-    offsets = np.zeros(count + 1, np.int64)
-    np.cumsum(entries["size"], out=offsets[1:])
-    index = Index(digest.hex(), size, width, frame_bytes, offsets, entries["hash"])
-    growth = entries["size"] - index.content_sizes()
+    entries = memoryview(data)[_SKIPPABLE.size : description_at]
+    stored_sizes = np.frombuffer(entries, _ENTRY)["size"]
+    offsets = np.zeros(count + 1, "<i8")
+    np.cumsum(stored_sizes, out=offsets[1:])
+    content_sizes = np.full(count, frame_bytes, np.int64)
+    if rest := size % (width * frame_bytes):
+        content_sizes[-width:] = rest // width
+    growth = stored_sizes - content_sizes
     shorter_or_verbatim = (growth < 0) | (growth == VERBATIM_HEADER_BYTES)
     if offsets[-1] + len(data) != file_size or not shorter_or_verbatim.all():
         raise malformed
-    return index
+    return Index(digest.hex(), size, width, frame_bytes, offsets, entries)

@@ -140,12 +140,6 @@ class Manifest:
             value = tree.from_json(document["value"], contents, self.inline_bytes)
             return value, tree.require_plain(tree.from_json(document["meta"], [], 0))
 
-    def check_inline(self, inline: Data, *, by_checksum: bool = False) -> None:
-        if by_checksum and checksum(inline) == inline_checksum_in(self.rest):
-            return
-        if blake3(inline).digest() != self.inline_digest:
-            raise CorruptError(f"the small tensors in the manifest of {self.name!r} are damaged")
-
 
 class Body(NamedTuple):
     """The parts of a head that describe the content."""
@@ -156,9 +150,10 @@ class Body(NamedTuple):
     features: int = 0
 
 
-def inline_checksum_in(rest: bytes) -> bytes | None:
+def inline_checksum_in(rest: bytes) -> bytes:
+    """Return the checksum of the inline section, which is empty if its writer made none."""
     tagged = rest.startswith(_CHECKSUMS_TAG)
-    return rest[len(_CHECKSUMS_TAG) : _CHUNK_CHECKSUMS_AT] if tagged else None
+    return rest[len(_CHECKSUMS_TAG) : _CHUNK_CHECKSUMS_AT] if tagged else b""
 
 
 @contextmanager

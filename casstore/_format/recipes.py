@@ -13,16 +13,17 @@ _PATCH = struct.Struct("<III16s")  # row of the pack, start, size, what it appli
 
 def encode(contents: Sequence[Chunk]) -> tuple[list[Chunk], bytes]:
     """The chunk table, with packs at its end, and the recipes, if any chunk is patched."""
-    rows: dict[Chunk, int] = {}
+    packs: dict[str, tuple[int, Chunk]] = {}  # with their rows
     parts, count = [], 0
     for row, chunk in enumerate(contents):
         if chunk.recipe is not None:
             count += 1
             parts.append(_RECIPE.pack(row, len(chunk.recipe.patches), bytes.fromhex(chunk.digest)))
             parts.append(chunk.checksums)
-            for pack, *place in chunk.recipe.patches:
-                parts.append(_PATCH.pack(rows.setdefault(pack, len(contents) + len(rows)), *place))
-    table = [*(chunk.whole for chunk in contents), *rows]
+            for pack, start, size, applies_to in chunk.recipe.patches:
+                pack_row, _ = packs.setdefault(pack.digest, (len(contents) + len(packs), pack))
+                parts.append(_PATCH.pack(pack_row, start, size, applies_to))
+    table = [*(chunk.whole for chunk in contents), *(pack for _, pack in packs.values())]
     return table, b"".join((_COUNT.pack(count), *parts)) if count else b""
 
 

@@ -46,21 +46,20 @@ def boxes(shape: Shape, start: int, stop: int, fixed: Shape = (), base: int = 0)
             start = end
 
 
-@dataclass(frozen=True, slots=True)
-class Cut:
-    """Selected elements of one chunk that lie together in the result. Offsets are in bytes."""
+class Cut(NamedTuple):
+    """A strided view of one chunk, whose elements lie together in the result. All is in bytes."""
 
     source: int
-    box_shape: Shape
-    index: tuple[slice, ...]
+    shape: Shape
+    strides: Shape
     item_bytes: int
     target: int
     size: int
 
     def copy(self, chunk: Memory, out: Memory) -> None:
         items = np.dtype(f"u{self.item_bytes}" if self.item_bytes <= 8 else f"V{self.item_bytes}")
-        box = np.ndarray(self.box_shape, items, chunk, self.source)[self.index]
-        out.view(items).reshape(box.shape)[...] = box
+        view = np.ndarray(self.shape, items, chunk, self.source, self.strides)
+        out.view(items).reshape(self.shape)[...] = view
 
 
 class Selection:
@@ -113,10 +112,15 @@ class Selection:
             for at, outer in zip((*box.fixed, rows[0]), self._axes, strict=False):
                 position = position * len(outer) + outer.index(at)
             row_bytes = math.prod(map(len, inner)) * item_bytes
-            index = (_as_slice(rows, box.rows.start), *(_as_slice(axis, 0) for axis in inner))
-            source = box.first * item_bytes - start
+            origin = box.first - box.rows.start * math.prod(box.shape[1:])
+            source, strides = origin * item_bytes - start, []
+            for number, each in enumerate(taken := (rows, *inner), 1):
+                stride = math.prod(box.shape[number:]) * item_bytes
+                source += each[0] * stride
+                strides.append(stride * (each.step if len(each) > 1 else 1))
             target, size = position * row_bytes, len(rows) * row_bytes
-            found.append(Cut(source, box.shape, index, item_bytes, target, size))
+            shape = tuple(map(len, taken))
+            found.append(Cut(source, shape, tuple(strides), item_bytes, target, size))
         return found
 
 
@@ -134,12 +138,6 @@ class Piece(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.cuts is None and self.size == self.content.size
-
-    @property
-    def wants_most(self) -> bool:
-        """Whether to fetch all of a remote chunk, which can then be cached."""
-        has_checksums = isinstance(self.content, Chunk) and self.content.checksums
-        return not has_checksums or 2 * (self.stop - self.start) > self.content.size
 
     def copy(self, content: Memory, out: Memory) -> Memory:
         """Fill `out`, which has this piece's size, from the whole content."""
@@ -186,8 +184,7 @@ def plan(tensor: Tensor, inline: Memory, selection: Selection | None = None) -> 
 def _with_cuts(span: Piece, cuts: list[Cut]) -> Piece:
     offset, size = cuts[0].target, sum(cut.size for cut in cuts)
     as_it_is = size == span.content.size and all(
-        cut.target - offset == cut.source and all(axis.step > 0 for axis in cut.index)
-        for cut in cuts
+        cut.target - offset == cut.source and min(cut.strides) > 0 for cut in cuts
     )
     return span._replace(offset=offset, size=size, cuts=None if as_it_is else cuts)
 
@@ -216,10 +213,3 @@ def _intersect(axis: range, rows: range) -> range:
         return _intersect(axis[::-1], rows)[::-1]
     first, stop = (max(0, -((axis.start - end) // axis.step)) for end in (rows.start, rows.stop))
     return axis[first:stop]
-
-
-def _as_slice(axis: range, origin: int) -> slice:
-    if len(axis) == 1:
-        return slice(axis[0] - origin, axis[0] - origin + 1, 1)
-    stop = axis.stop - origin
-    return slice(axis.start - origin, stop if stop >= 0 else None, axis.step)

@@ -4,7 +4,7 @@ from casstore._format.chunks import Chunk
 from casstore._gpu.kernels import hash_spans
 from casstore._gpu.streams import COPY_STREAMS, Stream, copy_stream
 from casstore._gpu.uploads import BATCH_BYTES, Checker, ChunkRead, Upload
-from casstore._repository.rebuilding import Rebuilder
+from casstore._repository.reading import ChunkReader
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.cancellation import check_cancelled
 from casstore._system.memory import DeviceSpan
@@ -13,13 +13,13 @@ from casstore._system.threads import parallel_map
 
 
 def catch_up(
-    rebuilder: Rebuilder, stream: Stream, checker: Checker, reads: list[ChunkRead]
+    reader: ChunkReader, stream: Stream, checker: Checker, reads: list[ChunkRead]
 ) -> list[ChunkRead]:
     """Update the memory that holds a version from its chunk's recipe. Gives the other reads."""
 
     def update(read: ChunkRead) -> bool:
         chunk, _, span = read
-        if done := _patch(rebuilder, chunk, span):
+        if done := _patch(reader, chunk, span):
             checker.add(Upload(span, chunk.digest, f"the patched chunk {chunk.digest}"))
         return done
 
@@ -47,10 +47,10 @@ def _stale(stream: Stream, reads: list[ChunkRead]) -> list[ChunkRead]:
     return stale
 
 
-def _patch(rebuilder: Rebuilder, chunk: Chunk, span: DeviceSpan) -> bool:
+def _patch(reader: ChunkReader, chunk: Chunk, span: DeviceSpan) -> bool:
     """Patch by way of the host, where checksums tell which version the memory holds."""
     with copy_stream(span.device) as stream:
         stream.download(held := stream.host(span.size), span.address)
-        if done := rebuilder.catch_up(chunk, held):
+        if done := reader.catch_up([(chunk, held)])[0]:
             stream.upload(span.address, held)
         return done

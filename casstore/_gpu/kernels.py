@@ -10,7 +10,6 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import ArrayLike, NDArray
 
-from casstore._format import planes
 from casstore._format.digests import DIGEST_BYTES
 from casstore._gpu.streams import Stream
 from casstore._system.buffers import BUFFER_BYTES
@@ -123,7 +122,7 @@ def _self_test(kernels: Kernels, stream: Stream) -> str | None:
     joined = np.empty(4 * 1000, np.uint8)
     kernels.join(stream, [base + 8192], [joined.size], 4, [base + 1001 * k for k in range(4)])
     stream.download(joined, base + 8192)
-    if not np.array_equal(planes.split(joined, 4), pattern[:4004].reshape(4, 1001)[:, :1000]):
+    if not np.array_equal(joined.reshape(-1, 4).T, pattern[:4004].reshape(4, 1001)[:, :1000]):
         return "wrong byte planes"
     return None
 

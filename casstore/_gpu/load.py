@@ -13,7 +13,7 @@ from casstore._gpu.streams import COPY_STREAMS, Stream, default_stream_is_busy, 
 from casstore._gpu.uploads import Checker, ChunkRead, Upload, upload_chunk, upload_small
 from casstore._gpu.window import Window
 from casstore._repository.objects import MissingObjectError, Objects
-from casstore._repository.rebuilding import Rebuilder
+from casstore._repository.reading import ChunkReader
 from casstore._system import page_cache
 from casstore._system.files import File, Readable
 from casstore._system.jobs import shielded
@@ -71,7 +71,7 @@ def _fill(
     was_busy: bool,
     by_host: bool,
 ) -> None:
-    small, rest, rebuilder = [], [], Rebuilder(chunks)
+    small, rest, reader = [], [], ChunkReader(chunks)
     for piece, span in reads:
         if isinstance(piece.content, Chunk):
             rest.append(ChunkRead(piece.content, piece, span))
@@ -79,7 +79,7 @@ def _fill(
             small.append((piece.taken_from(piece.content), span))
     with _filling([span for _, span in reads], chunks.verify) as (stream, checker):
         if incremental:
-            rest = catch_up(rebuilder, stream, checker, rest)
+            rest = catch_up(reader, stream, checker, rest)
         beside_work = was_busy or default_stream_is_busy(stream.gpu)
         if by_host or (kvikio := kvikio_for_load(beside_work=beside_work)) is None:
             upload_small(stream, checker, small)
@@ -88,7 +88,7 @@ def _fill(
                 rest = _start_raw_reads(chunks, window, checker, rest)
                 upload_small(stream, checker, small)
                 window.settle()
-        through_host = partial(upload_chunk, chunks, rebuilder)
+        through_host = partial(upload_chunk, chunks, reader)
         parallel_map(lambda read: checker.add(through_host(*read)), rest, COPY_STREAMS)
 
 

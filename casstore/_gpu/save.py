@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from casstore._format.checksums import blocks_of, describe
+from casstore._engine import engine
 from casstore._format.chunks import Chunk
 from casstore._gpu.contexts import using_device
 from casstore._gpu.devices import DeviceSource, require_gpu
@@ -39,7 +39,7 @@ def fetch_chunk(source: DeviceSource, start: int, stop: int) -> Iterator[tuple[C
         private, data = stream.scratch("chunk", stop - start), stream.host(stop - start)
         _gather(stream, source, start, stop, private)
         stream.download(data, private)
-        chunk = describe(blocks_of(data.data))
+        [chunk] = engine.hash([data.data])
         # Or the checksums would vouch for bytes that were damaged on their way.
         if (kernels := kernels_for(stream)) is not None:
             digest = kernels.hash(stream, [private], [data.size]).tobytes().hex()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from casstore._engine.jobs import Check
 from casstore._format.chunks import Chunk
 from casstore._format.digests import digest_of
 from casstore._format.slices import Piece
@@ -13,8 +14,7 @@ from casstore._gpu.kernels import hash_spans, kernels_for
 from casstore._gpu.streams import Stream, copy_stream
 from casstore._repository.content import Content
 from casstore._repository.objects import Objects
-from casstore._repository.reading import read_piece
-from casstore._repository.rebuilding import Rebuilder
+from casstore._repository.reading import ChunkReader, read_of
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.cancellation import check_cancelled
 from casstore._system.memory import DeviceSpan, Memory
@@ -75,27 +75,22 @@ class Checker:
 
 
 def upload_chunk(
-    chunks: Objects, rebuilder: Rebuilder, chunk: Chunk, piece: Piece, span: DeviceSpan
+    chunks: Objects, reader: ChunkReader, chunk: Chunk, piece: Piece, span: DeviceSpan
 ) -> Upload:
     """Read a piece on the host and upload it. Many threads overlap decoding with uploading."""
     with copy_stream(span.device) as stream:
-        staged = stream.host(piece.size)
+        job = read_of(chunk, piece, staged := stream.host(piece.size))
 
-        def read(content: Content) -> str:
-            if piece.wants_most:
-                content.file.prefetch()
-            # The device checks a whole chunk. Only a check here fetches a bad cached copy again.
-            if piece.is_whole and not chunks.backend.is_remote:
-                content.read_blocks(staged, 0, check_frames=False)
-            else:
-                read_piece(chunks, content, chunk, piece, staged)
+        def read_unchecked(content: Content) -> str:
+            content.run(job, Check.NOTHING)
             return content.file.label
 
-        if chunk.recipe is None:
-            label = chunks.read(chunk.digest, chunk.size, read, whole=piece.wants_most)
+        # The device checks a whole chunk. Only a check here fetches a bad cached copy again.
+        if piece.is_whole and chunk.recipe is None and not chunks.backend.is_remote:
+            label = chunks.read(chunk.digest, chunk.size, read_unchecked)
         else:
-            rebuilder.read_piece(chunk, piece, staged)
-            label = f"the patched chunk {chunk.digest}"
+            reader.read(job)
+            label = f"the {'patched ' * bool(chunk.recipe)}chunk {chunk.digest}"
         stream.upload(span.address, staged)
         if piece.is_whole:
             return Upload(span, chunk.digest, label)

@@ -9,9 +9,11 @@ from blake3 import blake3
 
 from casstore._backends.base import Writer
 from casstore._backends.staging import StagedFile
-from casstore._format import codec, digests, frames, limits
+from casstore._engine import engine
+from casstore._engine.jobs import Encoded
+from casstore._format import digests, frames, limits
 from casstore._repository.grouping import GROUPED_BYTES, flush_for
-from casstore._repository.objects import SMALL_FILE_BYTES, MissingObjectError, shrank
+from casstore._repository.objects import SMALL_FILE_BYTES, MissingObjectError
 from casstore._repository.repository import Repository
 from casstore._system.buffers import BUFFER_BYTES, scratch
 from casstore._system.cancellation import check_cancelled
@@ -195,19 +197,17 @@ class Upload:
         """Write a batch. The first one decides whether the file is compressed."""
         first = self._file is None
         file = self._file = self._file or self._writer.staging.create()
-        encoded = codec.Encoded()
+        runs: list[Encoded] = []
         if self._entries is not None or (first and self._blobs.compress):
-            runs = [batch[at : at + _ENCODE_BYTES] for at in range(0, batch.size, _ENCODE_BYTES)]
-            for run in parallel_map(lambda run: codec.encode(run, None), runs, cpu_concurrency()):
-                encoded.frames += run.frames
-                encoded.entries += run.entries
-            if first and shrank(encoded, batch.size):
+            starts = range(0, batch.size, _ENCODE_BYTES)
+            runs = engine.encode([(batch.data[at : at + _ENCODE_BYTES], None) for at in starts])
+            if first and frames.is_worth_keeping(sum(run.size for run in runs), batch.size):
                 self._entries = bytearray()
         if self._entries is None:
             file.write([batch.data])
         else:
-            file.write(encoded.frames)
-            self._entries += encoded.entries
+            file.write([run.frames for run in runs])
+            self._entries += b"".join(run.entries for run in runs)
         return file
 
 

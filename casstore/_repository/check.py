@@ -1,14 +1,17 @@
 """`check()`: reads every file, and says which are damaged and what they affect."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 
+from casstore._engine import engine, jobs
 from casstore._format import digests, names
 from casstore._format.chunks import Chunk, Recipe, objects_of
 from casstore._format.tree import tensors_in
 from casstore._repository.objects import MissingObjectError, ObjectFile, Objects, is_damage
-from casstore._repository.rebuilding import Rebuilder
+from casstore._repository.reading import ChunkReader
 from casstore._repository.references import references
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import ReplacedError
@@ -16,6 +19,8 @@ from casstore._system.buffers import scratch
 from casstore._system.progress import advance, begin_stage
 from casstore._system.threads import parallel_map
 from casstore.errors import CorruptError
+
+_BATCH_FILES = 4096
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,36 @@ class Check:
         others += [(repository.blobs, at) for at, _ in repository.blobs.files(links)]
         self._damage += [Damage(str(link.path), str(link), []) for link in links]
         begin_stage("checking content", len(self._users) + len(others), "files")
-        repository.parallel_map(self._check_listed_chunk, list(self._users))
+        files_of = defaultdict[str, list[ObjectFile]](list)
+        for at in stored:
+            files_of[at.digest].append(at)
+        # One batch clears the valid files. Any other is looked at alone, which names its problem.
+        simple = {each: files_of[each.digest] for each in self._users}
+        simple = {chunk: files for chunk, files in simple.items() if len(files) == 1}
+        passed = self._verify([(at, chunk.size) for chunk, [at] in simple.items()])
+        valid = set(compress(simple, passed))
+        repository.parallel_map(
+            self._check_listed_chunk, [c for c in self._users if c not in valid]
+        )
+        passed = self._verify([(at, None) for _, at in others])
+        others = [other for other, is_valid in zip(others, passed, strict=True) if not is_valid]
         repository.parallel_map(lambda other: self._check_other(*other), others)
         self._check_recipes()
         self._damage.sort(key=lambda damage: damage.path)
         return CheckReport(len(self._read), sum(self._read), self._damage)
+
+    def _verify(self, files: list[tuple[ObjectFile, int | None]]) -> list[bool]:
+        """Say of each file whether the engine, opening it by its path, found it valid."""
+        if (root := self._repository.backend.folder("")) is None:
+            return [False] * len(files)
+        passed = []
+        for first in range(0, len(files), _BATCH_FILES):
+            batch = files[first : first + _BATCH_FILES]
+            wanted = [jobs.Verify(root.path + at.path, at.digest, size) for at, size in batch]
+            results = engine.verify(wanted, may_be_cold=root.may_be_cold, counted=True)
+            self._read += [size for size in results if isinstance(size, int)]
+            passed += [isinstance(size, int) for size in results]
+        return passed
 
     @contextmanager
     def _reporting(self, path: str, affected: Callable[[], list[str]]) -> Iterator[None]:
@@ -100,7 +130,7 @@ class Check:
         ):
             if (stored := manifests.read_at(path, inline=True)) is not None:
                 manifest = stored.manifest
-                manifest.check_inline(stored.inline or b"")
+                stored.check_inline()
                 for _, tensor in () if manifest.is_dataset else tensors_in(manifest.value):
                     for chunk in tensor.chunks:
                         if chunk.recipe is not None:
@@ -126,7 +156,7 @@ class Check:
     def _check_recipes(self) -> None:
         """Rebuild each patched chunk whose files are valid, and hash the result."""
         manifests = self._repository.manifests
-        rebuilder = Rebuilder(self._repository.chunks.checking("digest"))
+        reader = ChunkReader(self._repository.chunks, jobs.Check.DIGEST)
         damaged = {parsed[0] for at in self._damage if (parsed := digests.parse_path(at.path))}
 
         def rebuild(found: tuple[Chunk, list[str]]) -> None:
@@ -137,7 +167,7 @@ class Check:
                     suppress(MissingObjectError),  # collected since it was checked
                     scratch(chunk.size) as content,
                 ):
-                    rebuilder.read(chunk, content)
+                    reader.read(jobs.Read.whole(chunk, content))
             advance(1)
 
         if self._patched:

@@ -1,20 +1,26 @@
 """The tree of chunks: objects that `gc()` may take, and that may lie under a spare path."""
 
+import stat
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import compress
 
-from casstore._backends import lease_files
+from casstore._backends import known, lease_files
 from casstore._backends.base import REMOTE_CONCURRENCY, Backend, Payload, Writer
+from casstore._backends.directory_writer import DirectoryWriter
 from casstore._backends.lease_files import Note
 from casstore._backends.local import parent_of
+from casstore._engine import engine, jobs
+from casstore._engine.jobs import Folder, Status
 from casstore._format import digests
 from casstore._format.chunks import Chunk
 from casstore._repository.content import Content
 from casstore._repository.leases import Lease, Lines
 from casstore._repository.objects import ObjectFile, Objects, Verify
 from casstore._system.files import Readable
-from casstore._system.memory import Data
+from casstore._system.memory import Data, Memory, as_memory
 from casstore._system.operations import count_dedup_hit
 from casstore._system.threads import parallel_map
 
@@ -102,7 +108,89 @@ class Chunks(Objects):
                 writer.discard(path)
         return lease.secured.add(digest)
 
-    def holds(self, writer: Writer, chunk: Chunk) -> bool:
+    def batch_target(self, writer: Writer) -> tuple[DirectoryWriter, Folder] | None:
+        """Return what the engine needs to look up and write chunks by itself, if it may.
+
+        Under a lease, each chunk must be claimed between its hashing and the look at its files.
+        """
+        if (folder := self.backend.folder(self.tree)) is None or self.lease_of(writer):
+            return None
+        return (writer, folder) if isinstance(writer, DirectoryWriter) else None
+
+    def add_raw(self, writer: Writer, datas: list[bytes]) -> list[Chunk]:
+        """Store content that does not compress, such as packs of patches."""
+        if not datas:
+            return []
+        if (target := self.batch_target(writer)) is None:
+            chunks, is_left = engine.hash(datas), [True] * len(datas)
+        else:
+            writes = [jobs.Write(as_memory(data), 1, writer.staging.reserve()) for data in datas]
+            results = target[0].write_chunks(writes, target[1], compress=False, counted=False)
+            chunks, is_left = [each.chunk for each in results], [e.suffix is None for e in results]
+            paths = [digests.path_of(self.tree, chunk.digest) for chunk in chunks]
+            written = zip(writes, paths, is_left, strict=True)
+            target[0].add_written({job.location: path for job, path, left in written if not left})
+
+        def add(found: tuple[Chunk, bytes]) -> None:
+            chunk, data = found
+            self.add_file(writer, chunk.digest, chunk.size, lambda: ([data], digests.RAW), data)
+
+        left = list(compress(zip(chunks, datas, strict=True), is_left))
+        parallel_map(add, left, REMOTE_CONCURRENCY * self.backend.is_remote)
+        return chunks
+
+    def find_files(self, chunks: Collection[Chunk]) -> dict[Chunk, dict[str, Status]]:
+        """Return the status of each chunk's files by their paths. A bucket is not asked."""
+        found: dict[Chunk, dict[str, Status]] = {chunk: {} for chunk in chunks}
+        if found and self.backend.folder(self.tree) is not None:
+            stems = {chunk: digests.path_of(self.tree, chunk.digest) for chunk in found}
+            paths = [(c, stem + end) for c, stem in stems.items() for end in digests.SUFFIXES]
+            locate = self.backend.local.locate
+            [statuses] = engine.require([("status", locate(path)) for _, path in paths])
+            for (chunk, path), status in zip(paths, statuses, strict=True):
+                if isinstance(status, Status):
+                    found[chunk][path] = status
+        return found
+
+    def adopt_valid(self, writer: Writer, wanted: Mapping[Chunk, Memory | None]) -> set[Chunk]:
+        """Adopt stored chunks, and return those that need no writing and no repair.
+
+        A chunk may come with the memory that it was hashed from, which makes its check faster.
+        """
+        target = self.batch_target(writer) if wanted else None
+        valid = set() if target is None else self._adopt_batch(*target, wanted)
+        left = [chunk for chunk in wanted if chunk not in valid]
+        threads = REMOTE_CONCURRENCY * self.backend.is_remote
+        return valid.union(
+            compress(left, parallel_map(partial(self._holds, writer), left, threads))
+        )
+
+    def _adopt_batch(
+        self, writer: DirectoryWriter, folder: Folder, wanted: Mapping[Chunk, Memory | None]
+    ) -> set[Chunk]:
+        """Adopt the chunks that have just one file, if that is known to be valid or proves so."""
+        now, valid, unknown = time.time_ns(), set(), dict[Chunk, tuple[str, Status]]()
+        for chunk, files in self.find_files(wanted).items():
+            for path, status in files.items() if len(files) == 1 else ():
+                if known.is_known(known.Sighting.of(path, status), durable=writer.syncs):
+                    valid.add(chunk)
+                elif self.verify and stat.S_ISREG(status.st_mode):
+                    unknown[chunk] = path, status
+        if unknown:
+            checks = []
+            for chunk, (path, _) in unknown.items():
+                original = None if (memory := wanted[chunk]) is None else (memory, chunk.checksums)
+                location = self.backend.local.locate(path)
+                checks.append(jobs.Verify(location, chunk.digest, chunk.size, original))
+            results = engine.verify(checks, may_be_cold=folder.may_be_cold)
+            passed = list(compress(unknown, (isinstance(each, int) for each in results)))
+            writer.adopt_checked(dict(map(unknown.__getitem__, passed)), now)
+            valid.update(passed)
+        for _ in valid:
+            count_dedup_hit()
+        return valid
+
+    def _holds(self, writer: Writer, chunk: Chunk) -> bool:
         """Adopt a chunk, and say whether that leaves nothing to write or repair."""
         if (lease := self.lease_of(writer)) is None:
             found = super().present(chunk.digest)

@@ -1,32 +1,25 @@
 """Reads one stored object, raw or compressed, and checks it against its address or checksums."""
 
-import math
 from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
 from blake3 import blake3
 
-from casstore._format import codec, digests, frames
-from casstore._format.checksums import BLOCK_BYTES, blocks_of, first_mismatch
+from casstore._backends.base import InMemory
+from casstore._engine import engine
+from casstore._engine.jobs import Check, Destination, Failure, OpenFile, Read, Verify, raise_errors
+from casstore._format import frames
+from casstore._format.checksums import BLOCK_BYTES
+from casstore._format.chunks import Chunk
 from casstore._system.cancellation import check_cancelled
-from casstore._system.files import Readable
-from casstore._system.memory import (
-    Data,
-    Memory,
-    aligned_memory,
-    as_memory,
-    blank_bytes,
-    prefault,
-    same_bytes,
-)
+from casstore._system.files import File, Readable
+from casstore._system.memory import Data, Memory, aligned_memory, as_memory, blank_bytes
 from casstore._system.threads import cpu_concurrency, parallel_map
 from casstore.errors import CorruptError
 
 # Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
 _PIECE_BYTES = 2 << 20
-_COMPARED_BYTES = 512 << 10
-_INDEX_GUESS_BYTES = 4096
 _PARALLEL_FROM_BYTES = 32 << 20
 
 
@@ -43,7 +36,7 @@ class Content:
         self.digest = digest
         self.suffix = suffix
         try:
-            self.index = None if suffix == digests.RAW else self._read_index(suffix)
+            self.index = frames.read_index(file, digest, suffix)
             self.size = file.size if self.index is None else self.index.size
             if size is not None and self.size != size:
                 raise CorruptError(f"{file.label} holds {self.size:,} bytes instead of {size:,}")
@@ -69,6 +62,45 @@ class Content:
             error.path, error.digest = self.file.label, self.digest
             self.file.mark_damaged()
 
+    # The engine's jobs
+
+    def lend(self, start: int, stop: int) -> OpenFile:
+        """Return the file for the engine. Of a remote one, this range of the content is fetched."""
+        file = self.file
+        if isinstance(file, File):
+            return OpenFile(file.fd, self.index, 0, file.may_be_cold)
+        if isinstance(file, InMemory):
+            return OpenFile(file.data, self.index)
+        first, last = (start, stop) if self.index is None else self.index.span_of(start, stop)
+        return OpenFile(file.read(first, last - first), self.index, first)
+
+    def run(self, job: Read, check: Check, destination: Destination = Destination.EXISTING) -> None:
+        """Run one read of this object, and raise its failure."""
+
+        def attempt(start: int, stop: int) -> Failure | None:
+            return engine.read([job], {self.digest: self.lend(start, stop)}, check, destination)[0]
+
+        span = everything = 0, self.size
+        if check is Check.CHECKSUMS and job.chunk.checksums:
+            span = self.blocks_around(job.start, job.stop, BLOCK_BYTES)
+        elif check in (Check.NOTHING, Check.FRAMES):
+            span = job.start, job.stop
+        failure = attempt(*span)
+        if failure and check is Check.CHECKSUMS and span != everything and not self._is_at_hand:
+            failure = attempt(*everything)  # the digest decides, and needs the rest
+        self._raise(failure)
+
+    @property
+    def _is_at_hand(self) -> bool:
+        return isinstance(self.file, File | InMemory)
+
+    def _raise(self, outcome: object) -> None:
+        raise_errors([outcome])
+        if isinstance(outcome, str):
+            raise CorruptError(f"{self.file.label} {outcome}")
+
+    # Reading
+
     def read(self, *, verify: bool) -> bytes:
         if self.index is None and self.size <= _PIECE_BYTES:
             data = self.file.read(0, self.size)
@@ -77,47 +109,19 @@ class Content:
             return data
         memory, as_bytes = blank_bytes(self.size)
         if self.size < _PARALLEL_FROM_BYTES:
-            self.read_into(memory, verify=verify)
+            self.read_into(memory, 0, Check.DIGEST if verify else Check.NOTHING)
         else:
             self._read_in_parallel(memory, verify)
         del memory
         return as_bytes()
 
-    def read_into(self, out: Memory, *, verify: bool) -> None:
-        """Fill `out` and hash it in place. The hashes of frames have nothing to add to that."""
-        hasher = blake3()
-        for start in self._starts():
-            piece = out[start : start + self._step]
-            self.read_blocks(piece, start, check_frames=False)
-            if verify:
-                hasher.update(piece.data)
-        if verify:
-            self._conclude(hasher)
-
-    @property
-    def block_bytes(self) -> int:
-        """The least that can be both decoded and checked by its checksums."""
-        return BLOCK_BYTES if self.index is None else math.lcm(BLOCK_BYTES, self.index.block_bytes)
-
-    def read_checked(self, out: Memory, start: int, checksums: bytes) -> None:
-        """Fill `out` with whole blocks from `start` on, and check each by its checksum."""
-        check_cancelled()
-        if self.index is None:
-            blocks = self.file.read_blocks(out, start, BLOCK_BYTES)
+    def read_into(self, out: Memory, start: int, check: Check = Check.NOTHING) -> None:
+        """Fill `out` with the content from byte `start` on."""
+        if self.index is None and not self._is_at_hand and check is not Check.DIGEST:
+            check_cancelled()
+            self.file.read_into(out, start)  # with no copy in between
         else:
-            blocks = self._decoded_blocks(out, start)
-        if first_mismatch(blocks, checksums, start) is None:
-            return
-        # The digest has the last word, and the bytes are those that it was given.
-        whole = out if out.size == self.size else np.empty(self.size, np.uint8)
-        self.read_into(whole, verify=True)
-        out[:] = whole[start : start + out.size]
-
-    def _decoded_blocks(self, out: Memory, start: int) -> Iterator[memoryview]:
-        step = self.block_bytes if self.file.local_path else out.size  # one request
-        for at in range(0, out.size, step):
-            self.read_blocks(piece := out[at : at + step], start + at, check_frames=False)
-            yield from blocks_of(piece.data)
+            self.run(Read(Chunk(self.digest, self.size), out, start, start + out.size), check)
 
     def pieces(self, *, verify: bool) -> Iterator[Memory]:
         """Stream the content through one buffer. The last piece comes only if all were right."""
@@ -125,9 +129,9 @@ class Content:
         buffer = aligned_memory(min(self.size, self._step))
         if verify and self.size == 0:
             self._conclude(hasher)
-        for start in self._starts():
+        for start in range(0, self.size, self._step):
             piece = buffer[: self.size - start]
-            self.read_blocks(piece, start, check_frames=verify)
+            self.read_into(piece, start, Check.FRAMES if verify else Check.NOTHING)
             if verify:
                 hasher.update(piece.data)
                 if start + piece.size == self.size:
@@ -138,75 +142,43 @@ class Content:
         """Read bytes unchecked, for a caller that has a hash of its own for them."""
         if self.index is None:
             return self.file.read(start, size)
-        first, last = self.blocks_around(start, start + size, self.index.block_bytes)
-        self.read_blocks(out := np.empty(last - first, np.uint8), first, check_frames=False)
-        return out[start - first :][:size].tobytes()
+        if not 0 <= start <= self.size - size:
+            raise CorruptError(f"{self.file.label} is cut short")
+        self.read_into(out := np.empty(size, np.uint8), start)
+        return out.tobytes()
 
     def blocks_around(self, start: int, stop: int, block_bytes: int) -> tuple[int, int]:
         """Where the blocks that hold these bytes start and stop."""
         return start - start % block_bytes, min(stop + -stop % block_bytes, self.size)
 
-    def read_blocks(self, out: Memory, start: int, *, check_frames: bool) -> None:
-        """Read any part of a raw file, or whole blocks of a compressed one, with no digest."""
-        check_cancelled()
-        if (index := self.index) is None:
-            self.file.read_into(out, start)
-            return
-        for at in range(0, out.size, self._step):
-            piece = out[at : at + self._step]
-            numbers = index.frames_of(start + at, piece.size)
-            first, last = int(index.offsets[numbers.start]), int(index.offsets[numbers.stop])
-            self.file.read_into(stored := np.empty(last - first, np.uint8), first)
-            prefault(piece)
-            codec.decode(
-                index, start + at, stored, piece, self.file.label, check_frames=check_frames
-            )
-
     def check(self, expected: Data | None = None) -> None:
-        """Check all of it. Comparing with `expected`, which has the digest, beats hashing."""
-        if expected is not None and self.index is None and self._equals(as_memory(expected)):
+        """Check all of it. `expected` has the digest, and must not change meanwhile."""
+        if not self._is_at_hand:  # it may be too large to fetch at once
+            for _ in self.pieces(verify=True):
+                pass
             return
-        for _ in self.pieces(verify=True):
-            pass
-
-    def check_copy(self, content: Memory) -> None:
-        """Check all of the content, which is in memory already, against the digest."""
-        self._conclude(blake3(content.data))
-
-    def _equals(self, expected: Memory) -> bool:
-        buffer = aligned_memory(min(self.size, _COMPARED_BYTES))
-        for start in range(0, self.size, _COMPARED_BYTES):
-            self.read_blocks(piece := buffer[: self.size - start], start, check_frames=False)
-            if not same_bytes(piece, expected[start : start + piece.size]):
-                return False
-        return self.size == expected.size
+        original = None
+        if expected is not None and self.index is None:
+            original = as_memory(expected), engine.checksums([expected])[0]
+        job = Verify(self.lend(0, self.size), self.digest, self.size, original)
+        self._raise(*engine.verify([job]))
 
     @property
     def _step(self) -> int:
         return _PIECE_BYTES - (_PIECE_BYTES % self.index.block_bytes if self.index else 0)
 
-    def _starts(self) -> range:
-        return range(0, self.size, self._step)
-
     def _read_in_parallel(self, out: Memory, verify: bool) -> None:
-        def fill(start: int) -> None:
-            self.read_blocks(out[start : start + self._step], start, check_frames=False)
-
-        parallel_map(fill, self._starts(), cpu_concurrency())
+        chunk, starts = Chunk(self.digest, self.size), range(0, self.size, self._step)
+        parts = [(out[start : start + self._step], start) for start in starts]
+        if self._is_at_hand:
+            jobs = [Read(chunk, part, start, start + part.size) for part, start in parts]
+            for failure in engine.read(jobs, {self.digest: self.lend(0, self.size)}, Check.NOTHING):
+                self._raise(failure)
+        else:
+            parallel_map(lambda part: self.read_into(*part), parts, cpu_concurrency())
         if verify:
             self._conclude(hasher_for(self.size).update(out.data))
 
     def _conclude(self, hasher: blake3) -> None:
         if hasher.hexdigest() != self.digest:
             raise CorruptError(f"{self.file.label} does not match its digest")
-
-    def _read_index(self, suffix: str) -> frames.Index:
-        file = self.file
-        guess = min(file.size, _INDEX_GUESS_BYTES)
-        end = file.read(file.size - guess, guess)
-        size = frames.index_size(end, file.size, file.label)
-        data = end[-size:] if size <= guess else file.read(file.size - size, size)
-        index = frames.decode_index(data, file.size, file.label)
-        if index.digest != self.digest or (index.width == 1) != (suffix == digests.ZSTD):
-            raise CorruptError(f"{file.label} holds other content than its name says")
-        return index

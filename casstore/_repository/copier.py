@@ -10,7 +10,7 @@ from casstore._repository.objects import ObjectFile, Objects
 from casstore._system.buffers import BUFFER_BYTES, scratch
 from casstore._system.cancellation import check_cancelled
 from casstore._system.files import File, Readable
-from casstore._system.memory import Data, as_memory
+from casstore._system.memory import Data
 
 # A page of a listing has 1,000, and takes about as long as ten single lookups.
 _LISTED_PER_LOOKUP = 100
@@ -52,10 +52,7 @@ class Copier:
         else:  # a buffer is aligned, so that a disk takes it with no further copy
             original.read_into(buffer := held.enter_context(scratch(original.size)), 0)
             data = buffer.data
-        if content.index is None:
-            content.check_copy(as_memory(data))
-        else:
-            _check(InMemory(data, original.label), content)
+        _check(InMemory(data, original.label), content)
         return [data]
 
     def _in_a_file(self, writer: Writer, content: Content, held: ExitStack) -> Payload:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from casstore._backends.base import Backend, Damage
+from casstore._backends.base import Backend, Damage, InMemory
+from casstore._engine import engine
 from casstore._format import limits, manifest, names
 from casstore._format.manifest import Manifest
 from casstore._system.files import Readable
 from casstore.errors import ConflictError, CorruptError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
+_CACHED_INLINE_BYTES = 1 << 20
 
 
 class Stored(NamedTuple):
@@ -18,6 +20,12 @@ class Stored(NamedTuple):
     head: bytes
     inline: bytes | None
     """The small tensors, unchecked. None if they were not asked for, and needed another read."""
+
+    def check_inline(self, *, by_checksum: bool = False) -> None:
+        checksum = manifest.inline_checksum_in(self.manifest.rest) if by_checksum else b""
+        if not engine.matches(self.inline or b"", checksum, self.manifest.inline_digest):
+            name = self.manifest.name
+            raise CorruptError(f"the small tensors in the manifest of {name!r} are damaged")
 
 
 def check_version(found: Manifest, wanted: str | None) -> None:
@@ -46,6 +54,9 @@ class Manifests:
 
     def read_at(self, path: str, name: str | None = None, *, inline: bool = False) -> Stored | None:
         try:
+            most = _CACHED_INLINE_BYTES if inline else _FIRST_READ_BYTES
+            if (data := self.backend.read_if_cached(path, most)) is not None:
+                return _read(InMemory(data, path), name, inline)
             if (file := self.backend.open(path)) is None:
                 return None
             with file:

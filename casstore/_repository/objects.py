@@ -9,14 +9,16 @@ from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from casstore._backends.base import Backend, Damage, Payload, Writer
 from casstore._backends.local import parent_of
-from casstore._format import codec, digests, frames
+from casstore._engine import engine
+from casstore._engine.jobs import Check
+from casstore._format import digests, frames
 from casstore._format.chunks import Chunk
 from casstore._repository.content import Content
 from casstore._repository.ranges import RangeReader
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.files import Readable
 from casstore._system.jobs import shielded
-from casstore._system.memory import Data, Memory, as_memory
+from casstore._system.memory import Data, Memory
 from casstore._system.operations import count_dedup_hit
 from casstore.errors import CorruptError, LimitError
 
@@ -24,7 +26,6 @@ R = TypeVar("R")
 Verify: TypeAlias = bool | Literal["digest"]
 
 SMALL_FILE_BYTES = 64 << 10
-_WORTH_KEEPING = 0.99
 
 
 class MissingObjectError(CorruptError):
@@ -47,10 +48,6 @@ def is_damage(error: BaseException) -> bool:
     return is_bad_medium or isinstance(error, CorruptError | LimitError)
 
 
-def shrank(encoded: codec.Encoded, size: int) -> bool:
-    return encoded.size + frames.INDEX_FIXED_BYTES < _WORTH_KEEPING * size
-
-
 class Objects:
     """With `cached`, reads go through the back end's cache, if it has one."""
 
@@ -60,20 +57,26 @@ class Objects:
         self.backend = backend
         self.tree = tree
         self.compress = compress
-        self.verify = bool(verify)
-        self.by_checksum = verify is True
-        """Whether a read may go by checksums, where there are any."""
+        self.check = {False: Check.NOTHING, True: Check.CHECKSUMS, "digest": Check.DIGEST}[verify]
         self._cached = cached and backend.cache_bytes is not None
         self._suffixes: tuple[str, ...] = digests.SUFFIXES
         self.ranges = RangeReader(verify=self.verify)
         self.suspects: set[Chunk] = set()
         """Those that broke off a stream."""
 
-    def checking(self, at_least: Verify = True) -> Self:
+    @property
+    def verify(self) -> bool:
+        return self.check is not Check.NOTHING
+
+    @property
+    def by_checksum(self) -> bool:
+        """Whether a read may go by checksums, where there are any."""
+        return self.check is Check.CHECKSUMS
+
+    def checking(self, at_least: Check = Check.CHECKSUMS) -> Self:
         """The same tree, with checked reads whatever the store's option says."""
         other = copy.copy(self)
-        other.verify = True
-        other.by_checksum = at_least is True and (self.by_checksum or not self.verify)
+        other.check = max(self.check, at_least)
         return other
 
     def present(self, digest: str) -> list[ObjectFile]:
@@ -189,27 +192,6 @@ class Objects:
                     raise
                 may_retry = False
 
-    def needs_digest(self, chunk: Chunk) -> bool:
-        """Whether only a hash of all of it can check a read of this chunk."""
-        return self.verify and not (self.by_checksum and chunk.checksums)
-
-    def read_blocks(self, content: Content, chunk: Chunk, out: Memory, start: int) -> None:
-        """Fill `out` with whole blocks of an open chunk, checked as the store's option says."""
-        if self.needs_digest(chunk):
-            content.read_into(out, verify=True)
-        elif self.verify:
-            content.read_checked(out, start, chunk.checksums)
-        else:
-            content.read_blocks(out, start, check_frames=False)
-
-    def read_whole(self, chunk: Chunk, out: Memory, *, checked: bool = True) -> None:
-        def read(content: Content) -> None:
-            if checked:
-                return self.read_blocks(content, chunk, out, 0)
-            return content.read_blocks(out, 0, check_frames=False)
-
-        self.read(chunk.digest, chunk.size, read)
-
     def read_range(self, digest: str, size: int, start: int, stop: int) -> Memory:
         """Checked bytes `start` to `stop` of an object that has no checksums."""
         return self.read(digest, size, lambda found: self.ranges.read(found, start, stop))
@@ -228,11 +210,9 @@ class Objects:
         self.add_file(writer, digest, len(data), partial(self.encode, digest, data, width), data)
 
     def encode(self, digest: str, data: Data, width: int | None) -> tuple[list[Data], str]:
-        """The pieces of the object's file, and its suffix. `width` is as for `codec.encode`."""
-        if self.compress and shrank(encoded := codec.encode(as_memory(data), width), len(data)):
-            index = frames.encode_index(encoded.entries, digest, len(data), width or 1)
-            return [*encoded.frames, index], digests.ZSTD if width in (None, 1) else digests.PLANES
-        return [data], digests.RAW
+        """The pieces of the object's file, and its suffix. `width` is as for `jobs.Write`."""
+        encoded = engine.encode([(data, width)])[0] if self.compress else None
+        return frames.file_of(data, digest, width, encoded)
 
     def add_file(
         self,

@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from casstore._backends.base import REMOTE_CONCURRENCY, InMemory
-from casstore._format.checksums import CHECKSUM_BYTES, checksum
+from casstore._engine import engine
+from casstore._format.checksums import CHECKSUM_BYTES
 from casstore._format.datasets import Pack
 from casstore._format.packs import ENTRY, decode_index, short_hash
 from casstore._repository.content import Content
@@ -63,9 +64,9 @@ class OpenPack:
         start, size, layout, expected = _entry_at(self._entries, position * _ENTRY_BYTES)
         if start + size > self._content.size or layout >= len(self._layouts):
             raise CorruptError(f"the index of {self.file.label} points outside it")
-        record, checksums = (read or self._read)(start, size), self._checksums
-        is_valid = checksums and checksums.startswith(checksum(record), position * CHECKSUM_BYTES)
-        if not is_valid and self._verify and short_hash(record) != expected:
+        record, at = (read or self._read)(start, size), position * CHECKSUM_BYTES
+        checksum = self._checksums[at : at + CHECKSUM_BYTES]
+        if self._verify and not engine.matches(record, checksum, expected):
             raise CorruptError(f"element {position} of {self.file.label} does not match its hash")
         return self._layouts[layout], record
 

@@ -1,24 +1,23 @@
 """Stores a chunk as a patch against an earlier version of it, where that is clearly smaller."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from casstore._backends.base import Writer
-from casstore._format import codec, digests, patches
-from casstore._format.checksums import blocks_of, checksums_of, describe, summary
-from casstore._format.chunks import Chunk, Patch, Recipe, objects_of
+from casstore._engine import engine
+from casstore._engine.jobs import Check, Diff, Diffed, Read, raise_errors
+from casstore._format.checksums import summary
+from casstore._format.chunks import Chunk, Patch, Recipe, objects_of, sample_of
 from casstore._format.frames import WIDTHS
 from casstore._repository.chunks import Chunks
-from casstore._repository.objects import is_damage
-from casstore._repository.rebuilding import Rebuilder
-from casstore._repository.sources import Source, width_of
-from casstore._system.buffers import ResourcePool, second_scratch
-from casstore._system.memory import Memory, as_memory
-from casstore._system.threads import cpu_concurrency, parallel_map
+from casstore._repository.reading import ChunkReader, ignoring_damage
+from casstore._repository.sources import Part
+from casstore._system.buffers import second_scratch
+from casstore._system.memory import Memory
 
 MOST_PATCHES = 16
 _WORTH_PATCHING = 0.75  # of the size that the chunk would have alone
@@ -27,18 +26,20 @@ _MOST_PATCH_SHARE = 1 / 8  # all patches of a recipe that is to get one more
 _WORTH_MERGING = 1 / 16  # one patch that replaces those of a full recipe
 _SURELY_WORTH_IT = 1 / 64  # a patch that needs no trial of compression to compare with
 
-_SAMPLE_BYTES = 16 << 10
 _PROBE_STRIDE, _PROBES = 5, 4  # so many in a row meet each of up to four kinds that take turns
 _PACKED_BYTES = 128 << 10  # a larger patch has a file to itself
 _PACK_BYTES = 512 << 10
+_HELD_BYTES = 16 << 20  # of patches from one batch, before the large ones are written
 
 
-class Candidate(NamedTuple):
-    """A range of a source, and the earlier version of it."""
+class Revision(NamedTuple):
+    """New content, and the stored version that it may be a patch against."""
 
-    source: Source
-    start: int
+    content: Memory
     base: Chunk
+    width: int | None
+    chunk: Chunk | None = None
+    """The hashes of the content, if it is a private copy. Otherwise it may be changing."""
 
 
 @dataclass(slots=True)
@@ -52,159 +53,235 @@ class _Draft(NamedTuple):
     """A recipe whose last patches may have no place yet."""
 
     base: Chunk
-    merged: _NewPatch | None
-    step: _NewPatch
+    merged: _NewPatch | None = None
+    step: _NewPatch | None = None
+
+
+class _Outcome(NamedTuple):
+    """A patch that is small enough, with the hashes of the versions that it lies between."""
+
+    old: Chunk
+    new: Chunk | None
+    patch: bytes
 
 
 class Patcher:
     """Serves the threads of one transaction."""
 
-    def __init__(self, chunks: Chunks, writer: Writer, concurrency: int) -> None:
+    def __init__(self, chunks: Chunks, writer: Writer) -> None:
         self._chunks = chunks.checking()  # whatever the store's reads do
         self._writer = writer
-        self._concurrency = concurrency
-        self._rebuilder = Rebuilder(self._chunks)
-        self.cores = ResourcePool(object, cpu_concurrency())
-        """For a thread that patches. More at once would only crowd the GIL and the caches."""
-        self._valid: dict[Chunk, bool] = {}
+        self._reader = ChunkReader(self._chunks)
+        self._is_valid: dict[str, bool] = {}
         self._drafts: dict[Chunk, _Draft] = {}
         self._recipes: dict[Chunk, Recipe] = {}
 
-    def survey(self, candidates: list[Candidate]) -> dict[Candidate, bool]:
-        """Try every few chunks, and rule out those amid a long run that gains nothing.
+    # Choosing what to patch
 
-        Adam's moments make such runs, and a sample of each would add a fifth to their save.
+    def survey(self, parts: list[Part]) -> set[Part]:
+        """Return the parts for which reading the base is likely to pay.
+
+        Every few are tried first, and those amid a long run that gains nothing are ruled out.
+        Adam's moments make such runs, and a sample of each would slow their save.
         """
-        probes = candidates[::_PROBE_STRIDE]
-        found = parallel_map(self.is_promising, probes, self._concurrency)
-        verdicts = dict(zip(probes, found, strict=True))
-        for at, each in enumerate(candidates):
+        bases = {part: part.base for part in parts if part.base is not None}
+        probes = list(bases)[::_PROBE_STRIDE]
+        promising = self._try_samples({part: bases[part] for part in probes})
+        found, others = [part in promising for part in probes], {}
+        for at, (part, base) in enumerate(bases.items()):
             first = min(max(at // _PROBE_STRIDE - _PROBES // 2 + 1, 0), len(found) - _PROBES)
-            if first >= 0 and not any(found[first : first + _PROBES]) and not each.base.patches:
-                verdicts[each] = False
+            if first >= 0 and not any(found[first : first + _PROBES]) and not base.patches:
+                continue
+            if at % _PROBE_STRIDE:
+                others[part] = base
+        return promising | self._try_samples(others)
+
+    def _try_samples(self, bases: dict[Part, Chunk]) -> set[Part]:
+        """Return the parts whose recipe has room, or whose sample gives a small patch."""
+        promising = {part for part, base in bases.items() if base.patches and not _is_full(base)}
+        reads = {}
+        for part, base in bases.items():
+            if part not in promising:
+                sample = sample_of(part.size)
+                old = np.empty(sample.stop - sample.start, np.uint8)
+                reads[part] = Read(base.whole, old, sample.start, sample.stop)
+        unchecked = ChunkReader(self._chunks, Check.NOTHING)
+        if not (tried := list(compress(reads, unchecked.try_reading(list(reads.values()))))):
+            return promising
+        samples, jobs = [_sample_of(part) for part in tried], []
+        for part, new in zip(tried, samples, strict=True):
+            most = _WORTH_MERGING if bases[part].patches else _WORTH_PATCHING
+            jobs.append(Diff(reads[part].out, new, _number_bytes(part.width), int(most * new.size)))
+        results = engine.diff(jobs, {}, Check.NOTHING, sum(job.limit for job in jobs))
+        patches = [each.patch if isinstance(each, Diffed) else None for each in results]
+        widths = [part.width for part in tried]
+        return promising.union(compress(tried, self._beat_compression(patches, samples, widths)))
+
+    def _beat_compression(
+        self, patches: list[bytes | None], contents: list[Memory], widths: list[int | None]
+    ) -> list[bool]:
+        """Say of each patch whether it is clearly smaller than its content would be alone."""
+        verdicts, trials = [patch is not None for patch in patches], {}
+        for number, (patch, content) in enumerate(zip(patches, contents, strict=True)):
+            if patch and self._chunks.compress and len(patch) > _SURELY_WORTH_IT * content.size:
+                sample = bytes(content.data[sample_of(content.size)])
+                trials[number] = sample, len(patch) / content.size
+        jobs = [(sample, widths[number]) for number, (sample, _) in trials.items()]
+        for number, alone in zip(trials, engine.encode(jobs) if jobs else [], strict=True):
+            sample, share = trials[number]
+            verdicts[number] = share <= _WORTH_PATCHING * alone.size / len(sample)
         return verdicts
 
-    def is_promising(self, candidate: Candidate) -> bool:
-        """Try a sample, so that the base of a chunk that gains nothing is not read."""
-        source, start, base = candidate
-        if base.patches and not _is_full(base):
-            return True
-        sample, whole = _sample_of(base.size), base.whole
-        source.read_into(
-            new := np.empty(sample.stop - sample.start, np.uint8), start + sample.start
+    # Making patches
+
+    def reuse(self, bases: list[Chunk]) -> set[Chunk]:
+        """Keep the recipes of chunks that have not changed. Return those that have valid ones."""
+        return self._keep({base: _Draft(base) for base in bases})
+
+    def patch(self, revisions: list[Revision]) -> list[Chunk | None]:
+        """Store content as patches. None means that it must be stored whole."""
+        jobs = [
+            Diff(base, new, _number_bytes(width), int(_WORTH_PATCHING * new.size), chunk is None)
+            for new, base, width, chunk in revisions
+        ]
+        stored: list[Chunk | None] = [None] * len(jobs)
+        for outcomes in self._diff(jobs):
+            chunks = {
+                n: chunk for n, at in outcomes.items() if (chunk := revisions[n].chunk or at.new)
+            }
+            steps = {chunk: (revisions[n], outcomes[n]) for n, chunk in chunks.items()}
+            kept = self._keep(self._draft(steps))
+            for number, chunk in chunks.items():
+                stored[number] = chunk if chunk in kept else None
+        return stored
+
+    def _draft(self, steps: dict[Chunk, tuple[Revision, _Outcome]]) -> dict[Chunk, _Draft]:
+        """Return a recipe for each chunk that is worth one. Full recipes are merged first."""
+        drafts = {chunk: _Draft(at.old) for chunk, (_, at) in steps.items() if chunk == at.old}
+        files = self._chunks.find_files([chunk for chunk in steps if chunk not in drafts])
+        new = {chunk: steps[chunk] for chunk, found in files.items() if not found}
+        verdicts = self._beat_compression(
+            [outcome.patch for _, outcome in new.values()],
+            [revision.content for revision, _ in new.values()],
+            [revision.width for revision, _ in new.values()],
         )
-        with (
-            _ignoring_damage(),
-            self._chunks.open(whole.digest, whole.size, whole=False) as content,
-        ):
-            old = as_memory(content.read_range(sample.start, new.size))  # unchecked
-            most = _WORTH_MERGING if base.patches else _WORTH_PATCHING
-            if self._encode(old, new, width_of(source.kind, source.spec.dtype), most) is not None:
-                if content.file.local_path is not None:
-                    content.file.prefetch()  # while it holds no core
-                return True
-        return False
+        merges = {}
+        for chunk, (revision, (base, _, patch)) in compress(new.items(), verdicts):
+            draft = _Draft(base, None, _NewPatch(patch, summary(base.checksums)))
+            if _is_full(base):
+                width, limit = _number_bytes(revision.width), int(_WORTH_MERGING * base.size)
+                merges[chunk] = draft, Diff(base.whole, base, width, limit)
+            else:
+                drafts[chunk] = draft
+        full = list(merges)
+        for outcomes in self._diff([job for _, job in merges.values()]):
+            for number, (whole, _, patch) in outcomes.items():
+                merged = _NewPatch(patch, summary(whole.checksums)) if patch else None
+                drafts[full[number]] = merges[full[number]][0]._replace(base=whole, merged=merged)
+        return drafts
 
-    def reuse(self, base: Chunk) -> bool:
-        """Keep the recipe of a chunk that has not changed, if it has a valid one."""
-        if base.recipe is None or not self._can_rest_on(base):
-            return False
-        self._recipes[base] = base.recipe
-        return True
+    def _diff(self, jobs: list[Diff]) -> Iterator[dict[int, _Outcome]]:
+        """Run the jobs in batches, and yield the patches of each batch by their job numbers.
 
-    def patch(self, chunk: Chunk, data: Memory, base: Chunk, width: int | None) -> bool:
-        """Store a chunk as a patch. False means that it must be stored whole."""
-        draft = None
-        if self._chunks.backend.is_remote or not self._chunks.exists(chunk.digest):
-            with _ignoring_damage():
-                draft = self._draft(data, base, width)
-        if draft is None or not self._can_rest_on(draft.base):
-            return False
-        for new in (draft.merged, draft.step):
-            if new is not None and len(new.data) > _PACKED_BYTES:
-                self._store_pack([new])
-        self._drafts[chunk] = draft
-        return True
+        A job whose base is damaged, or whose patch is too large, has no outcome.
+        """
+        folder = self._chunks.backend.folder(self._chunks.tree)
+        pending, alone = dict[int, Chunk](), dict[int, Chunk]()
+        for number, job in enumerate(jobs):
+            assert isinstance(job.old, Chunk)
+            (pending if folder and job.old.checksums else alone)[number] = job.old
+        while folder and pending:
+            batch, outcomes = list(pending), {}
+            results = engine.diff([jobs[n] for n in batch], folder, self._chunks.check, _HELD_BYTES)
+            for number, result in zip(batch, results, strict=True):
+                if isinstance(result, Diffed):
+                    if (old := pending.pop(number)) and result.patch is not None:
+                        outcomes[number] = _Outcome(old, result.chunk, result.patch)
+                elif result is not None:
+                    alone[number] = pending.pop(number)
+            yield outcomes
+        for number, old in alone.items():
+            if (outcome := self._diff_alone(jobs[number], old)) is not None:
+                yield {number: outcome}
+
+    def _diff_alone(self, job: Diff, base: Chunk) -> _Outcome | None:
+        """Run a job on versions that are read here, so that any damage to them is recorded."""
+        with ignoring_damage(), second_scratch(base.size) as old:
+            self._reader.read(Read.whole(base, old))
+            if not base.checksums:
+                base = replace(base, checksums=engine.checksums([old.data])[0])
+            if isinstance(new := job.new, Chunk):
+                self._reader.read(Read.whole(new, new := np.empty(base.size, np.uint8)))
+            [result] = engine.diff([job._replace(old=old, new=new)], {}, Check.NOTHING, 0)
+            raise_errors([result])
+            if isinstance(result, Diffed) and result.patch is not None:
+                return _Outcome(base, result.chunk, result.patch)
+        return None
+
+    # Storing them
+
+    def _keep(self, drafts: dict[Chunk, _Draft]) -> set[Chunk]:
+        """Adopt all that each recipe references. Keep and return those for which that is valid."""
+        needed = objects_of(draft.base for draft in drafts.values())
+        unseen = dict.fromkeys(each for each in needed if each.digest not in self._is_valid)
+        valid = self._chunks.adopt_valid(self._writer, unseen)
+        self._is_valid |= {each.digest: each in valid for each in unseen}
+        kept = set(drafts)
+        if bad := {each for each in needed if not self._is_valid[each.digest]}:
+            kept = {chunk for chunk in kept if bad.isdisjoint(objects_of([drafts[chunk].base]))}
+        large = []
+        for chunk, draft in drafts.items():
+            if chunk in kept and self._drafts.setdefault(chunk, draft) is draft:
+                new = filter(None, (draft.merged, draft.step))
+                large += [[each] for each in new if len(each.data) > _PACKED_BYTES]
+        self._store_packs(large)
+        return kept
 
     def finish(self, chunks: list[Chunk]) -> list[Chunk]:
         """Store the waiting patches in the order of `chunks`, and give those with their recipes."""
+        if not (self._drafts or self._recipes):
+            return chunks
         drafts = {each: self._drafts.pop(each) for each in chunks if each in self._drafts}
         # Apart, because a reader that holds the base needs no merged patch.
-        packs = _packed([each.merged for each in drafts.values()])
-        packs += _packed([each.step for each in drafts.values()])
-        parallel_map(self._store_pack, packs, self._concurrency)
+        packs = _packed(each.merged for each in drafts.values())
+        self._store_packs(packs + _packed(each.step for each in drafts.values()))
         for chunk, (base, *new) in drafts.items():
-            added = tuple(each.placed for each in new if each and each.placed)
-            self._recipes[chunk] = Recipe(base.whole, base.patches + added)
+            if patches := base.patches + tuple(each.placed for each in new if each and each.placed):
+                self._recipes[chunk] = Recipe(base.whole, patches)
         return [
             Chunk(each.digest, each.size, each.checksums, self._recipes.get(each))
             for each in chunks
         ]
 
-    def _draft(self, data: Memory, base: Chunk, width: int | None) -> _Draft | None:
-        with second_scratch(base.size) as old:
-            self._rebuilder.read(base, old)
-            if not base.checksums:
-                base = Chunk(base.digest, base.size, checksums_of(old.data))
-            if not (patch := self._encode(old, data, width, _WORTH_PATCHING)):
-                return None
-            step = _NewPatch(patch, summary(base.checksums))
-            if not _is_full(base):
-                return _Draft(base, None, step)
-            self._rebuilder.read(whole := base.whole, first := np.empty(base.size, np.uint8))
-            if (merged := self._encode(first, old, width, _WORTH_MERGING)) is None:
-                return None
-        return _Draft(whole, _NewPatch(merged, summary(whole.checksums)) if merged else None, step)
-
-    def _encode(self, old: Memory, new: Memory, width: int | None, most: float) -> bytes | None:
-        """The patch, unless it takes over `most` of the content, or too much of its size alone."""
-        sample, numbers = _sample_of(new.size), width if width in WIDTHS else 1
-        dense = patches.is_dense(old[sample], new[sample], numbers)
-        patch = patches.encode(old, new, numbers, dense=dense, limit=most * new.size)
-        if patch is None or not self._chunks.compress or len(patch) <= _SURELY_WORTH_IT * new.size:
-            return patch
-        share_alone = codec.encode(new[sample], width).size / new[sample].size
-        return patch if len(patch) <= _WORTH_PATCHING * share_alone * new.size else None
-
-    def _can_rest_on(self, base: Chunk) -> bool:
-        """Adopt every object of a recipe, and say whether all are valid in the store itself."""
-        for each in (needed := objects_of([base])):
-            if each not in self._valid:
-                self._valid[each] = self._chunks.holds(self._writer, each)
-        return all(map(self._valid.__getitem__, needed))
-
-    def _store_pack(self, members: list[_NewPatch]) -> None:
-        data = b"".join(each.data for each in members)
-        pack, start = describe(blocks_of(data)), 0
-        self._chunks.add_file(
-            self._writer, pack.digest, pack.size, lambda: ([data], digests.RAW), data
-        )
-        for each in members:
-            each.placed, each.data = Patch(pack, start, len(each.data), each.applies_to), b""
-            start += each.placed.size
+    def _store_packs(self, packs: list[list[_NewPatch]]) -> None:
+        datas = [b"".join(each.data for each in members) for members in packs]
+        for members, pack in zip(packs, self._chunks.add_raw(self._writer, datas), strict=True):
+            start = 0
+            for each in members:
+                each.placed, each.data = Patch(pack, start, len(each.data), each.applies_to), b""
+                start += each.placed.size
 
 
 def _is_full(chunk: Chunk) -> bool:
     """Whether one more patch would make its recipe too slow to load."""
-    size = sum(patch.size for patch in chunk.patches)
+    size = sum([patch.size for patch in chunk.patches])
     return len(chunk.patches) >= MOST_PATCHES or size > _MOST_PATCH_SHARE * chunk.size
 
 
-def _sample_of(size: int) -> slice:
-    start = size // 2 // _SAMPLE_BYTES * _SAMPLE_BYTES
-    return slice(start, min(start + _SAMPLE_BYTES, size))
+def _number_bytes(width: int | None) -> int:
+    return width if width in WIDTHS else 1
 
 
-@contextmanager
-def _ignoring_damage() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_damage(error):
-            raise
+def _sample_of(part: Part) -> Memory:
+    sample = sample_of(part.size)
+    if (memory := part.memory) is not None:
+        return memory[sample]
+    out = np.empty(sample.stop - sample.start, np.uint8)
+    part.source.read_into(out, part.start + sample.start)
+    return out
 
 
-def _packed(new: list[_NewPatch | None]) -> list[list[_NewPatch]]:
+def _packed(new: Iterable[_NewPatch | None]) -> list[list[_NewPatch]]:
     packs: list[list[_NewPatch]] = []
     room = 0
     for each in new:

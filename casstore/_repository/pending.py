@@ -8,7 +8,7 @@ from typing import Any
 
 from casstore._backends.base import Writer
 from casstore._backends.staging import StagedFile
-from casstore._format.checksums import blocks_of, describe
+from casstore._engine import engine
 from casstore._format.chunks import Chunk, objects_of
 from casstore._format.tree import Tensor
 from casstore._repository.chunks import Chunks
@@ -51,7 +51,7 @@ class PendingChunks:
 
     def spool(self, tensor: Tensor, data: Memory) -> Chunk:
         """Set a chunk of a tensor aside. Until `publish`, the store shows no trace of it."""
-        chunk = describe(blocks_of(data.data))
+        [chunk] = engine.hash([data.data])
         if chunk not in self._spooled:
             width = width_of(tensor.kind, tensor.spec.dtype)
             pieces, suffix = self._chunks.encode(chunk.digest, data.data, width)

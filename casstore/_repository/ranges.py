@@ -9,6 +9,7 @@ from collections import OrderedDict
 
 from blake3 import blake3
 
+from casstore._engine.jobs import Check
 from casstore._format.digests import DIGEST_BYTES
 from casstore._repository.content import Content
 from casstore._system.memory import PAGE, Memory, aligned_memory
@@ -51,9 +52,9 @@ class RangeReader:
         # On AMD, the kernel copies up to five times slower to a place just past a page's start.
         out = aligned_memory(last - first, PAGE)
         if out.size == content.size:
-            content.read_into(out, verify=self._verify)
+            content.read_into(out, 0, Check.DIGEST if self._verify else Check.NOTHING)
         else:
-            content.read_blocks(out, first, check_frames=self._verify)
+            content.read_into(out, first, Check.FRAMES if self._verify else Check.NOTHING)
             if self._verify and content.index is None:
                 found, at = _block_hashes(out, block), first // block * DIGEST_BYTES
                 if found != self._hashes_of(content)[at : at + len(found)]:

@@ -1,181 +1,180 @@
-"""Fills host memory from a flat batch of chunks, in parallel and checked."""
+"""Fills host memory with chunks, through the engine.
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+In a directory, the engine runs all reads as one batch. A read that fails there is repeated alone,
+with its files opened by `Objects.read`, which finds spares and names and records the damage. On a
+bucket, every read takes that second way.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from casstore._backends.base import REMOTE_CONCURRENCY
-from casstore._format.checksums import blocks_of, first_mismatch
-from casstore._format.chunks import Chunk
+from casstore._engine import engine
+from casstore._engine.jobs import Check, Destination, Failure, OpenFile, Read, raise_errors
+from casstore._format.checksums import summary
+from casstore._format.chunks import Chunk, Patch
 from casstore._format.slices import Piece
 from casstore._repository.content import Content
-from casstore._repository.objects import Objects
-from casstore._repository.rebuilding import Rebuilder
-from casstore._system import mappings
-from casstore._system.buffers import ResourcePool, scratch
-from casstore._system.cancellation import check_cancelled
-from casstore._system.files import File
-from casstore._system.memory import PAGE, Memory, aligned_memory, prefer_huge_pages
-from casstore._system.pages import FreshMemory
+from casstore._repository.objects import Objects, is_damage
+from casstore._system.memory import Memory
 from casstore._system.progress import advance
 from casstore._system.threads import cpu_concurrency, parallel_map
+from casstore.errors import CorruptError
 
-_PROBED_FROM_READS = 16
-
-_ChunkRead = tuple[Chunk, Piece, Memory]
-_Reader = Callable[[Content, Chunk, Piece, Memory], None]
+_KEPT_PACKS = 64  # of under 1 MiB: a few for each patch of the longest recipe
 
 
-def fill(chunks: Objects, reads: Sequence[tuple[Piece, Memory]], *, fresh: bool = False) -> None:
-    """Read each piece into its memory. `fresh` says that this has just been allocated."""
-    pending: list[_ChunkRead] = []
-    for piece, out in reads:
-        if isinstance(piece.content, Chunk):
-            pending.append((piece.content, piece, out))
-        else:
-            piece.copy(piece.content, out)
-    pages = FreshMemory([out for _, _, out in pending] if fresh else [])
-
-    _in_parallel(chunks, pending, partial(read_piece, chunks), pages.prepare)
+def read_of(chunk: Chunk, piece: Piece, out: Memory) -> Read:
+    return Read(chunk, out, piece.start, piece.stop, piece.cuts)
 
 
-def catch_up(chunks: Objects, reads: Sequence[tuple[Piece, Memory]]) -> list[tuple[Piece, Memory]]:
-    """Update the memory that holds a version from its chunk's recipe. Gives the other reads."""
-    rebuilder = Rebuilder(chunks)
-
-    def update(read: tuple[Piece, Memory]) -> bool:
-        (piece, out), chunk = read, read[0].content
-        if done := isinstance(chunk, Chunk) and piece.is_whole and rebuilder.catch_up(chunk, out):
-            advance(piece.size)
-        return done
-
-    concurrency = max(cpu_concurrency(), REMOTE_CONCURRENCY * chunks.backend.is_remote)
-    updated = parallel_map(update, reads, concurrency)
-    return [read for read, done in zip(reads, updated, strict=True) if not done]
+@contextmanager
+def ignoring_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_damage(error):
+            raise
 
 
-def map_chunks(chunks: Objects, reads: Sequence[tuple[Piece, Memory]]) -> None:
-    """`fill` with whole chunks, for reserved pages. It maps the files that can be mapped."""
+class ChunkReader:
+    """Serves the threads of one operation, which share the packs of patches that it has read."""
 
-    def read(content: Content, chunk: Chunk, piece: Piece, out: Memory) -> None:
-        file = content.file
-        if content.index is None and isinstance(file, File):
-            if file.may_be_cold:
-                file.prefetch()
-            if mappings.map_file(file.fd, out):
-                _check_mapped(chunks, content, chunk, out)
-                return
-        prefer_huge_pages(out)
-        read_piece(chunks, content, chunk, piece, out)
+    def __init__(self, chunks: Objects, check: Check | None = None) -> None:
+        self._chunks = chunks
+        self._check = chunks.check if check is None else check
+        self._packs: dict[str, memoryview] = {}
+        self._turns: dict[str, threading.Lock] = {}
 
-    pending = [(p.content, p, out) for p, out in reads if isinstance(p.content, Chunk)]
-    _in_parallel(chunks, pending, read)
+    # Batches
 
+    def fill(
+        self, reads: Sequence[tuple[Piece, Memory]], destination: Destination = Destination.EXISTING
+    ) -> None:
+        """Read each piece into its memory."""
+        jobs = []
+        for piece, out in reads:
+            if isinstance(piece.content, Chunk):
+                jobs.append(read_of(piece.content, piece, out))
+            else:
+                out.data[:] = piece.taken_from(piece.content).data  # NumPy would release the GIL
 
-def _check_mapped(chunks: Objects, content: Content, chunk: Chunk, pages: Memory) -> None:
-    if not chunks.verify:
-        return
-    check_cancelled()
-    if not mappings.populate(pages):
-        content.check()  # through reads, which raise an error where a touch would raise SIGBUS
-    elif (
-        not chunks.by_checksum or first_mismatch(blocks_of(pages.data), chunk.checksums) is not None
-    ):
-        content.check_copy(pages)
+        def read(job: Read) -> None:
+            self.read(job, destination)
+            advance(job.out.size)
 
+        left = list(compress(jobs, self._run_batch(jobs, destination, counted=True)))
+        parallel_map(read, left, self._concurrency)
 
-def _in_parallel(
-    chunks: Objects,
-    reads: list[_ChunkRead],
-    reader: _Reader,
-    prepare: Callable[[Memory], None] = lambda _: None,
-) -> None:
-    """Give `reader` each chunk that is stored whole, and rebuild the others."""
-    if not reads:
-        return
-    cached, rebuilder = _are_cached(chunks, reads), Rebuilder(chunks)
-    # Many threads may wait for the disk, but as many copying would starve an event loop.
-    cores = ResourcePool(object, cpu_concurrency()) if cached is False else None
+    def try_reading(self, jobs: Sequence[Read]) -> list[bool]:
+        """Say of each read whether it succeeded. Damage is no error here."""
 
-    def use(chunk: Chunk, piece: Piece, out: Memory, content: Content) -> None:
-        if cached and isinstance(content.file, File):
-            content.file.may_be_cold = False
-        if cores is not None and piece.wants_most:
-            content.file.prefetch()
-        with nullcontext() if cores is None else cores.borrow():
-            prepare(out)
-            reader(content, chunk, piece, out)
+        def read(number: int) -> None:
+            with ignoring_damage():
+                self.read(jobs[number])
+                failed[number] = False
 
-    def read(each: _ChunkRead) -> None:
-        chunk, piece, out = each
-        if chunk.recipe is None:
-            chunks.read(chunk.digest, chunk.size, partial(use, *each), whole=piece.wants_most)
-        else:
-            with nullcontext() if cores is None else cores.borrow():
-                prepare(out)
-                rebuilder.read_piece(chunk, piece, out)
-        advance(piece.size)
+        failed = self._run_batch(jobs, Destination.EXISTING, counted=False)
+        parallel_map(read, list(compress(range(len(jobs)), failed)), self._concurrency)
+        return [not each for each in failed]
 
-    concurrency = max(_concurrency_for(cached), REMOTE_CONCURRENCY * chunks.backend.is_remote)
-    parallel_map(read, reads, concurrency)
+    def catch_up(self, held: Sequence[tuple[Chunk, Memory]]) -> list[bool]:
+        """Turn earlier versions of chunks into those chunks. Say of each whether it now is one."""
+        is_current, jobs = [False] * len(held), {}
+        for number, checksums in enumerate(engine.checksums([out.data for _, out in held])):
+            chunk, out = held[number]
+            states = [patch.applies_to for patch in chunk.patches]
+            if checksums == chunk.checksums and self._check is Check.CHECKSUMS:
+                is_current[number] = True
+            elif checksums == chunk.checksums or not chunk.checksums:
+                jobs[number] = Read.whole(chunk, out, len(states))
+            elif (state := summary(checksums)) in states:
+                jobs[number] = Read.whole(chunk, out, len(states) - 1 - states[::-1].index(state))
+        # Only a check can show that the memory held that version, whatever the store's option is.
+        checked = self if self._check else ChunkReader(self._chunks, Check.DIGEST)
+        for number, is_done in zip(jobs, checked.try_reading(list(jobs.values())), strict=True):
+            is_current[number] = is_done
+        return is_current
 
+    def _run_batch(
+        self, jobs: Sequence[Read], destination: Destination, *, counted: bool
+    ) -> list[bool]:
+        """Say of each job whether it is still to be done."""
+        if not jobs or (folder := self._chunks.backend.folder(self._chunks.tree)) is None:
+            return [True] * len(jobs)
+        failures = engine.read(jobs, folder, self._check, destination, counted=counted)
+        return [failure is not None for failure in failures]
 
-def read_piece(chunks: Objects, content: Content, chunk: Chunk, piece: Piece, out: Memory) -> None:
-    """Fill `out` with a piece, reading only its blocks if those can be checked alone."""
-    first, last = _span_of(chunks, content, chunk, piece)
-    if piece.cuts is None and (first, last) == (piece.start, piece.stop):
-        chunks.read_blocks(content, chunk, out, first)
-        return
-    with scratch(content.size) as whole:
-        chunks.read_blocks(content, chunk, whole[first:last], first)
-        piece.copy(whole, out)
+    @property
+    def _concurrency(self) -> int:
+        return max(cpu_concurrency(), REMOTE_CONCURRENCY * self._chunks.backend.is_remote)
 
+    # Single reads
 
-def read_fresh(chunks: Objects, rebuilder: Rebuilder, chunk: Chunk, piece: Piece) -> Memory:
-    """A piece in memory of its own."""
-    if chunk.recipe is not None:
-        rebuilder.read_piece(chunk, piece, out := np.empty(piece.size, np.uint8))
+    def read(self, job: Read, destination: Destination = Destination.EXISTING) -> None:
+        """Run one read, and raise its failure."""
+        chunk = job.chunk
+        if chunk.recipe is not None or job.applied is not None:
+            return self._rebuild(job, destination)
+        # Most of a remote chunk is fetched whole, so that it can be cached.
+        needs_all = self._check is not Check.NOTHING and not chunk.checksums
+        whole = needs_all or 2 * (job.stop - job.start) > chunk.size
+        run = partial(Content.run, job=job, check=self._check, destination=destination)
+        return self._chunks.read(chunk.digest, chunk.size, run, whole=whole)
+
+    def take(self, chunk: Chunk, piece: Piece) -> Memory:
+        """Return a piece in memory of its own, for a reader that goes through a chunk in parts."""
+        if (
+            chunk.recipe is None
+            and self._check is not Check.NOTHING
+            and (self._check is Check.DIGEST or not chunk.checksums)
+        ):
+            part = self._chunks.read_range(chunk.digest, chunk.size, piece.start, piece.stop)
+            if piece.cuts is None:
+                return part
+            (whole := np.empty(chunk.size, np.uint8))[piece.start : piece.stop] = part
+            return piece.taken_from(whole)
+        self.read(read_of(chunk, piece, out := np.empty(piece.size, np.uint8)))
         return out
 
-    def read(content: Content) -> Memory:
-        if piece.cuts is not None:
-            with scratch(content.size) as whole:
-                whole[piece.start : piece.stop] = read_range(content)
-                return piece.taken_from(whole)
-        return read_range(content)
+    def _rebuild(self, job: Read, destination: Destination) -> None:
+        chunk, whole = job.chunk, job.chunk.whole
+        patches = chunk.patches[job.applied :]
+        packs = {each.pack.digest: OpenFile(self._pack_of(each)) for each in patches}
 
-    def read_range(content: Content) -> Memory:
-        if not (chunks.by_checksum and chunk.checksums):
-            return chunks.ranges.read(content, piece.start, piece.stop)
-        first, last = _span_of(chunks, content, chunk, piece)
-        # On AMD, the kernel copies up to five times slower to a place just past a page's start.
-        content.read_checked(out := aligned_memory(last - first, PAGE), first, chunk.checksums)
-        return out[piece.start - first : piece.stop - first]
+        def rebuild(content: Content) -> Failure | None:
+            files = {whole.digest: content.lend(0, whole.size)} | packs
+            if (failure := engine.read([job], files, self._check, destination)[0]) is not None:
+                content.check()  # a valid result vouches for this file, so it was not checked
+            return failure
 
-    return chunks.read(chunk.digest, chunk.size, read, whole=piece.wants_most)
+        if job.applied is None:
+            failure = self._chunks.read(whole.digest, whole.size, rebuild)
+        else:
+            [failure] = engine.read([job], packs, self._check)
+        raise_errors([failure])
+        if failure is not None:
+            error = CorruptError(f"its patches do not give the chunk {chunk.digest}")
+            error.digest = whole.digest
+            raise error
 
+    def _pack_of(self, patch: Patch) -> memoryview:
+        pack = patch.pack
+        if patch.size == pack.size:
+            return self._read_pack(pack)
+        if (data := self._packs.get(pack.digest)) is None:
+            with self._turns.setdefault(pack.digest, threading.Lock()):
+                if (data := self._packs.get(pack.digest)) is None:
+                    data = self._packs[pack.digest] = self._read_pack(pack)
+            for oldest in list(self._packs)[:-_KEPT_PACKS]:
+                self._packs.pop(oldest, None)
+        return data
 
-def _span_of(chunks: Objects, content: Content, chunk: Chunk, piece: Piece) -> tuple[int, int]:
-    if chunks.needs_digest(chunk):
-        return 0, content.size
-    return content.blocks_around(piece.start, piece.stop, content.block_bytes)
-
-
-def _are_cached(chunks: Objects, reads: list[_ChunkRead]) -> bool | None:
-    """Whether a sample is in the page cache. None if there is no telling, or little to gain."""
-    if len(reads) < _PROBED_FROM_READS or chunks.backend.is_remote:
-        return None
-    sample = (reads[number * (len(reads) - 1) // 3][0] for number in range(4))
-    paths = [at.path for chunk in sample for at in chunks.present(chunk.whole.digest)]
-    found = set(map(chunks.backend.is_cached, paths))
-    return False if False in found else True if found == {True} else None
-
-
-def _concurrency_for(cached: bool | None) -> int:
-    # More threads than cores keep a disk busy, and otherwise only crowd the CPU's cache.
-    cores = cpu_concurrency()
-    if cached is None:
-        return max(4, cores)
-    return cores if cached else max(12, cores + 8)
+    def _read_pack(self, pack: Chunk) -> memoryview:
+        self.read(Read.whole(pack, data := np.empty(pack.size, np.uint8)))
+        return data.data

@@ -9,8 +9,7 @@ from casstore._format.slices import Piece, Selection, plan
 from casstore._format.tree import Node, Tensor, node_at, path_of
 from casstore._repository.manifests import Manifests, Stored, check_version
 from casstore._repository.objects import MissingObjectError, Objects
-from casstore._repository.reading import read_fresh
-from casstore._repository.rebuilding import Rebuilder
+from casstore._repository.reading import ChunkReader
 from casstore._system.memory import Memory, as_memory
 from casstore._system.progress import advance
 from casstore.errors import CasStoreError, ConflictError, CorruptError
@@ -52,7 +51,7 @@ class Snapshot:
         self.name, self.version = stored.manifest.name, stored.manifest.version
         self._verify = verify
         self._inline: Memory | None = None
-        self._rebuilder = Rebuilder(chunks)
+        self._reader = ChunkReader(chunks)
 
     def read_inline(self) -> Memory:
         """The small tensors, checked. If they were not read with the head, they are now."""
@@ -64,7 +63,7 @@ class Snapshot:
                 raise self._replaced()
             if self._verify or self.chunks.verify:
                 by_checksum = self.chunks.by_checksum and not self._verify
-                self.manifest.check_inline(stored.inline or b"", by_checksum=by_checksum)
+                stored.check_inline(by_checksum=by_checksum)
             self._inline = as_memory(stored.inline or b"")
         return self._inline
 
@@ -95,7 +94,7 @@ class Snapshot:
         if not isinstance(chunk := piece.content, Chunk):
             return piece.taken_from(chunk)
         try:
-            return read_fresh(self.chunks, self._rebuilder, chunk, piece)
+            return self._reader.take(chunk, piece)
         except CorruptError:
             self.chunks.suspects.add(chunk)
             raise

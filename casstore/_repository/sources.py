@@ -4,27 +4,24 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from casstore._format.checksums import BLOCK_BYTES, blocks_of, describe
+from casstore._engine import engine
 from casstore._format.chunks import Chunk
 from casstore._format.dtypes import TensorSpec, plane_width
 from casstore._format.tree import BYTES
-from casstore._system.buffers import ResourcePool, scratch
+from casstore._system.buffers import scratch
 from casstore._system.cancellation import check_cancelled
 from casstore._system.files import File
 from casstore._system.memory import Memory
-from casstore._system.process import PerProcess
-from casstore._system.threads import cpu_concurrency
 from casstore.errors import ConflictError
 
 Traits = dict[str, Any]
 
 _PIECE_BYTES = 1 << 20
-
-_cores = PerProcess(lambda: ResourcePool(object, cpu_concurrency()))
 
 
 def width_of(kind: str, dtype: str) -> int | None:
@@ -53,14 +50,8 @@ class Source(ABC):
     @contextmanager
     def _hashed_copy(self, start: int, size: int) -> Iterator[tuple[Chunk, Memory]]:
         with scratch(size) as data:
-            yield self._describe(data, start), data
-
-    def _describe(self, out: Memory, start: int) -> Chunk:
-        return describe(self._copied_blocks(out, start))
-
-    def _copied_blocks(self, out: Memory, start: int) -> Iterator[memoryview]:
-        self.read_into(out, start)
-        return blocks_of(out.data)
+            self.read_into(data, start)
+            yield engine.hash([data.data])[0], data
 
     def pieces(self) -> Iterator[Memory]:
         """Stream the content through one buffer."""
@@ -87,15 +78,27 @@ class MemorySource(Source):
     def read_into(self, out: Memory, start: int) -> None:
         out[:] = self.memory[start : start + out.size]
 
-    def _copied_blocks(self, out: Memory, start: int) -> Iterator[memoryview]:
-        for at in range(0, out.size, BLOCK_BYTES):  # each is hashed before the next is copied
-            self.read_into(block := out[at : at + BLOCK_BYTES], start + at)
-            yield block.data
 
-    def _describe(self, out: Memory, start: int) -> Chunk:
-        # In turns, so that the first chunks reach the disk early and not all at once, late.
-        with _cores().borrow():
-            return super()._describe(out, start)
+@dataclass(eq=False, slots=True)
+class Part:
+    """A range of a source that becomes one chunk."""
+
+    source: Source
+    start: int
+    size: int
+    base: Chunk | None = None
+    """An earlier version of it, against which it may be patched."""
+
+    @property
+    def width(self) -> int | None:
+        return width_of(self.source.kind, self.source.spec.dtype)
+
+    @property
+    def memory(self) -> Memory | None:
+        """Its bytes, if the engine can read them where they lie. They may be changing."""
+        if isinstance(self.source, MemorySource):
+            return self.source.memory[self.start : self.start + self.size]
+        return None
 
 
 class FileSource(Source):

@@ -1,33 +1,29 @@
 """The one way to change a name: store chunks, make them durable, and then replace the manifest."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from casstore._backends.base import REMOTE_CONCURRENCY, Check, Payload, Writer
 from casstore._format.chunks import Chunk, objects_of
 from casstore._format.digests import digest_of
 from casstore._format.manifest import Manifest, decode_head
 from casstore._format.tree import Node, Tensor
-from casstore._repository import locks, repeats
+from casstore._repository import locks
 from casstore._repository.chunks import Chunks
 from casstore._repository.committing import LeasedCommit, Needs
 from casstore._repository.manifests import Manifests, check_version
 from casstore._repository.ordering import Ticket
-from casstore._repository.patching import Candidate, Patcher
-from casstore._repository.sources import MemorySource, Source, width_of
+from casstore._repository.sources import Part, Source
+from casstore._repository.storing import ChunkStorer
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.cancellation import Abandoned, check_cancelled
-from casstore._system.memory import Data, Memory
-from casstore._system.operations import count_dedup_hit
-from casstore._system.progress import advance
+from casstore._system.memory import Data
 from casstore._system.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError
 
-_ROUND_CHUNKS = 512  # of a save with a base, whose small patches wait in memory
 _ROUND_NAMES = 4096  # other writers of any name may be waiting for the round's locks
 _SYNC_BOUND_BYTES = 4 << 20  # below this, a sync of its own costs a file as much as its writing
 
@@ -73,8 +69,7 @@ class Transaction:
         self.ticket = ticket
         self._chunks = chunks
         self._concurrency = REMOTE_CONCURRENCY * chunks.backend.is_remote
-        self._claims: dict[str, object] = {}
-        self._patcher: Patcher | None = None
+        self._storer = ChunkStorer(chunks, writer)
         self._owns_flush = True
 
     def beside(self, ticket: Ticket) -> "Transaction":
@@ -97,99 +92,18 @@ class Transaction:
         if self._owns_flush:
             small = sum(tensor.spec.nbytes <= _SYNC_BOUND_BYTES for tensor in sources)
             self.writer.expect(manifests + small)
-        starts = [(t, at) for t in sources for at in range(0, t.spec.nbytes, self.CHUNK_BYTES)]
-        if self._patcher is None and not any((bases or {}).values()):
-            chunks = parallel_map(
-                lambda each: self._put_chunk(sources[each[0]], each[1]), starts, self._concurrency
-            )
-        else:
-            chunks = self._put_with_bases(sources, bases or {}, starts)
+        parts: list[Part] = []
+        for tensor, source in sources.items():
+            earlier = _by_offset(bases.get(tensor, ())) if bases else {}
+            for start in range(0, nbytes := tensor.spec.nbytes, self.CHUNK_BYTES):
+                size, base = min(self.CHUNK_BYTES, nbytes - start), earlier.get(start)
+                parts.append(
+                    Part(source, start, size, base if base and base.size == size else None)
+                )
+        remaining = iter(chunks := self._storer.store(parts))
         for tensor in sources:
-            tensor.chunks = []
-        for (tensor, _), chunk in zip(starts, chunks, strict=True):
-            tensor.chunks.append(chunk)
+            tensor.chunks = list(islice(remaining, -(-tensor.spec.nbytes // self.CHUNK_BYTES)))
         return chunks
-
-    def _put_with_bases(
-        self,
-        sources: Mapping[Tensor, Source],
-        bases: Mapping[Tensor, Sequence[Chunk]],
-        starts: list[tuple[Tensor, int]],
-    ) -> list[Chunk]:
-        patcher = self._patcher or Patcher(self._chunks, self.writer, self._concurrency)
-        self._patcher = patcher  # it knows which of the claimed chunks have no file
-        candidates = {
-            (tensor, at): Candidate(source, at, base)
-            for tensor, source in sources.items()
-            for at, base in _by_offset(bases.get(tensor, ())).items()
-            if at % self.CHUNK_BYTES == 0 and base.size == self._size_at(source, at)
-        }
-        verdicts = patcher.survey(list(candidates.values()))
-
-        def put(place: tuple[Tensor, int]) -> Chunk:
-            if (candidate := candidates.get(place)) is None:
-                return self._put_chunk(sources[place[0]], place[1])
-            chunk = self._find_unchanged(candidate.source, candidate.start, candidate.base.size)
-            chunk = chunk or self._put_changed(patcher, candidate, verdicts.get(candidate))
-            advance(chunk.size)
-            return chunk
-
-        chunks = []
-        for at in range(0, len(starts), _ROUND_CHUNKS):
-            round_ = starts[at : at + _ROUND_CHUNKS]
-            chunks += patcher.finish(parallel_map(put, round_, self._concurrency))
-        return chunks
-
-    def _size_at(self, source: Source, start: int) -> int:
-        return min(self.CHUNK_BYTES, source.spec.nbytes - start)
-
-    def _put_chunk(self, source: Source, start: int) -> Chunk:
-        size = self._size_at(source, start)
-        if (chunk := self._find_unchanged(source, start, size)) is None:
-            with source.chunk(start, size) as (chunk, data):
-                if self._claim(chunk):
-                    self._put_whole(source, chunk, data)
-        advance(size)
-        return chunk
-
-    def _put_changed(self, patcher: Patcher, candidate: Candidate, verdict: bool | None) -> Chunk:
-        source, start, base = candidate
-        with ExitStack() as working:
-            if is_promising := patcher.is_promising(candidate) if verdict is None else verdict:
-                working.enter_context(patcher.cores.borrow())
-            with source.chunk(start, base.size) as (chunk, data):
-                if not self._claim(chunk):
-                    return chunk
-                if chunk == base:
-                    is_stored = patcher.reuse(base)
-                else:
-                    width = width_of(source.kind, source.spec.dtype)
-                    is_stored = is_promising and patcher.patch(chunk, data, base, width)
-                working.close()
-                if not is_stored:
-                    self._put_whole(source, chunk, data)
-        return chunk
-
-    def _claim(self, chunk: Chunk) -> bool:
-        """Tied weights and zeroed moments repeat in a value. The first thread stores them."""
-        if not (is_first := self._claims.setdefault(chunk.digest, claim := object()) is claim):
-            count_dedup_hit()
-        return is_first
-
-    def _put_whole(self, source: Source, chunk: Chunk, data: Memory) -> None:
-        width = width_of(source.kind, source.spec.dtype)
-        self._chunks.add(self.writer, chunk.digest, data.data, width)
-        repeats.note(chunk, data.data)
-
-    def _find_unchanged(self, source: Source, start: int, size: int) -> Chunk | None:
-        """The stored chunk that a range repeats, if that can be shown without copying it."""
-        if not isinstance(source, MemorySource) or self._chunks.backend.is_remote:
-            return None
-        data = source.memory[start : start + size].data
-        if (guess := repeats.guess(data)) is None or not self._chunks.exists(guess.digest):
-            return None
-        is_same = digest_of(data) == guess.digest
-        return guess if is_same and self._chunks.holds(self.writer, guess) else None
 
     def base(self, name: str) -> Node:
         """The tree to patch against. It is None if a save can only do without."""

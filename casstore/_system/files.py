@@ -6,12 +6,12 @@ import fcntl
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from casstore._system import page_cache
-from casstore._system.memory import Data, Memory, blank_bytes, libc
+from casstore._system.memory import HUGE_PAGE, Data, Memory, as_memory, blank_bytes, libc
 from casstore.errors import CorruptError
 
 _WRITEV_BUFFERS = 512
@@ -98,11 +98,6 @@ class Readable:
     def read_into(self, out: Memory, offset: int) -> None:
         raise NotImplementedError
 
-    def read_blocks(self, out: Memory, offset: int, step: int) -> Iterator[memoryview]:
-        """Fill `out`, and give each `step` bytes of it as soon as they are there."""
-        self.read_into(out, offset)
-        return (out.data[at : at + step] for at in range(0, out.size, step))
-
     def prefetch(self) -> None:
         """Have the whole file brought into the page cache."""
 
@@ -141,8 +136,7 @@ class File(Descriptor, Readable):
 
     @property
     def was_settled(self) -> bool:
-        """Whether any write since opening shows in the file's times, whose clock is coarse."""
-        return self._opened_at - self.status.st_mtime_ns > _CLOCK_TICK_NS
+        return was_settled(self.status.st_mtime_ns, self._opened_at)
 
     def read(self, offset: int, size: int) -> bytes:
         if size <= _ONE_READ_BYTES and len(data := os.pread(self.fd, size, offset)) == size:
@@ -153,30 +147,31 @@ class File(Descriptor, Readable):
         return as_bytes()
 
     def prefetch(self) -> None:
-        if self.may_be_cold:
-            page_cache.fetch(self.fd, 0, self.size)
         page_cache.read_ahead(self.fd, self.size)
 
     def read_into(self, out: Memory, offset: int) -> None:
-        for _ in self.read_blocks(out, offset, out.size or 1):
-            pass
+        if (count := read_exactly(self.fd, out, offset)) < out.size:
+            raise CorruptError(f"{self.label} is cut short at byte {offset + count:,}")
 
-    def read_blocks(self, out: Memory, offset: int, step: int) -> Iterator[memoryview]:
-        view, shifted = out.data, False
-        if out.size >= page_cache.LARGE_BYTES:
-            if self.may_be_cold:
-                page_cache.fetch(self.fd, offset, out.size)
-            shifted = page_cache.copies_slowly(out, offset)
-        for at in range(0, out.size, step):
-            block, done = view[at : at + step], 0
-            if shifted:
-                done = page_cache.read_shifted(self.fd, out[at : at + step], offset + at)
-            while done < len(block):
-                count = page_cache.read_some(self.fd, block[done:], offset + at + done)
-                if count == 0:
-                    raise CorruptError(f"{self.label} is cut short at byte {offset + at + done:,}")
-                done += count
-            yield block
+
+def was_settled(written_at_ns: int, seen_at_ns: int) -> bool:
+    """Whether any write after a file was seen shows in its times, whose clock is coarse."""
+    return seen_at_ns - written_at_ns > _CLOCK_TICK_NS
+
+
+def read_exactly(fd: int, out: Memory, offset: int) -> int:
+    """Fill `out` from a file. Return the count of bytes, which is less only if the file ends."""
+    done = 0
+    while done < out.size:
+        if hasattr(os, "preadv"):
+            count = os.preadv(fd, [out.data[done:]], offset + done)
+        else:
+            count = len(data := os.pread(fd, min(out.size - done, HUGE_PAGE), offset + done))
+            out[done : done + count] = as_memory(data)
+        if count == 0:
+            break
+        done += count
+    return done
 
 
 def descriptor_path(fd: int) -> str:
@@ -218,13 +213,14 @@ def write_all(fd: int, pieces: Sequence[Data]) -> None:
             views[done] = views[done][count:]
 
 
-def sync_folder(path: str) -> None:
-    with Descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+def sync_path(path: str) -> None:
+    """Sync a file or a folder."""
+    with Descriptor(path, os.O_RDONLY) as file:
         try:
-            folder.sync()
+            file.sync()
         except OSError as error:
             # Some network file systems cannot sync a folder. Their renames are synchronous.
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
                 raise
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from casstore._system.memory import MADV_POPULATE_READ, Memory, address_of, advise, libc
+from casstore._system.memory import HUGE_PAGE, MADV_POPULATE_READ, Memory, address_of, advise, libc
 from casstore._system.process import read_kernel_file
 
 _MAP_FIXED, _MS_ASYNC = 0x10, 1
@@ -37,11 +37,13 @@ def reserve(size: int, files: int) -> Memory | None:
     if sys.getrefcount(_in_use) + files > mapping_budget():
         return None
     try:
-        pages = _Range(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # The kernel aligns whole huge pages, and then maps a cached file's huge pages at once.
+        length = size if size < HUGE_PAGE else size + -size % HUGE_PAGE
+        pages = _Range(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
         return None
-    pages.mappings = [_in_use] * files
-    return np.frombuffer(pages, np.uint8)
+    pages.mappings = [_in_use] * (files + (length > size))
+    return np.frombuffer(pages, np.uint8, size)
 
 
 def map_file(fd: int, out: Memory) -> bool:

@@ -17,16 +17,13 @@ Memory: TypeAlias = NDArray[np.uint8]
 Data: TypeAlias = bytes | bytearray | memoryview
 
 PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
-_PREFAULT_FROM_BYTES = 512 << 10  # less is mostly reused heap, which is mapped already
 
 # Linux's numbers, which Python knows only if the headers that it was built with did.
-MADV_RANDOM, MADV_HUGEPAGE = 1, 14
-MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23  # Linux 5.14
-MADV_COLLAPSE = 25  # Linux 6.1
+MADV_HUGEPAGE = 14
+MADV_POPULATE_READ = 22  # Linux 5.14
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,22 +75,11 @@ def huge_memory(size: int) -> Memory:
     return memory
 
 
-def same_bytes(one: Memory, other: Memory) -> bool:
-    return one.size == other.size and not libc.memcmp(one.ctypes.data, other.ctypes.data, one.size)
-
-
 def prefer_huge_pages(memory: Memory) -> None:
     """Make the first touch of fresh memory cheaper: one fault fills 2 MiB instead of 4 KiB."""
     if memory.size >= HUGE_PAGE:
         address = address_of(memory)
         advise(address + -address % mmap.PAGESIZE, address + memory.size, MADV_HUGEPAGE)
-
-
-def prefault(memory: Memory) -> None:
-    """Map memory that is about to be filled in one call, instead of one fault for each page."""
-    if memory.size >= _PREFAULT_FROM_BYTES:
-        address = address_of(memory)
-        advise(address - address % mmap.PAGESIZE, address + memory.size, MADV_POPULATE_WRITE)
 
 
 def blank_bytes(size: int) -> tuple[Memory, Callable[[], bytes]]:

@@ -41,7 +41,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
             for name in names:
                 with files.Descriptor(os.path.join(folder, name), os.O_RDONLY) as file:
                     file.sync()
-            files.sync_folder(folder)
+            files.sync_path(folder)
         if target.exists():
             shutil.copymode(target, temporary)
         os.rename(temporary, target)  # fails if that has been filled meanwhile
@@ -51,7 +51,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
             error.filename = error.filename.replace(str(temporary), str(path))
         raise
     with suppress(PermissionError):
-        files.sync_folder(str(target.parent))
+        files.sync_path(str(target.parent))
 
 
 def _raise(error: OSError) -> None:
@@ -81,4 +81,4 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
             error.filename = str(path)
         raise
     with suppress(PermissionError):
-        files.sync_folder(str(target.parent))
+        files.sync_path(str(target.parent))

@@ -92,10 +92,13 @@ class Pool:
         return woken or (bool(self._jobs) and self._take_slot(wake))
 
 
+def most_workers() -> int:
+    """The most threads that may help the operations of a process. Each holds a few descriptors."""
+    return descriptor_share(one_in=8, at_most=_MAX_WORKERS)
+
+
 # Operations wait for locks and for workers. Workers wait for neither, so they always drain.
-_workers = PerProcess(
-    lambda: Pool("casstore-worker", partial(descriptor_share, one_in=8, at_most=_MAX_WORKERS))
-)
+_workers = PerProcess(lambda: Pool("casstore-worker", most_workers))
 
 
 def on_main_thread() -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from casstore._engine import engine
 from casstore._format.tree import BYTES, Tensor
 from casstore._gpu.devices import DeviceSource
 from casstore._repository.sources import MemorySource, Source
@@ -18,17 +19,22 @@ def private_copy(flattened: Flattened) -> Flattened:
     # One block for all, so that small arrays get huge pages too.
     total = sum(_padded(source.spec.nbytes) for source in on_host.values())
     block = huge_memory(total) if total >= HUGE_PAGE else aligned_memory(total)
-    jobs: dict[int, list[tuple[Source, Memory, int]]] = defaultdict(list)
+    # Neighbours go to one thread, or two would each clear the page that they share.
+    plain: dict[int, list[tuple[Memory, Memory]]] = defaultdict(list)
+    others: dict[int, list[tuple[Source, Memory, int]]] = defaultdict(list)
     at = 0
     for tensor, source in on_host.items():
         memory = block[at : at + source.spec.nbytes]
         copies[tensor] = MemorySource(source.kind, source.spec, source.traits, memory)
         for start in range(0, memory.size, BUFFER_BYTES):
-            # Neighbours go to one thread, or two would each clear the page that they share.
-            job = jobs[(at + start) // BUFFER_BYTES]
-            job.append((source, memory[start : start + BUFFER_BYTES], start))
+            piece, job = slice(start, start + BUFFER_BYTES), (at + start) // BUFFER_BYTES
+            if isinstance(source, MemorySource):
+                plain[job].append((source.memory[piece], memory[piece]))
+            else:
+                others[job].append((source, memory[piece], start))
         at += _padded(memory.size)
-    parallel_map(_copy_to_host, list(jobs.values()), cpu_concurrency())
+    engine.copy(list(plain.values()))
+    parallel_map(_copy_to_host, list(others.values()), cpu_concurrency())
     return Flattened(flattened.value, flattened.meta, flattened.sources | copies)
 
 

@@ -7,7 +7,9 @@ if TYPE_CHECKING:
 
 
 def diagnose(version: str, location: str | None) -> "list[Finding]":
+    from casstore._engine import ADVICE, ENGINE, FALLBACK_REASON
     from casstore._gpu.diagnosis import examine
     from casstore._repository.diagnosis import Finding, examine_location
 
-    return [Finding("casstore", version), *examine(), *examine_location(location)]
+    engine = Finding("engine", ENGINE, FALLBACK_REASON and f"{FALLBACK_REASON}: {ADVICE}")
+    return [Finding("casstore", version), engine, *examine(), *examine_location(location)]

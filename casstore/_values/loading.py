@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
+from casstore._engine.jobs import Destination
+from casstore._format.chunks import Chunk
 from casstore._format.names import check_name
 from casstore._format.slices import Piece, plan
 from casstore._format.tree import Key, Node, Tensor, path_of
 from casstore._repository.objects import Objects
-from casstore._repository.reading import catch_up, fill, map_chunks
+from casstore._repository.reading import ChunkReader
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import ReplacedError, Snapshot
 from casstore._repository.sources import MemorySource
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.memory import DeviceSpan, Memory
 from casstore._system.operations import count_bytes
+from casstore._system.progress import advance
 from casstore._values.adapters import allocate_on_host
 from casstore._values.flattening import Flattened
 from casstore._values.rebuilding import Assembly
@@ -92,14 +96,27 @@ def _fill(chunks: Objects, loads: list[_Load], request: Request) -> None:
             by_gpu[memory.device].append((piece, memory))
         else:
             on_host.append((piece, memory))
+    reader = ChunkReader(chunks)
     if request.incremental:
-        on_host = catch_up(chunks, on_host)
-    fill(chunks, on_host, fresh=not request.in_place)
-    map_chunks(chunks, [read for load in loads for read in load.mapped])
+        on_host = _catch_up(reader, on_host)
+    reader.fill(on_host, Destination.EXISTING if request.in_place else Destination.FRESH)
+    reader.fill([read for load in loads for read in load.mapped], Destination.RESERVED)
     for reads in by_gpu.values():
         from casstore._gpu.load import fill_on_gpu
 
         fill_on_gpu(chunks, reads, incremental=request.incremental)
+
+
+def _catch_up(reader: ChunkReader, reads: list[tuple[Piece, Memory]]) -> list[tuple[Piece, Memory]]:
+    """Patch the memory that holds earlier versions. Return the reads that are still to be done."""
+    held = {
+        number: (piece.content, out)
+        for number, (piece, out) in enumerate(reads)
+        if isinstance(piece.content, Chunk) and piece.is_whole
+    }
+    current = set(compress(held, reader.catch_up(list(held.values()))))
+    advance(sum(reads[number][0].size for number in current))
+    return [read for number, read in enumerate(reads) if number not in current]
 
 
 def to_device(value: Any, request: Request) -> Any:

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
+from casstore._engine import engine
+from casstore._engine.jobs import Check, OpenFile, Read
 from casstore._format import manifest, names
-from casstore._format.checksums import BLOCK_BYTES, checksum, running_checksum
+from casstore._format.checksums import running_checksum
+from casstore._format.chunks import Chunk
 from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest
 from casstore._format.tree import BYTES, Branch, Node, Tensor, tensors_in
 from casstore._repository.objects import Objects
-from casstore._system.cancellation import check_cancelled
 from casstore._system.files import File
 from casstore._system.memory import as_memory
 from casstore._values.adapters import allocate_on_host
@@ -62,7 +64,7 @@ def _holds_object(node: Node) -> bool:
 _parse_remembered = functools.lru_cache(maxsize=256)(_parse)
 
 
-def _check_head(head: bytes, file_size: int, name: str) -> tuple[_Layout, bytes, bytes | None]:
+def _check_head(head: bytes, file_size: int, name: str) -> tuple[_Layout, bytes, bytes]:
     """The layout of a valid head, and the digest and checksum of the inline bytes."""
     stored_name, features, _, digest, table, text, rest = manifest.split_head(head, file_size, "")
     if features or table or stored_name != names.encode_text(name):
@@ -71,9 +73,10 @@ def _check_head(head: bytes, file_size: int, name: str) -> tuple[_Layout, bytes,
     return parse(text, file_size - len(head)), digest, manifest.inline_checksum_in(rest)
 
 
-def _check_inline(inline: bytes, digest: bytes, expected: bytes | None, policy: Objects) -> None:
-    is_valid = not policy.verify or (policy.by_checksum and checksum(inline) == expected)
-    if not is_valid and blake3(inline).digest() != digest:
+def _check_inline(inline: bytes, digest: bytes, expected: bytes, policy: Objects) -> None:
+    if policy.verify and not engine.matches(
+        inline, expected if policy.by_checksum else b"", digest
+    ):
         raise UnusualError
 
 
@@ -108,18 +111,19 @@ def read_large(file: File, name: str, policy: Objects) -> Any:
             raise UnusualError
         _check_inline(inline, digest, expected, policy)
         return inline
-    by_checksum = policy.by_checksum and expected is not None
+    by_checksum = policy.by_checksum and bool(expected)
     arrays, hasher, end = {}, running_checksum() if by_checksum else blake3(), 0
+    whole_file = Chunk(digest.hex(), file.size)
     for tensor, start, stop in layout.tensors:
         hasher.update(file.read(head + end, start - end))
         memory, arrays[tensor] = allocate_on_host(tensor.kind, tensor.spec, tensor.traits)
-        for block in file.read_blocks(memory, head + start, BLOCK_BYTES):
-            check_cancelled()
-            if policy.verify:
-                hasher.update(block)
-            block.release()
+        job = Read(whole_file, memory, head + start, head + stop)
+        if engine.read([job], {whole_file.digest: OpenFile(file.fd)}, Check.NOTHING) != [None]:
+            raise UnusualError
+        if policy.verify:
+            hasher.update(memory.data)
         end = stop
-        del memory  # with no view left, `bytes` need no copy
+        del memory, job  # with no view left, `bytes` need no copy
     if policy.verify and hasher.digest() != (expected if by_checksum else digest):
         raise UnusualError
     return rebuild(layout.root, lambda tensor: arrays[tensor]())

@@ -12,8 +12,8 @@ from casstore._format.chunks import Chunk
 from casstore._format.digests import parse_digest
 from casstore._format.slices import plan
 from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, tensors_in
-from casstore._repository import reading
 from casstore._repository.objects import Objects
+from casstore._repository.reading import ChunkReader
 from casstore._system.memory import Memory, as_memory
 from casstore._values.adapters import allocate_on_host
 from casstore._values.adapters.for_numpy import numpy_dtype
@@ -201,7 +201,7 @@ layout_of = functools.lru_cache(maxsize=4096)(Layout)
 def fill(tensor: Tensor, record: bytes, chunks: Objects, out: Memory) -> None:
     if tensor.inline_at is None:
         pieces = plan(tensor, out[:0])
-        reading.fill(chunks, [(piece, out[piece.offset :][: piece.size]) for piece in pieces])
+        ChunkReader(chunks).fill([(piece, out[piece.offset :][: piece.size]) for piece in pieces])
     else:
         out[:] = np.frombuffer(record, np.uint8, out.size, tensor.inline_at)
 

@@ -24,6 +24,7 @@ from tests.helpers import (
     run_python,
     weights,
 )
+from tests.trials import syscalls
 
 Pair = namedtuple("Pair", "left right")
 
@@ -167,20 +168,21 @@ def test_a_failed_write_warns_and_drops_the_stale_value(store, cache, monkeypatc
 
 
 @pytest.mark.parametrize("durable", [True, False])
-def test_writes_sync_as_the_store_does(tmp_path, monkeypatch, durable):
+def test_writes_sync_as_the_store_does(tmp_path, durable):
     cache, calls = Cache(Store(tmp_path, durable=durable), "things"), []
     cache.put("first", 0)
-    fsync, rename = os.fsync, os.rename
 
-    def noting_fsync(fd):
-        calls.append("folder" if os.path.isdir(f"/proc/self/fd/{fd}") else "file")
-        fsync(fd)
+    def note(name, real, arguments):
+        if name == "fsync":
+            calls.append("folder" if os.path.isdir(syscalls.path_of(*arguments)) else "file")
+        elif name == "rename":
+            calls.append(name)
+        return real(*arguments)
 
-    monkeypatch.setattr(os, "fsync", noting_fsync)
-    monkeypatch.setattr(os, "rename", lambda *paths: calls.append("rename") or rename(*paths))
-    cache.put("key", 1)
-    cache.delete("key")
-    cache.clear()
+    with syscalls.intercepted(note):
+        cache.put("key", 1)
+        cache.delete("key")
+        cache.clear()
     assert calls == (["file", "rename", "folder", "folder", "folder"] if durable else ["rename"])
 
 

@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from bench.torture.disks import make_image, mounted
 from casstore import Store
 from casstore.cache import Cache
 from tests.cache.helpers import kept, room_for
 from tests.helpers import files_in, noise
-from tests.safety.test_torture import needs_a_disk_image
+from tests.safety.test_trials import needs_a_disk_image
+from tests.trials.disks import make_image, mounted
 
 pytestmark = needs_a_disk_image
 

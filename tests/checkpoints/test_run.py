@@ -43,7 +43,9 @@ def chunk_of(store, name):
 
 
 def full_disk():
-    return patch.object(DirectoryWriter, "add", side_effect=OSError(errno.ENOSPC, "No space"))
+    return patch.object(
+        DirectoryWriter, "add_written", side_effect=OSError(errno.ENOSPC, "No space")
+    )
 
 
 def test_steps_are_in_numeric_order_and_other_names_are_left_alone(store):

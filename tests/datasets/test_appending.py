@@ -8,7 +8,6 @@ import random
 import numpy as np
 import pytest
 
-from bench.torture import syscalls
 from casstore import CorruptError, Store, TensorSpec, UnsupportedValueError
 from casstore._repository.generations import Generations
 from casstore.datasets import (
@@ -21,6 +20,7 @@ from casstore.datasets import (
     save_dataset_async,
 )
 from tests.helpers import files_in, weights
+from tests.trials import syscalls
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.torture import syscalls
 from casstore import AsyncStore, ConflictError, Store
 from casstore._format.datasets import Shard
 from casstore.datasets import (
@@ -25,6 +24,7 @@ from casstore.datasets import (
 )
 from casstore.datasets._view import Interleaving
 from tests.helpers import ROOT, files_in, python
+from tests.trials import syscalls
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1, max_size=5))

@@ -1,37 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from casstore import CorruptError, Store
-from casstore._format import codec, frames, planes
-from casstore._format.frames import FRAME_BYTES
+from casstore._engine import engine
+from casstore._format import frames
 from casstore._repository.ranges import RangeReader
-from tests.helpers import MIB, assert_same, files_in, flip, noise, weights
-
-
-@given(
-    width=st.sampled_from(frames.WIDTHS),
-    count=st.sampled_from([1, 2, 11, 12, 13, 5000])
-    | st.sampled_from([blocks * FRAME_BYTES + rest for blocks in (1, 8) for rest in (-1, 0, 1)]),
-    mask=st.sampled_from([0, 0x0F, 0xFF]),
-    misalignment=st.integers(0, 1),
-)
-def test_the_codec_round_trips(width, count, mask, misalignment):
-    content = (np.frombuffer(noise(width * count + misalignment), np.uint8) & mask)[misalignment:]
-    assert np.array_equal(planes.split(content, width), content.reshape(-1, width).T)
-    encoded = codec.encode(content, width)
-    stored = np.frombuffer(b"".join(encoded.frames), np.uint8)
-    tail = frames.encode_index(encoded.entries, "00", content.size, width)
-    assert encoded.size + frames.INDEX_FIXED_BYTES == stored.size + len(tail)
-    index = frames.decode_index(tail, stored.size + len(tail), "file")
-    for block in {0, index.blocks - 1}:
-        start, at = block * index.block_bytes, index.offsets[block * width]
-        fenced = np.full(content.size - start + 2, 0xEE, np.uint8)
-        codec.decode(index, start, stored[at:], fenced[1:-1], "file", check_frames=True)
-        assert np.array_equal(fenced[1:-1], content[start:])
-        assert fenced[0] == fenced[-1] == 0xEE
+from tests.helpers import MIB, assert_same, files_in, flip, weights
 
 
 def sparse(count):
@@ -91,9 +66,11 @@ def test_damage_that_only_a_range_would_meet_is_found_and_repaired(compressed):
     assert read_range(store, path, 0, 10) == array.tobytes()[:10]
 
 
-def test_a_fault_in_decoding_sound_frames_is_caught(compressed, monkeypatch):
-    store, _, _ = compressed
-    join = planes.join
-    monkeypatch.setattr(planes, "join", lambda split, out: join(split[::-1], out))
+def test_valid_frames_that_decode_to_other_content_are_caught(compressed):
+    store, array, path = compressed
+    other = engine.encode([(array[::-1].tobytes(), 2)])[0]
+    pieces, _ = frames.file_of(array.tobytes(), path.stem, 2, other)
+    path.write_bytes(b"".join(pieces))
     with pytest.raises(CorruptError, match="does not match its digest"):
         store.load("v")
+    assert store.check().damaged_names == ["v"]

@@ -1,6 +1,8 @@
 """`load(mmap=True)`."""
 
+import errno
 import gc
+import os
 import re
 from pathlib import Path
 
@@ -8,9 +10,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bench.harness import evict
 from casstore import AsyncStore, CorruptError, Store
 from casstore._system import mappings
-from tests.helpers import MIB, assert_same, files_in, flip, run_python, weights
+from casstore._system.memory import MADV_POPULATE_READ
+from tests.helpers import MIB, assert_same, files_in, flip, weights
+from tests.trials import syscalls
 
 LARGE = weights(5 * MIB + 3)  # two whole chunks, and one that ends in mid-page
 
@@ -110,38 +115,47 @@ def test_past_the_count_of_mappings_it_copies(store, monkeypatch):
         del found
 
 
-def test_a_file_that_the_kernel_will_not_map_is_copied(store, monkeypatch):
+def is_mapping(name, arguments):
+    return name == "mmap" and arguments[0] != 0
+
+
+def is_populating(name, arguments):
+    return name == "madvise" and arguments[2] == MADV_POPULATE_READ
+
+
+def test_a_file_that_the_kernel_will_not_map_is_copied(store):
     store.save("v", LARGE)
-    real = mappings.map_file
-    monkeypatch.setattr(mappings, "map_file", lambda _, out: real(-1, out))
-    assert_same(found := store.load("v", mmap=True), LARGE)
+    with syscalls.failing(is_mapping, errno.ENODEV, also=["mmap"]):
+        assert_same(found := store.load("v", mmap=True), LARGE)
     assert mapped_files(store) == [] and found.flags.writeable
 
 
-def test_without_populating_it_still_checks(store, monkeypatch):
+def test_without_populating_it_still_checks(store):
     store.save("v", LARGE)
-    monkeypatch.setattr(mappings, "populate", lambda _: False)
-    assert_same(store.load("v", mmap=True), LARGE)
-    flip(files_in(store, "chunks")[0], 3)
-    with pytest.raises(CorruptError, match="'v' is damaged"):
-        store.load("v", mmap=True)
+    with syscalls.failing(is_populating, errno.EINVAL, also=["madvise"]):
+        assert_same(found := store.load("v", mmap=True), LARGE)
+        assert len(mapped_files(store)) == 3 and found.flags.writeable
+        flip(files_in(store, "chunks")[0], 3)
+        with pytest.raises(CorruptError, match="'v' is damaged"):
+            store.load("v", mmap=True)
 
 
-def test_a_file_cut_short_raises_and_does_not_crash(store):
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("is_cold", [True, False])
+def test_a_file_cut_short_raises_and_does_not_crash(store, mmap, is_cold):
     store.save("v", LARGE[:MIB])
-    code = """
-        import os, pathlib, sys, pytest, casstore
-        from casstore._system import mappings
-        def cut_and_populate(out, real=mappings.populate):
-            for path in pathlib.Path(sys.argv[1]).glob("chunks/*/*/*"):
-                os.truncate(path, 5)
-            return real(out)
-        mappings.populate = cut_and_populate
-        for _ in ("after it is opened", "before"):
-            with pytest.raises(casstore.CorruptError):
-                casstore.Store(sys.argv[1]).load("v", mmap=True)
-    """
-    run_python(code, store.location)
+    (chunk,) = files_in(store, "chunks")
+    evict(chunk) if is_cold else chunk.read_bytes()
+
+    def cut(name, real, arguments):
+        is_reading = name == "read" and syscalls.path_of(arguments[0]) == str(chunk)
+        if is_reading or is_populating(name, arguments):
+            os.truncate(chunk, 5)
+        return real(*arguments)
+
+    for _ in ("after it is opened", "before"):
+        with syscalls.intercepted(cut, also=["madvise"]), pytest.raises(CorruptError):
+            store.load("v", mmap=mmap)
 
 
 @pytest.mark.anyio

@@ -1,14 +1,14 @@
 """`save(base=)` and `load(incremental=True)`."""
 
+import os
 import random
 from contextlib import contextmanager
+from os.path import isfile
 from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from casstore import (
     AsyncStore,
@@ -18,15 +18,16 @@ from casstore import (
     Store,
     UnsupportedValueError,
 )
-from casstore._format import patches
+from casstore._engine import engine
 from casstore._format.dtypes import ITEM_BYTES
-from casstore._repository.objects import Objects
+from casstore._repository.chunks import Chunks
 from casstore._repository.patching import MOST_PATCHES
 from casstore.datasets import save_dataset
 from casstore.interop import export_file
 from tests.helpers import MIB, assert_same, drifted, files_in, flip, noise, series, weights
 from tests.safety.test_damage import damaged_forms
-from tests.safety.test_parsers import in_little_memory, mutated, resealed_manifest
+from tests.safety.test_parsers import mutated, resealed_manifest
+from tests.trials import syscalls
 
 
 def recipes(store, name):
@@ -42,34 +43,11 @@ def chunk_bytes(store):
 
 @contextmanager
 def counting_reads():
-    """Gives a list that gets the size of each chunk that is opened."""
-    sizes, real = [], Objects.open
-
-    def counted(self, digest, size=None, **options):
-        sizes.append(size)
-        return real(self, digest, size, **options)
-
-    with patch.object(Objects, "open", counted):
-        yield sizes
-
-
-@given(
-    st.sampled_from([1, 2, 4, 8]),
-    st.integers(1, 3000),
-    st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.01, 0.5, 1])), max_size=5),
-)
-def test_any_run_of_patches_gives_its_last_content(width, count, steps):
-    chance = np.random.default_rng(count)
-    first = current = np.frombuffer(noise(width * count), np.uint8)
-    made = []
-    with patch.multiple(patches, _SCANNED_BYTES=512, _SEGMENT_NUMBERS=100, _BATCH_NUMBERS=300):
-        for dense, share in steps:
-            extremes = chance.choice(np.uint8([0, 1, 127, 128, 255]), current.size)
-            new = np.where(chance.random(current.size) < share, extremes, current)
-            made.append(patches.encode(current, new, width, dense=dense, limit=float("inf")))
-            current = new
-        patches.apply(made, content := first.copy())
-    assert content.tobytes() == current.tobytes()
+    """Gives a list that gets the size of each chunk's file that is opened."""
+    with syscalls.recorded() as calls:
+        yield (sizes := [])
+    paths = [arguments[0] for name, arguments, _ in calls if name == "open"]
+    sizes += [os.path.getsize(path) for path in paths if "/chunks/" in path and isfile(path)]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +192,8 @@ def test_a_recipe_is_bounded_in_length_and_in_bytes(tmp_path):
 def test_a_full_recipe_that_has_come_back_to_its_start(store, monkeypatch):
     monkeypatch.setattr("casstore._repository.patching.MOST_PATCHES", 2)
     first, _ = series(store, 2, count=50_000)
-    with patch.object(Objects, "exists", lambda *_: False):  # as on a bucket, which is not asked
+    # As on a bucket, which is not asked.
+    with patch.object(Chunks, "find_files", lambda _, chunks: {chunk: {} for chunk in chunks}):
         store.save("v/2", first, base="v/1")
     store.save("v/3", last := first | {"w": drifted(first["w"], 5)}, base="v/2")
     assert (recipes(store, "v/2"), recipes(store, "v/3")) == ([2], [1])
@@ -222,11 +201,14 @@ def test_a_full_recipe_that_has_come_back_to_its_start(store, monkeypatch):
 
 
 def test_more_chunks_and_packs_than_are_held_at_once(store, small_chunks, monkeypatch):
-    monkeypatch.setattr("casstore._repository.transaction._ROUND_CHUNKS", 7)
+    monkeypatch.setattr("casstore._repository.storing._ROUND_CHUNKS", 7)
     monkeypatch.setattr("casstore._repository.patching._PACK_BYTES", 200)
-    monkeypatch.setattr("casstore._repository.rebuilding._KEPT_PACKS", 2)
+    monkeypatch.setattr("casstore._repository.patching._HELD_BYTES", 100)
+    monkeypatch.setattr("casstore._repository.reading._KEPT_PACKS", 2)
     *_, value = series(store, 3, count=20 * 1024, share=0.01)
     assert recipes(store, "v/2") == [2] * 20
+    snapshot = store._repository.snapshot("v/2")
+    assert b"".join(read() for read in snapshot.stream(snapshot.node("w"))) == value["w"].tobytes()
     assert_same(store.load("v/2"), value)
 
 
@@ -285,8 +267,14 @@ def test_damage_under_a_patch_names_the_file_and_every_value(any_store):
 
 def test_a_recipe_that_gives_other_content_is_damage(store):
     [value] = series(store, 1, count=100_000)
-    real = patches.encode
-    with patch.object(patches, "encode", lambda old, new, *a, **o: real(new, old, *a, **o)):
+    real = engine.diff
+
+    def with_wrong_patches(jobs, *options):
+        others = [job._replace(new=drifted(job.new, 9, 0.001), is_live=False) for job in jobs]
+        pairs = zip(real(jobs, *options), real(others, *options), strict=True)
+        return [right._replace(patch=wrong.patch) for right, wrong in pairs]
+
+    with patch.object(engine, "diff", with_wrong_patches):
         store.save("wrong", value | {"w": drifted(value["w"])}, base="v/0")
     with pytest.raises(CorruptError, match="'wrong' is damaged: its patches"):
         store.load("wrong")
@@ -315,19 +303,6 @@ def test_fuzzed_recipes_never_give_wrong_data(tmp_path, small_chunks):
 
 def count_of(head, manifest):
     return int.from_bytes(head[-len(manifest.recipes) :][:4], "little")
-
-
-@pytest.mark.parametrize("dense", [False, True])
-def test_fuzzed_patches_raise_only_corrupt_error(dense):
-    old, chance, refused = weights(2000), random.Random(0), 0
-    sound = patches.encode(old.view("u1"), drifted(old).view("u1"), 4, dense=dense, limit=MIB)
-    with in_little_memory():
-        for _ in range(2000):
-            try:
-                patches.apply([mutated(sound, chance)], old.view("u1"))
-            except CorruptError:
-                refused += 1
-    assert refused > 1000
 
 
 class TestIncremental:

@@ -121,14 +121,12 @@ def test_gpudirect_is_kept_beside_a_training_step(store, monkeypatch):
 
 
 @pytest.mark.parametrize("is_cold", [True, False])
-@pytest.mark.parametrize("route", ["compat mode", "cuFile", "casstore's own streams"])
+@pytest.mark.parametrize("route", ["compat mode", "cuFile"])
 def test_cold_chunks_are_prefetched_unless_the_reads_skip_the_page_cache(
     store, monkeypatch, route, is_cold
 ):
     if route == "cuFile":
         monkeypatch.setattr(routes, "_NVIDIA_FS", os.devnull)
-    elif route != "compat mode":
-        monkeypatch.setenv(routes.SETTING, "streams")
     asked = []
     monkeypatch.setattr(page_cache, "cached_bytes", lambda fd, at, size: 0 if is_cold else size)
     monkeypatch.setattr(os, "posix_fadvise", lambda fd, *_: asked.append(os.fstat(fd).st_ino))

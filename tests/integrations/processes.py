@@ -6,19 +6,20 @@ import os
 import random
 import signal
 import socket
-import sys
-import threading
 import traceback
 import warnings
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from casstore._system.threads import on_main_thread
+from tests.trials import syscalls
+
 PATIENCE = 200
 KILLED = "killed"
 
 _context = multiprocessing.get_context("fork")
-_FILE_EVENTS = {"open", "os.rename", "os.link", "os.remove"}
+_FILE_CALLS = {"open", "rename", "link", "unlink"}
 
 
 def _main(link, environment, function, arguments):
@@ -96,26 +97,27 @@ def _die_at(folder, count, in_background):
         if has_begun and next(counter) == count:
             _kill()
 
-    def audit(event, arguments):
-        is_ours = event in _FILE_EVENTS and str(arguments[0]).startswith(str(folder))
-        if is_ours and in_background != (threading.current_thread() is threading.main_thread()):
+    def hook(name, real, arguments):
+        is_ours = name in _FILE_CALLS and arguments[0].startswith(str(folder))
+        if is_ours and in_background != on_main_thread():
             tick()
+        return real(*arguments)
 
     def after_step(*_):
         has_begun.append(True)
         if not in_background:
             tick()
 
-    sys.addaudithook(audit)
     register_optimizer_step_post_hook(after_step)
+    return syscalls.intercepted(hook)
 
 
 def through_kills(function, folder, kills, most):
     """Run the function again and again, and kill it at seeded moments. Yields after each kill."""
 
     def doomed(count, in_background):
-        _die_at(folder, count, in_background)
-        return function()
+        with _die_at(folder, count, in_background):
+            return function()
 
     moments = random.Random(0)
     for attempt in range(kills):

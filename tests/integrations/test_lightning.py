@@ -444,6 +444,8 @@ def test_two_ranks(store, tmp_path, disk):
 def test_ranks_that_lightning_starts(store, tmp_path):
     def job():
         os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+        # A CUDA build of torch marks this fork of the test process, although it uses no GPU.
+        torch.cuda._is_in_bad_fork = lambda: False
         trainer = trainer_for(store, tmp_path, strategy="ddp_fork", devices=2, max_epochs=2)
         model = fit(trainer)
         best = load_from_checkpoint(Net, store, trainer.checkpoint_callback.best_model_path)
@@ -472,7 +474,7 @@ def test_a_real_model_ends_on_the_same_weights_through_kills(store, tmp_path, cl
 
     weights = forked(job, None, tmp_path / "stock")
     half_written, epochs, last = 0, [], f"{tmp_path}/out/last.ckpt"[1:]
-    for _ in through_kills(job, tmp_path, kills=6, most=260):
+    for _ in through_kills(job, tmp_path, kills=6, most=200):
         half_written += store.gc(dry_run=True).freed_bytes > 0
         epochs += [store.info(last).meta["epoch"]] if store.exists(last) else []
     assert half_written and epochs, "no kill came in mid-save, or none after a save"

@@ -13,11 +13,11 @@ import anyio
 import numpy as np
 import pytest
 
-from bench.torture import syscalls, workload
-from bench.torture.workload import as_value, content
 from casstore import AsyncStore, Store
 from casstore._system.threads import on_own_thread, parallel_map
 from tests.helpers import open_descriptors
+from tests.trials import syscalls, workload
+from tests.trials.workload import as_value, content
 
 OLD, NEW, LATER, STREAMED = content(1), content(2), content(3), content(4, 300_000)
 
@@ -157,7 +157,7 @@ async def test_nothing_writes_into_arrays_after_a_cancelled_load_has_returned(tm
         await asyncio.to_thread(pause.reached.wait)
         for _ in range(3):
             task.cancel()
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1)
         assert not task.done()
         pause.resume.set()
         with pytest.raises(asyncio.CancelledError):

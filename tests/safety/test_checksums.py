@@ -1,26 +1,30 @@
 """Block checksums: what each way of reading catches, and how little it reads for that."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from warnings import catch_warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from blake3 import blake3
 from starlette.testclient import TestClient
 
-from bench.torture import syscalls
 from casstore import CorruptError, Store
 from casstore._backends import known
-from casstore._format import checksums, manifest
+from casstore._engine import engine
+from casstore._format import checksums, manifest, packs
 from casstore._format.checksums import BLOCK_BYTES
-from casstore._repository import content, packs, sources
-from casstore._values import quick_reads
 from casstore.cache import Cache
 from casstore.datasets import Dataset, save_dataset
 from casstore.integrations.torch import StorageReader, StorageWriter
 from casstore.server import create_app
 from tests.helpers import MIB, assert_same, files_in, flip, weights
+from tests.trials.syscalls import bytes_read
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -48,20 +52,6 @@ WHOLE_READS = {
     "reader": by_reader,
     "server": lambda store: over_http(store, ":"),
 }
-
-
-def bytes_read(work):
-    counts = []
-
-    def count(name, real, arguments):
-        result = real(*arguments)
-        if name in ("pread", "preadv"):
-            counts.append(len(result) if name == "pread" else result)
-        return result
-
-    with syscalls.intercepted(count):
-        work()
-    return sum(counts)
 
 
 @pytest.mark.parametrize("verify", [True, "digest"])
@@ -162,35 +152,51 @@ def stored_four_ways(store):
     ]
 
 
-@pytest.mark.parametrize("verify", [True, "digest"])
-def test_only_the_chosen_check_runs_on_content(any_store, monkeypatch, verify):
-    reads, digested = stored_four_ways(any_store), []
+def forge_digests(monkeypatch):
+    """Have saves state wrong digests beside right checksums, which shows what a read goes by."""
 
-    class Watching:
-        def __init__(self, data=b"", real=content.blake3):
-            self._real = real()
-            self.digest, self.hexdigest = self._real.digest, self._real.hexdigest
-            self.update(data)
+    def wrong(digest):
+        return blake3(digest.encode()).hexdigest()
 
-        def update(self, data):
-            digested.append(bytes(data))
-            self._real.update(data)
+    def forged(chunk):
+        return replace(chunk, digest=wrong(chunk.digest))
 
-    for module in (content, manifest, quick_reads):
-        monkeypatch.setattr(module, "blake3", Watching)
-    monkeypatch.setattr(packs, "short_hash", lambda data: Watching(data).digest(16))
+    def write(*arguments, real=engine.write, **options):
+        return [each._replace(chunk=forged(each.chunk)) for each in real(*arguments, **options)]
+
+    def encode_head(name, body, inline, *time, real=manifest.encode_head):
+        return real(name, body, bytes(len(inline)), *time)
+
+    def short_hash(data, real=packs.short_hash):
+        return real(b"") if weights(9).tobytes() in bytes(data) else real(data)
+
+    monkeypatch.setattr(engine, "write", write)
+    monkeypatch.setattr(manifest, "encode_head", encode_head)
+    monkeypatch.setattr(packs, "short_hash", short_hash)
+
+
+def test_a_read_goes_by_checksums_unless_the_digest_is_asked_for(store, monkeypatch):
+    with monkeypatch.context() as patched:
+        forge_digests(patched)
+        reads = stored_four_ways(store)
     for read in reads:
-        digested.clear()
-        read(Store(any_store.location, verify=verify))
-        found = [part.tobytes() in b"".join(digested) for part in (weights(9), ROWS[5])]
-        assert any(found) == (verify == "digest")
+        read(Store(store.location))
+    for read in reads:
+        with pytest.raises((CorruptError, AssertionError)), catch_warnings(action="ignore"):
+            read(Store(store.location, verify="digest", read_only=True))  # a cache misses
 
 
 def test_the_digest_has_the_last_word_over_a_wrong_checksum(any_store, monkeypatch):
+    def wrong(chunk):
+        return replace(chunk, checksums=b"wrong checksum.." * (len(chunk.checksums) // 16))
+
+    def write(*arguments, real=engine.write, **options):
+        return [each._replace(chunk=wrong(each.chunk)) for each in real(*arguments, **options)]
+
     with monkeypatch.context() as patched:
-        for module in ("_format.checksums", "_format.manifest", "_format.packs"):
+        for module in ("_format.manifest", "_format.packs"):
             patched.setattr(f"casstore.{module}.checksum", lambda _: b"wrong checksum..")
-        patched.setattr("casstore._repository.repeats._latest", {})
+        patched.setattr(engine, "write", write)
         reads = stored_four_ways(any_store)
     assert b"wrong checksum.." * 5 in any_store._repository.snapshot("v").manifest.rest
     for read in reads:
@@ -206,21 +212,29 @@ def test_checksums_follow_a_value_through_copies_writers_and_pushes(store, tmp_p
     store.push(other := Store(tmp_path / "other"))
     for name in other.names():
         [chunk] = other._repository.snapshot(name).manifest.chunks
-        assert chunk.checksums == checksums.describe(checksums.blocks_of(ROWS.tobytes())).checksums
+        assert chunk.checksums == checksums.checksums_of(ROWS.tobytes())
 
 
-def test_an_array_that_changes_during_its_save_keeps_hashes_that_agree(store, monkeypatch):
-    array, real = weights(MIB, 7), sources.MemorySource.read_into
+@pytest.mark.parametrize("base", [None, "first"])
+def test_an_array_that_changes_during_its_save_keeps_hashes_that_agree(any_store, base):
+    array, stop = weights(2 * MIB, 7), threading.Event()
+    any_store.save("first", array)
 
-    def read_into(source, out, start):
-        real(source, out, start)
-        array[:] += 1
+    def change():
+        while not stop.is_set():
+            array.view("u4")[::257] += 1
 
-    monkeypatch.setattr(sources.MemorySource, "read_into", read_into)
-    store.save("v", array)
-    [chunk], data = store._repository.snapshot("v").manifest.chunks, store.load("v").tobytes()
-    found = checksums.describe(checksums.blocks_of(data))
-    assert (found.digest, found.checksums) == (chunk.digest, chunk.checksums)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(change)
+        try:
+            for _ in range(10):
+                any_store.save("v", array, base=base)
+                [chunk] = any_store._repository.snapshot("v").node().chunks
+                data = Store(any_store.location, verify=False).load("v").tobytes()
+                assert chunk.digest == blake3(data).hexdigest()
+                assert chunk.checksums == checksums.checksums_of(data)
+        finally:
+            stop.set()
 
 
 @pytest.mark.parametrize("verify", ["Digest", "checksum", "", None, 1])
@@ -233,9 +247,8 @@ class TestDedupHits:
     def saving_again(self, store):
         return bytes_read(lambda: Store(store.location).save("again", ROWS))
 
-    def test_what_this_process_wrote_is_neither_copied_nor_read(self, any_store, monkeypatch):
+    def test_what_this_process_wrote_is_not_read(self, any_store):
         any_store.save("v", ROWS)
-        monkeypatch.setattr(sources.MemorySource, "read_into", lambda *_: pytest.fail("copied"))
         assert self.saving_again(any_store) < 1000
         assert_same(any_store.load("again"), ROWS)
 

@@ -10,7 +10,7 @@ import pytest
 
 from casstore import ConflictError, CorruptError, GcReport, NotFoundError, Store
 from casstore._repository import locks
-from casstore._repository.objects import Objects
+from casstore._repository.chunks import Chunks
 from casstore._system.mounts import Mount
 from casstore._values import loading
 from casstore.cache import Cache, TuneCache
@@ -67,7 +67,7 @@ def test_a_name_saved_after_the_first_marking_keeps_its_chunks(littered, monkeyp
 
 
 def test_it_waits_for_a_running_save_and_times_out(littered, monkeypatch):
-    reached, resume, real = threading.Event(), threading.Event(), Objects._adopt
+    reached, resume, real = threading.Event(), threading.Event(), Chunks.adopt_valid
 
     def adopt_then_pause(*arguments):
         found = real(*arguments)
@@ -75,7 +75,7 @@ def test_it_waits_for_a_running_save_and_times_out(littered, monkeypatch):
         resume.wait()
         return found
 
-    monkeypatch.setattr(Objects, "_adopt", adopt_then_pause)
+    monkeypatch.setattr(Chunks, "adopt_valid", adopt_then_pause)
     future = littered.save_in_background("revived", weights(100_000, 1))
     reached.wait()
     try:

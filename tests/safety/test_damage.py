@@ -8,6 +8,7 @@ import pytest
 
 from casstore import CorruptError, Store
 from tests.helpers import MIB, assert_same, files_in, flip, noise, weights
+from tests.trials import syscalls
 
 SKEWED = np.frombuffer(noise(600), np.uint8) & 0x11
 NUMBERS = np.frombuffer(noise(1200), np.uint16) & 0xFF
@@ -129,21 +130,18 @@ def test_a_damaged_name_is_still_listed_and_can_be_deleted(store):
     assert store.check().ok
 
 
-def test_a_bad_sector_is_reported_and_repaired(store, monkeypatch):
+def test_a_bad_sector_is_reported_and_repaired(store):
     store.save("v", weights(100_000))
-    bad, real = files_in(store, "chunks")[0].stat().st_ino, os.preadv
-
-    def preadv(fd, *arguments):
-        if os.fstat(fd).st_ino == bad:
-            raise OSError(errno.EIO, "Input/output error")
-        return real(fd, *arguments)
-
-    monkeypatch.setattr(os, "preadv", preadv)
-    with pytest.raises(OSError, match="Input/output"):
-        store.load("v")
-    assert store.check().damaged_names == ["v"]
-    store.save("v", weights(100_000))
-    assert store.check().ok
+    bad = os.open(files_in(store, "chunks")[0], os.O_RDONLY)  # so that its inode is not reused
+    with syscalls.failing(
+        lambda name, given: name == "read" and os.path.sameopenfile(bad, given[0])
+    ):
+        with pytest.raises(OSError, match="Input/output"):
+            store.load("v")
+        assert store.check().damaged_names == ["v"]
+        store.save("v", weights(100_000))
+        assert store.check().ok
+    os.close(bad)
 
 
 def test_verify_false_still_notices_a_wrong_size(tmp_path):
@@ -156,13 +154,15 @@ def test_verify_false_still_notices_a_wrong_size(tmp_path):
     assert store.check().ok
 
 
-def test_an_unsynced_file_never_replaces_a_durable_one(store, monkeypatch):
-    from casstore._repository.objects import Objects
-
+def test_an_unsynced_file_never_replaces_a_durable_one(store):
     store.save("durable", weights(100_000))
     inode = files_in(store, "chunks")[0].stat().st_ino
-    monkeypatch.setattr(Objects, "_adopt", lambda *_: (False, []))  # it looked a moment too early
-    Store(store.location, durable=False).save("hasty", weights(100_000))
+
+    def looks_too_early(name, given):
+        return name in ("stat", "opendir") and "/chunks/" in str(given[0])
+
+    with syscalls.failing(looks_too_early, errno.ENOENT):
+        Store(store.location, durable=False).save("hasty", weights(100_000))
     assert files_in(store, "chunks")[0].stat().st_ino == inode
 
 

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from bench.torture import syscalls
-from bench.torture.workload import in_one_batch
 from casstore import AsyncStore, ConflictError, ReadOnlyError, Store, UnsupportedValueError
 from casstore._repository import locks
 from casstore._repository.ordering import Ticket
 from casstore._system.mounts import Mount
 from tests.helpers import assert_same, files_in, noise, run_python, weights
+from tests.trials import syscalls
+from tests.trials.syscalls import failing
+from tests.trials.workload import in_one_batch
 
 
 @pytest.fixture(params=[True, False], ids=["syncfs", "fsync"])
@@ -45,15 +46,6 @@ def at_once(group, calls):
 def wait_for(futures):
     assert not wait(futures, 60).not_done
     return [future.exception() or future.result() for future in futures]
-
-
-def failing(when, code=errno.EIO):
-    def hook(name, real, arguments):
-        if when(name, arguments):
-            raise OSError(code, os.strerror(code))
-        return real(*arguments)
-
-    return syscalls.intercepted(hook)
 
 
 def is_sync_of(folder):
@@ -97,13 +89,15 @@ def test_conditions_hold_within_a_batch(store, syncfs, monkeypatch):
         assert store.load(name) == winner
 
 
-@pytest.mark.parametrize("call", ["writev", "rename"])
+@pytest.mark.parametrize("call", ["write", "rename"])
 def test_a_put_fails_alone(store, syncfs, call):
-    datas = [b"one", b"bad", b"two", b"three"]
+    datas = [b"one", b"damaged", b"two", b"three"]
 
     def is_bad(name, given):
         return name == call and (
-            given[1][0] == b"bad" if call == "writev" else blake3(b"bad").hexdigest() in given[1]
+            given[1] == len(b"damaged")
+            if call == "write"
+            else blake3(b"damaged").hexdigest() in given[1]
         )
 
     with failing(is_bad, errno.ENOSPC):
@@ -115,7 +109,7 @@ def test_a_put_fails_alone(store, syncfs, call):
 def test_a_save_fails_alone_and_no_other_rests_on_its_work(store, syncfs):
     shared, failures = weights(30_000), iter([True])
     saves = [partial(store.save, str(n), shared) for n in range(4)]
-    with failing(lambda name, _: name == "writev" and next(failures, False)):
+    with failing(lambda name, _: name == "write" and next(failures, False)):
         found = at_once(store._saves(), saves)
     assert sum(isinstance(each, OSError) for each in found) == 1
     assert_same(store.load_many(store.names()), [shared] * 3)

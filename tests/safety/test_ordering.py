@@ -11,11 +11,11 @@ import anyio
 import numpy as np
 import pytest
 
-from bench.torture import syscalls
 from casstore import AsyncStore, ConflictError, Store
 from casstore._repository import locks
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
 from tests.helpers import MIB, ROOT, python, run_python, weights
+from tests.trials import syscalls
 
 
 def writes_held(store):

@@ -9,14 +9,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from bench.torture import disks, syscalls
 from casstore import ConflictError, Store
 from casstore._backends import local
 from casstore._repository import locks
-from casstore._system import files
 from casstore.cache import Cache
 from casstore.datasets import save_dataset
 from tests.helpers import assert_same, files_in, noise, weights
+from tests.trials import disks, syscalls
 
 
 def folders_in(store):
@@ -56,11 +55,15 @@ def test_they_stay_while_the_first_release_may_be_writing(store):
     assert folders_in(store) == []
 
 
-def test_none_is_synced_while_saves_are_shut_out(store, monkeypatch):
+def synced_folders(calls):
+    return [path for name, (path, *_), _ in calls if name == "fsync" and "/tmp/w" not in path]
+
+
+def test_none_is_synced_while_saves_are_shut_out(store):
     litter(store)
-    synced = []
-    monkeypatch.setattr(files, "sync_folder", synced.append)
-    assert Store(store.location).gc().removed_chunks
+    with syscalls.recorded() as calls:
+        assert Store(store.location).gc().removed_chunks
+    synced = synced_folders(calls)
     assert [path for path in synced if "/names" in path] == [f"{store.location}/names"]
 
 
@@ -98,25 +101,26 @@ def test_a_delete_is_durable_if_its_folder_is_made_again_before_the_sync(
     store.save("a/v", 1)
     folder, synced = f"{store.location}/names/a.d", []
 
-    def sync(path):
-        if not synced:
-            os.rmdir(folder)
-            os.mkdir(folder)
-        synced.append(path)
+    def hook(name, real, arguments):
+        if name == "fsync":
+            synced.append(syscalls.path_of(arguments[0]))
+            if len(synced) == 1:
+                os.rmdir(folder)
+                os.mkdir(folder)
+        return real(*arguments)
 
-    monkeypatch.setattr(files, "sync_folder", sync)
     if not can_tell:
-        monkeypatch.setattr(files, "identity_of", lambda _: None)
-    store.delete("a/v")
+        monkeypatch.setattr(local.LocalFolder, "_identities_of", lambda _, at: dict.fromkeys(at))
+    with syscalls.intercepted(hook):
+        store.delete("a/v")
     assert synced[0] == folder and f"{store.location}/names" in synced[1:]
 
 
-def test_a_folder_that_stays_has_its_path_synced_once(store, monkeypatch):
+def test_a_folder_that_stays_has_its_path_synced_once(store):
     store.save("a/b/v", 1)
-    synced = []
-    monkeypatch.setattr(files, "sync_folder", synced.append)
-    store.save("a/b/w", 1)
-    assert synced == [f"{store.location}/names/a.d/b.d"]
+    with syscalls.recorded() as calls:
+        store.save("a/b/w", 1)
+    assert synced_folders(calls) == [f"{store.location}/names/a.d/b.d"]
 
 
 def test_stats_agree_with_du(store):

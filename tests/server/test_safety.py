@@ -1,6 +1,5 @@
 """Uploads that fail, kills, collection at any moment, and damage."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from casstore._repository import locks
 from casstore.server import create_app
 from tests.helpers import MIB, assert_same, files_in, flip, noise, weights
 from tests.server.running import TENSOR, assert_refused, assert_tensor, eventually, status_on
+from tests.trials import syscalls
 
 DATA = noise(20 * MIB)
 ARRAY = np.frombuffer(DATA, np.uint8)
@@ -121,25 +121,20 @@ def test_kill_keeps_what_was_acknowledged_and_nothing_else(serve):
 
 @pytest.mark.asyncio
 @pytest.mark.parametrize("durable", [True, False])
-async def test_an_upload_is_synced_in_order_before_it_is_acknowledged(
-    tmp_path, monkeypatch, durable
-):
+async def test_an_upload_is_synced_in_order_before_it_is_acknowledged(tmp_path, durable):
     """A kill cannot show a missing sync."""
 
-    def fsync(fd, real=os.fsync):
-        real(fd)
-        events.append(("sync", os.readlink(f"/proc/self/fd/{fd}")))
-
-    def rename(old, new, real=os.rename):
-        real(old, new)
-        events.append(("rename", new))
-        assert not durable or ("sync", old) in events
-
     store, events = Store(tmp_path.resolve(), durable=durable), []
-    monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(os, "rename", rename)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(store))) as http:
-        assert (await http.post("http://localhost/upload?path=f", content=DATA)).status_code == 200
+        with syscalls.recorded() as calls:
+            answer = await http.post("http://localhost/upload?path=f", content=DATA)
+    assert answer.status_code == 200
+    for name, paths, _ in calls:
+        if name == "fsync":
+            events.append(("sync", paths[0]))
+        elif name == "rename":
+            events.append(("rename", paths[1]))
+            assert not durable or ("sync", paths[0]) in events
     assert (store.load("f") == DATA, files_in(store, "tmp")) == (True, [])
     if not durable:
         assert [kind for kind, _ in events] == ["rename"]
@@ -155,11 +150,10 @@ async def test_an_upload_is_synced_in_order_before_it_is_acknowledged(
 
 def test_a_full_disk_is_507_and_stores_nothing(serve):
     server = serve(
-        setup="import errno, os\n"
-        "def writev(fd, views, real=os.writev):\n"
-        "    if len(views[0]) > 4096: raise OSError(errno.ENOSPC, 'No space left on device')\n"
-        "    return real(fd, views)\n"
-        "os.writev = writev"
+        setup="import errno\n"
+        "from tests.trials import syscalls\n"
+        "is_large = lambda name, given: name == 'write' and given[1] > 4096\n"
+        "(full := syscalls.failing(is_large, errno.ENOSPC)).__enter__()"
     )
     assert_refused(server.upload("t", ARRAY), 507, "No space left")
     assert_nothing_stored(server.store)

@@ -9,9 +9,9 @@ from hypothesis.extra.numpy import basic_indices
 from casstore import Store
 from casstore._repository import Selection, ranges
 from casstore._repository.ranges import RangeReader
-from casstore._system.files import File
 from casstore.server._protocol import format_index, parse_index
 from tests.helpers import MIB, noise, weights
+from tests.trials.syscalls import bytes_read
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (5000,), (3, 2500), (13, 17, 19), (2, 0, 3)])
@@ -42,15 +42,15 @@ def test_small_slices_of_compressed_planes(tmp_path):
 
 
 def test_only_the_first_range_reads_a_whole_file_and_few_files_are_remembered(store, monkeypatch):
-    def bytes_read_for(digest):
-        sizes.clear()
+    def read(digest):
         with store._repository.blobs.open(digest) as content:
             assert reader.read(content, 5, 9).tobytes() == blobs[digest][5:9]
-        return sum(sizes)
+
+    def bytes_read_for(digest):
+        return bytes_read(lambda: read(digest))
 
     blobs = {store.put(data): data for data in (noise(MIB, seed) for seed in range(3))}
-    reader, sizes, read_into = RangeReader(verify=True), [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda *a: sizes.append(a[1].size) or read_into(*a))
+    reader = RangeReader(verify=True)
     monkeypatch.setattr(ranges, "_REMEMBERED_BYTES", 1600)
     first, second, third = blobs
     found = [bytes_read_for(each) > MIB for each in (first, second, first, third, first, second)]

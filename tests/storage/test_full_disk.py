@@ -8,14 +8,14 @@ from contextlib import suppress
 import pytest
 from starlette.testclient import TestClient
 
-from bench.torture import disks
 from casstore import ConflictError, Store
 from casstore.cache import Cache
 from casstore.datasets import Dataset, DatasetWriter
 from casstore.server import create_app
 from tests.helpers import MIB, assert_same, noise, weights
-from tests.safety.test_torture import needs_a_disk_image
+from tests.safety.test_trials import needs_a_disk_image
 from tests.server.running import TENSOR
+from tests.trials import disks
 
 pytestmark = [needs_a_disk_image, pytest.mark.filterwarnings("ignore:casstore cannot cache")]
 

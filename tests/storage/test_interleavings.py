@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import pytest
 
-from bench.torture.workload import content, in_memory, nudged
 from casstore._backends import lease_files
 from casstore._backends.bucket.backend import _BucketWriter
 from casstore._repository.committing import LeasedCommit
@@ -20,6 +19,7 @@ from casstore._repository.sweeping import Sweeper
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
 from tests.storage import interleaving
 from tests.storage.interleaving import TICK_SECONDS, Actor, explore
+from tests.trials.workload import content, in_memory, nudged
 
 OLD, NEW = content(0, 600), content(1, 600)
 BASE = content(2, 40_000)

@@ -9,7 +9,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from bench.torture import hosts
 from casstore import ConflictError, Store
 from casstore._backends.local import LocalFolder
 from casstore._repository import leases, sweeping
@@ -18,6 +17,7 @@ from casstore._repository.leases import Lease
 from casstore._system.mounts import Mount
 from casstore.checkpoints import Checkpoints
 from tests.helpers import assert_same, weights
+from tests.trials import hosts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(casstore|tests).*")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from casstore._backends.local import LocalFolder
-from casstore._backends.staging import StagedFile, Staging
+from casstore._backends.staging import NEW_FILE, StagedFile, Staging
 from casstore._system import files
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.cancellation import check_cancelled
@@ -76,7 +76,7 @@ class SpillingStaging(Staging):
 
     def _open(self, suffix: str) -> StagedFile:
         try:
-            return _SpillingFile(self, self.reserve(suffix))
+            return _SpillingFile(self, self.reserve(suffix), NEW_FILE)
         except OSError as error:
             if not files.is_full(error):
                 raise
@@ -114,8 +114,8 @@ class SpillingStaging(Staging):
 
 
 class _SpillingFile(StagedFile):
-    def __init__(self, staging: SpillingStaging, location: str, *flags: int) -> None:
-        super().__init__(location, *flags)
+    def __init__(self, staging: SpillingStaging, location: str, flags: int) -> None:
+        super().__init__(location, flags)
         self._staging, self._size = staging, 0
 
     def write(self, pieces: Sequence[Data]) -> None:

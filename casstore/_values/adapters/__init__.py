@@ -9,7 +9,7 @@ from typing import Any, cast
 from casstore._format.dtypes import TensorSpec
 from casstore._format.tree import BYTES, FRAMEWORKS
 from casstore._repository.sources import Source, Traits
-from casstore._system.memory import Memory, blank_bytes
+from casstore._system.memory import Memory, blank_bytes, prefer_huge_pages
 from casstore._values.adapters.base import Adapter
 from casstore.errors import UnsupportedValueError
 
@@ -44,4 +44,5 @@ def allocate_on_host(
         return blank_bytes(spec.nbytes)
     adapter = adapter_named("numpy" if kind == "cupy" else kind)
     target = adapter.allocate(spec, traits, adapter.placement(None))
-    return cast(Memory, target.memory), target.finish
+    prefer_huge_pages(memory := cast(Memory, target.memory))
+    return memory, target.finish

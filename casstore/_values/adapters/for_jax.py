@@ -10,7 +10,7 @@ import numpy as np
 from casstore._format.dtypes import SUB_BYTE, TensorSpec
 from casstore._format.tree import Segment
 from casstore._repository.sources import Source, Traits
-from casstore._system.memory import DeviceSpan, Memory, prefer_huge_pages
+from casstore._system.memory import DeviceSpan, Memory
 from casstore._values.adapters.base import Adapter, Placement, Target
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.sources import GpuSource, host_source
@@ -123,7 +123,6 @@ class JaxAdapter(Adapter):
                 raise DeviceError(f"cuda:{placement.gpu} cannot hold {spec}: {error}") from None
         padded = np.empty(spec.nbytes + _ZERO_COPY_ALIGNMENT, np.uint8)
         memory = padded[-padded.ctypes.data % _ZERO_COPY_ALIGNMENT :][: spec.nbytes]
-        prefer_huge_pages(memory)
         return self.wrap(memory, spec, traits, placement)
 
     def wrap(

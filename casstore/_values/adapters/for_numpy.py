@@ -7,7 +7,7 @@ import numpy as np
 
 from casstore._format.dtypes import ITEM_BYTES, SUB_BYTE, TensorSpec
 from casstore._repository.sources import Source, Traits
-from casstore._system.memory import Memory, prefer_huge_pages
+from casstore._system.memory import Memory
 from casstore._values.adapters.base import Adapter, Placement, Target, View
 from casstore._values.sources import flat_bytes, host_source, is_stored_layout
 from casstore.errors import MismatchError, UnsupportedValueError
@@ -63,9 +63,7 @@ class NumpyAdapter(Adapter):
 
     def allocate(self, spec: TensorSpec, traits: Traits, placement: Placement) -> Target:
         array = np.empty(spec.shape, numpy_dtype(spec.dtype))
-        memory = flat_bytes(array)
-        prefer_huge_pages(memory)
-        return Target(memory, lambda: array)
+        return Target(flat_bytes(array), lambda: array)
 
     def wrap(
         self, memory: Memory, spec: TensorSpec, traits: Traits, placement: Placement

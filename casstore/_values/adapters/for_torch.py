@@ -1,8 +1,9 @@
 """The adapter for PyTorch tensors."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ import torch
 from numpy.typing import NDArray
 
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import DeviceSpan, Memory, prefer_huge_pages
+from casstore._repository.sources import MemorySource, Source, Traits
+from casstore._system.memory import DeviceSpan, Memory
 from casstore._values.adapters.base import Adapter, Placement, Target, View
 from casstore._values.sources import GpuSource, StridedSource, host_source
 from casstore.errors import DeviceError, MismatchError, UnsupportedValueError
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
 _CPU = torch.device("cpu")
+# The allocator of the code that `torch.compile` generates. It is private, so it may be missing.
+_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # Types that NumPy has, and that every torch operation takes, by their size.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -49,7 +52,7 @@ class _HostView:
     """Shows NumPy a tensor's memory. `Tensor.numpy()` would stop its storage from resizing."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
+        self._storage = tensor.untyped_storage()
         size = tensor.element_size()
         self.__array_interface__ = {
             "shape": tuple(tensor.shape),
@@ -61,7 +64,7 @@ class _HostView:
 
 
 def _host_view(tensor: torch.Tensor) -> NDArray[Any]:
-    return np.asarray(_HostView(tensor.detach())) if tensor.numel() else np.empty(0, np.uint8)
+    return np.asarray(_HostView(tensor)) if tensor.numel() else np.empty(0, np.uint8)
 
 
 class _FlatView:
@@ -81,6 +84,20 @@ def _dtype_of(spec: TensorSpec) -> Any:
     if spec.dtype not in _DTYPES:
         raise UnsupportedValueError(f"torch has no {spec.dtype}")
     return _DTYPES[spec.dtype]
+
+
+def _empty_on_host(spec: TensorSpec) -> torch.Tensor:
+    """Like `torch.empty`, which releases the GIL. Beside a busy thread, that costs 5 ms a call."""
+    dtype = _dtype_of(spec)
+    if _empty_strided is None or 0 in spec.shape:
+        return torch.empty(spec.shape, dtype=dtype, device=_CPU)
+    tensor: torch.Tensor = _empty_strided(spec.shape, _strides_of(spec.shape), dtype)
+    return tensor
+
+
+@lru_cache(maxsize=1024)
+def _strides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def traits_of(tensor: torch.Tensor) -> Traits:
@@ -139,6 +156,8 @@ class TorchAdapter(Adapter):
             raise UnsupportedValueError("the tensor's storage has been freed")
         traits = traits_of(array)
         if array.is_cpu and not (array.is_conj() or array.is_neg()):
+            if array.is_contiguous():
+                return MemorySource(self.name, spec, traits, _flat_view(array))
             return host_source(self.name, spec, traits, _host_view(array))
         tensor, placement = array.detach(), self.placement_of(array)
 
@@ -174,9 +193,8 @@ class TorchAdapter(Adapter):
     def allocate(self, spec: TensorSpec, traits: Traits, placement: Placement) -> Target:
         if placement.gpu is None:
             # From torch's own allocator, because no other storage can be resized.
-            tensor = torch.empty(spec.shape, dtype=_dtype_of(spec), device=_CPU)
-            prefer_huge_pages(memory := _flat_view(tensor))
-            return Target(memory, partial(_finish, tensor, traits, placement))
+            tensor = _empty_on_host(spec)
+            return Target(_flat_view(tensor), partial(_finish, tensor, traits, placement))
         device = f"cuda:{placement.gpu}"
         try:
             with _on(placement):

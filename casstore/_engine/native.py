@@ -1,0 +1,147 @@
+"""The native engine: starts each batch of the Rust crate in `native/`, and waits for it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from casstore._engine._native import Engine as Threads
+from casstore._engine._native import Task, matches, read_if_cached
+from casstore._engine.interface import Engine
+from casstore._engine.jobs import (
+    Answer,
+    Check,
+    Destination,
+    Diff,
+    Diffed,
+    Encoded,
+    Failure,
+    FileCall,
+    FileOptions,
+    Files,
+    Folder,
+    Read,
+    Status,
+    Verify,
+    Write,
+    Written,
+    raise_errors,
+)
+from casstore._format.chunks import Chunk
+from casstore._system.buffers import BUFFER_BYTES
+from casstore._system.cancellation import POLL_SECONDS, check_cancelled
+from casstore._system.memory import Data, Memory
+from casstore._system.process import PerProcess
+from casstore._system.progress import advance
+from casstore._system.threads import cpu_concurrency, most_workers
+
+# A batch within these limits is over in about the time between two checks for cancellation.
+_SHORT_JOBS = 16
+_SHORT_BYTES = BUFFER_BYTES
+
+_threads = PerProcess(lambda: Threads(cpu_concurrency(), most_workers()))
+
+
+def _is_short(jobs: Sequence[object], sizes: Iterable[int]) -> bool:
+    return len(jobs) <= _SHORT_JOBS and sum(sizes) <= _SHORT_BYTES
+
+
+def _run(task: Task, is_short: bool, counted: bool = False) -> Any:
+    """Return the results of a batch.
+
+    A short one runs on this thread. A long one has threads of its own, so that this one can run
+    signal handlers, report progress and notice cancellation.
+    """
+    with task:  # leaving it stops the batch, and waits for its threads
+        task.run() if is_short else task.start()
+        reported, is_done = 0, False
+        while not is_done:
+            if not (is_done := task.wait(POLL_SECONDS)):
+                check_cancelled()
+            if counted and (done := task.progress) > reported:
+                advance(done - reported)
+                reported = done
+        return task.results()
+
+
+class NativeEngine(Engine):
+    name = "native"
+
+    def read(
+        self,
+        jobs: Sequence[Read],
+        files: Files,
+        check: Check,
+        destination: Destination = Destination.EXISTING,
+        *,
+        counted: bool = False,
+    ) -> list[Failure | None]:
+        check_cancelled()
+        is_exact = check in (Check.NOTHING, Check.FRAMES)  # or else all of a chunk may be read
+        is_short = _is_short(jobs, (j.stop - j.start if is_exact else j.chunk.size for j in jobs))
+        return list(_run(_threads().read(jobs, files, check, destination), is_short, counted))
+
+    def verify(
+        self, jobs: Sequence[Verify], *, may_be_cold: bool = False, counted: bool = False
+    ) -> list[int | Failure]:
+        check_cancelled()
+        is_short = _is_short(jobs, (job.size or _SHORT_BYTES + 1 for job in jobs))
+        return list(_run(_threads().verify(jobs, may_be_cold), is_short, counted))
+
+    def matches(self, content: Data, checksum: bytes, digest: bytes) -> bool:
+        return matches(content, checksum, digest)
+
+    def hash(self, contents: Sequence[Data]) -> list[Chunk]:
+        found = _run(_threads().hash(contents, True), _is_short(contents, map(len, contents)))
+        pairs = zip(found, contents, strict=True)
+        return [Chunk(digest, len(content), checksums) for (digest, checksums), content in pairs]
+
+    def checksums(self, contents: Sequence[Data]) -> list[bytes]:
+        found = _run(_threads().hash(contents, False), _is_short(contents, map(len, contents)))
+        return [checksums for _, checksums in found]
+
+    def copy(self, jobs: Sequence[Sequence[tuple[Memory, Memory]]]) -> None:
+        sizes = (source.size for pairs in jobs for source, _ in pairs)
+        _run(_threads().copy(jobs), _is_short(jobs, sizes))
+
+    def encode(self, jobs: Sequence[tuple[Data, int | None]]) -> list[Encoded]:
+        is_short = _is_short(jobs, (len(content) for content, _ in jobs))
+        raise_errors(found := _run(_threads().encode(jobs), is_short))
+        return list(map(Encoded._make, found))
+
+    def write(
+        self,
+        jobs: Sequence[Write],
+        folder: Folder,
+        options: FileOptions,
+        *,
+        compress: bool,
+        counted: bool = False,
+    ) -> list[Written]:
+        check_cancelled()
+        is_short = _is_short(jobs, (job.content.size for job in jobs))
+        found = _run(_threads().write(jobs, folder, compress, options), is_short, counted)
+        raise_errors(found)
+        return [
+            Written(Chunk(digest, job.content.size, checksums), suffix)
+            for ((digest, checksums), suffix), job in zip(found, jobs, strict=True)
+        ]
+
+    def diff(
+        self, jobs: Sequence[Diff], files: Files, check: Check, budget: int
+    ) -> list[Diffed | Failure | None]:
+        def convert(result: Any, job: Diff) -> Diffed | Failure | None:
+            if not isinstance(result, tuple):
+                return result if isinstance(result, OSError | str) else None
+            (digest, checksums), patch = result
+            return Diffed(Chunk(digest, job.new.size, checksums) if digest else None, patch)
+
+        check_cancelled()
+        is_short = _is_short(jobs, (job.new.size for job in jobs))
+        results = _run(_threads().diff(jobs, files, check, budget), is_short)
+        return list(map(convert, results, jobs))
+
+    def call(self, *stages: Sequence[FileCall]) -> list[list[Answer]]:
+        found = _run(_threads().call(stages), sum(map(len, stages)) <= _SHORT_JOBS)
+        return [[Status(*at) if type(at) is tuple else at for at in answers] for answers in found]
+
+    def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
+        return read_if_cached(path, max_bytes)
