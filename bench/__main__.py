@@ -21,7 +21,7 @@ def _parse_arguments() -> argparse.Namespace:
         "suites",
         nargs="*",
         help=f"of {', '.join(SUITES)}; default: all but gpu. "
-        "SUITE:PART runs one part, such as checkpoint:saves, :warm, :cold or :background",
+        "SUITE:PART runs one part, such as checkpoint:saves, :warm, :cold or :patches",
     )
     add("--dir", type=Path, help="a folder on the disk to measure")
     add("--json", type=Path, help="also write the results to this file")

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.contenders import Contender, Sample
+from casstore import ENGINE
 from casstore._system.mounts import mount_of
 from casstore._system.page_cache import cached_bytes
 from casstore._system.process import usable_cores
@@ -71,6 +72,7 @@ class Session:
         self.note(
             cpu=_cpu_name(),
             cores=usable_cores(),
+            engine=ENGINE,
             kernel=platform.release(),
             python=platform.python_version(),
             file_system=mount_of(str(self.folder)).kind,

@@ -1,65 +1,38 @@
 """Real models, saved and loaded on the host: GPT-2 (fp32) and SmolLM2 (bf16)."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
-from bench import checkpoints, limits, models
-from bench.checkpoints import mapped
+from bench import checkpoints, limits
+from bench.checkpoints import Model, mapped, real_models
 from bench.formats import FILLERS, HUGE_PAGES, LOADERS, MAPPERS, SAVERS, owned
-from bench.harness import Contender, Rates, Session, stored_bytes
-from bench.isolation import isolated
-from bench.tensors import remove, require_equal, size_of
+from bench.harness import Contender, Session, stored_bytes
+from bench.tensors import remove, require_equal
 from casstore import Store
 
 _CHANGED = {"casstore, a tenth changed": False, "casstore, a tenth changed, cold cache": True}
+_PATCHED = ["casstore, a sparse patch, warm cache", "casstore, a sparse patch, cold cache"]
+_PATCHES = 14
 _CACHED_LOADERS = [name for name in LOADERS if "O_DIRECT" not in name]
 _DISK = "limit: the disk"
 
 
-class _Model(NamedTuple):
-    label: str
-    file: Path
-    folder: Path
-    size: int
-
-    def race(
-        self, session: Session, title: str, makers: list[Callable], fresh: bool = True
-    ) -> Rates:
-        with isolated(makers, 2 * self.size if fresh else 1) as contenders:
-            heading = f"{title}: {self.label}, {self.size / 1e6:,.0f} MB"
-            return session.race(heading, contenders, self.size / 1e9)
-
-    def each(self, make: Callable, names: Any, **options: Any) -> list[Callable]:
-        return [partial(make, name, self.file, self.folder, **options) for name in names]
-
-
-def _models(session: Session, folder: Path) -> Iterator[_Model]:
-    session.note_versions("torch", "safetensors", "tensorstore")
-    names = session.models or [models.GPT2, models.SMOL_LM]
-    if session.quick and not session.models:
-        names = [str(checkpoints.write_random_model(folder / "random", 3, 256))]
-    for name in names:
-        file = Path(name) if Path(name).is_file() else models.fetch(name)
-        with tempfile.TemporaryDirectory(dir=folder) as own:
-            yield _Model(Path(name).name, file, Path(own), size_of(mapped(file)))
-
-
 def saves(session: Session, folder: Path) -> None:
-    for model in _models(session, folder):
+    for model in real_models(session, folder):
         makers = model.each(checkpoints.saving, SAVERS)
         for name, evicted in _CHANGED.items():
             makers += model.each(checkpoints.saving_again, [name], cold=evicted)
-        rates = model.race(session, "Durable save", makers)
-        for name, aim in {"casstore": 1, **dict.fromkeys(_CHANGED, 2)}.items():
-            work = f"{model.label}: save{name.removeprefix('casstore')}, over the best peer"
-            session.target(work, rates.over_best_peer(name), at_least=aim)
+        makers += model.each(checkpoints.saving_a_patch, _PATCHED)
+        rates = model.race(session, "Durable save", [*makers, partial(_writing, model)])
+        aims = {"casstore": 1.3, "casstore, zstd": 1, **dict.fromkeys([*_CHANGED, *_PATCHED], 2)}
+        for name, aim in aims.items():
+            work = f"{model.label}: save{name.removeprefix('casstore')}, over safetensors"
+            session.target(work, rates.over("safetensors", name), at_least=aim)
 
         tensors, store = owned(mapped(model.file)), model.folder / "casstore"
         before, changed = stored_bytes(store), checkpoints.change_a_tenth(tensors)
@@ -68,12 +41,20 @@ def saves(session: Session, folder: Path) -> None:
         session.target(work, (stored_bytes(store) - before) / model.size, at_most=0.12)
 
 
+def _writing(model: Model) -> Contender:
+    data, direct = (
+        limits.noise(model.size + -model.size % 4096),
+        limits.takes_direct_io(model.folder),
+    )
+    return limits.writing(_DISK, data, model.folder / "disk", limits.DISK_THREADS, direct=direct)
+
+
 def _reading(file: Path, direct: bool) -> Contender:
     return limits.reading(_DISK, file, limits.DISK_THREADS, cold=True, direct=direct)
 
 
-def _saved_models(session: Session, folder: Path) -> Iterator[_Model]:
-    for model in _models(session, folder):
+def _saved_models(session: Session, folder: Path) -> Iterator[Model]:
+    for model in real_models(session, folder):
         for name, saver in SAVERS.items():
             saver.save(mapped(model.file), model.folder / name)
         yield model
@@ -84,20 +65,20 @@ def warm(session: Session, folder: Path) -> None:
         makers = model.each(checkpoints.loading, _CACHED_LOADERS, cold=False)
         rates = model.race(session, "Load, warm cache", makers)
         work = f"{model.label}: warm load, over"
-        session.target(f"{work} the best peer", rates.over_best_peer(), at_least=1.2)
+        session.target(f"{work} the best peer", rates.over_best_peer(), at_least=1.5)
         untuned = rates.over_best_peer(without=HUGE_PAGES)
         session.target(f"{work} peers as they come", untuned, at_least=2.5)
         session.target(f"{work} verify=False", rates.over("casstore, verify=False"), at_least=0.85)
 
         makers = model.each(checkpoints.filling, FILLERS)
         rates = model.race(session, "Load into existing tensors", makers, fresh=False)
-        work = f"{model.label}: into=, over the best peer"
-        session.target(work, rates.over_best_peer(), at_least=0.9)
+        work = f"{model.label}: into=, over safetensors"
+        session.target(work, rates.over("safetensors, mmap"), at_least=1.2)
 
         makers = model.each(checkpoints.mapping, MAPPERS)
         rates = model.race(session, "Load with no copy, read once", makers, fresh=False)
         work = f"{model.label}: mmap=True, over safetensors"
-        session.target(work, rates.over_best_peer(), at_least=0.6)
+        session.target(work, rates.over_best_peer(), at_least=0.85)
 
 
 def cold(session: Session, folder: Path) -> None:
@@ -108,6 +89,24 @@ def cold(session: Session, folder: Path) -> None:
         rates = model.race(session, "Load, cold cache", [*makers, disk])
         work = f"{model.label}: cold load, over the best peer"
         session.target(work, rates.over_best_peer(), at_least=1.3)
+        session.target(f"{model.label}: cold load, over the disk", rates.over(_DISK), at_least=0.85)
+
+
+def patches(session: Session, folder: Path) -> None:
+    for model in real_models(session, folder):
+        tensors, store = owned(mapped(model.file)), Store(model.folder / "run")
+        store.save("0", tensors)
+        before = stored_bytes(model.folder)
+        for step in range(_PATCHES):
+            checkpoints.take_a_step(tensors, step)
+            store.save(str(step + 1), tensors, base=str(step))
+        share = (stored_bytes(model.folder) - before) / _PATCHES / model.size
+        many, none = f"casstore, {_PATCHES} patches of {share:.2%}", "casstore, no patch"
+        makers = model.each(checkpoints.loading_step, [many], step=_PATCHES)
+        makers += model.each(checkpoints.loading_step, [none], step=0)
+        rates = model.race(session, "Load through patches", makers)
+        work = f"{model.label}: load through {_PATCHES} patches, over none"
+        session.target(work, rates.over(none, many), at_least=0.6)
 
 
 def _holding(name: str, original: Path, folder: Path) -> Contender:
@@ -139,7 +138,7 @@ def _copying(name: str, original: Path, _: Path) -> Contender:
 
 
 def background(session: Session, folder: Path) -> None:
-    for model in _models(session, folder):
+    for model in real_models(session, folder):
         copies = ["copy, torch", "copy, NumPy"]
         makers = model.each(_holding, ["casstore", "torch DCP, async_save"])
         makers += model.each(_copying, copies)
@@ -149,5 +148,5 @@ def background(session: Session, folder: Path) -> None:
 
 
 def run(session: Session, folder: Path) -> None:
-    for part in (saves, warm, cold, background):
+    for part in (saves, warm, cold, patches, background):
         part(session, folder)

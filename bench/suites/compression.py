@@ -154,9 +154,8 @@ def _compare(session: Session, kind: str, label: str, original: Path, folder: Pa
     for work, makers in {"save": savers, "load": loaders}.items():
         with isolated(makers, 2 * size) as contenders:
             rates = session.race(f"Compressed {work}: {label}", contenders, size / 1e9)
-        if kind == "bf16":
-            title = f"{label}: compressed {work}, over Blosc2"
-            session.target(title, rates.over_best_peer(), at_least=1)
+        title, aim = f"{label}: compressed {work}, over Blosc2", 1.3 if work == "load" else 1
+        session.target(title, rates.over_best_peer(), at_least=aim)
     shares = {name: stored_bytes(folder / name) / size for name in WAYS}
     rows = [{"name": name, "share of raw": share} for name, share in shares.items()]
     session.report(f"Compressed size: {label}", rows)
