@@ -74,12 +74,12 @@ def change_a_tenth(tensors: Tensors) -> int:
 
 
 def take_a_step(tensors: Tensors, seed: int) -> None:
-    """Change the last place of one number in 300, as a step at a low learning rate does."""
+    """Flip the last bit of one number in 300, as a step at a low learning rate does."""
     chance = torch.Generator().manual_seed(seed)
     for tensor in tensors.values():
         bits = tensor.reshape(-1).view(getattr(torch, f"int{8 * tensor.element_size()}"))
-        places = torch.randint(len(bits), (len(bits) // 300,), generator=chance)
-        bits[places] += 2 * torch.randint(2, places.shape, generator=chance, dtype=bits.dtype) - 1
+        places = torch.randint(len(bits), (len(bits) // 300,), generator=chance).unique()
+        bits[places] ^= 1
 
 
 def saving_a_patch(name: str, original: Path, folder: Path) -> Contender:

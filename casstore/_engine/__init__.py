@@ -7,7 +7,10 @@ from functools import cache
 from casstore._engine.interface import Engine
 
 SETTING = "CASSTORE_ENGINE"
-ADVICE = "install Rust 1.88 or later (https://rustup.rs), and then install casstore again"
+ADVICE = (
+    "install Rust 1.88 or later (https://rustup.rs), "
+    "and then install casstore again with pip's --force-reinstall --no-cache-dir"
+)
 
 
 def _choose() -> tuple[Engine, str | None]:

@@ -90,7 +90,7 @@ class Verify(NamedTuple):
 class Encoded(NamedTuple):
     """A run of compressed frames, and their entries for the index."""
 
-    frames: bytes
+    frames: Data
     entries: bytes
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from casstore._engine._native import Engine as Threads
-from casstore._engine._native import Task, matches, read_if_cached
+from casstore._engine._native import Task, encoded_bound, matches, read_if_cached
 from casstore._engine.interface import Engine
 from casstore._engine.jobs import (
     Answer,
@@ -28,7 +28,7 @@ from casstore._engine.jobs import (
 from casstore._format.chunks import Chunk
 from casstore._system.buffers import BUFFER_BYTES
 from casstore._system.cancellation import POLL_SECONDS, check_cancelled
-from casstore._system.memory import Data, Memory
+from casstore._system.memory import PAGE, Data, Memory, aligned_memory
 from casstore._system.process import PerProcess
 from casstore._system.progress import advance
 from casstore._system.threads import cpu_concurrency, most_workers
@@ -103,9 +103,11 @@ class NativeEngine(Engine):
         _run(_threads().copy(jobs), _is_short(jobs, sizes))
 
     def encode(self, jobs: Sequence[tuple[Data, int | None]]) -> list[Encoded]:
-        is_short = _is_short(jobs, (len(content) for content, _ in jobs))
-        raise_errors(found := _run(_threads().encode(jobs), is_short))
-        return list(map(Encoded._make, found))
+        # Aligned, so that the frames can be written with O_DIRECT where they lie.
+        outs = [aligned_memory(encoded_bound(len(content)), PAGE) for content, _ in jobs]
+        task = _threads().encode([(*job, out) for job, out in zip(jobs, outs, strict=True)])
+        raise_errors(found := _run(task, _is_short(jobs, (len(job[0]) for job in jobs))))
+        return [Encoded(out.data[:end], at) for out, (end, at) in zip(outs, found, strict=True)]
 
     def write(
         self,

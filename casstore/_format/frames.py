@@ -92,7 +92,7 @@ def is_worth_keeping(encoded_bytes: int, size: int) -> bool:
 
 
 def file_of(
-    content: Data, digest: str, width: int | None, encoded: tuple[bytes, bytes] | None
+    content: Data, digest: str, width: int | None, encoded: tuple[Data, Data] | None
 ) -> tuple[list[Data], str]:
     """Return the pieces of an object's file, and its suffix. `encoded` has frames and entries."""
     if encoded is None or not is_worth_keeping(sum(map(len, encoded)), len(content)):

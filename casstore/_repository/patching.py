@@ -18,6 +18,7 @@ from casstore._repository.reading import ChunkReader, ignoring_damage
 from casstore._repository.sources import Part
 from casstore._system.buffers import second_scratch
 from casstore._system.memory import Memory
+from casstore._system.threads import cpu_concurrency
 
 MOST_PATCHES = 16
 _WORTH_PATCHING = 0.75  # of the size that the chunk would have alone
@@ -29,7 +30,7 @@ _SURELY_WORTH_IT = 1 / 64  # a patch that needs no trial of compression to compa
 _PROBE_STRIDE, _PROBES = 5, 4  # so many in a row meet each of up to four kinds that take turns
 _PACKED_BYTES = 128 << 10  # a larger patch has a file to itself
 _PACK_BYTES = 512 << 10
-_HELD_BYTES = 16 << 20  # of patches from one batch, before the large ones are written
+_HELD_BYTES = 2 << 20  # of patches for each core, before the large ones are written
 
 
 class Revision(NamedTuple):
@@ -190,9 +191,10 @@ class Patcher:
         for number, job in enumerate(jobs):
             assert isinstance(job.old, Chunk)
             (pending if folder and job.old.checksums else alone)[number] = job.old
+        budget = _HELD_BYTES * min(cpu_concurrency(), 8)
         while folder and pending:
             batch, outcomes = list(pending), {}
-            results = engine.diff([jobs[n] for n in batch], folder, self._chunks.check, _HELD_BYTES)
+            results = engine.diff([jobs[n] for n in batch], folder, self._chunks.check, budget)
             for number, result in zip(batch, results, strict=True):
                 if isinstance(result, Diffed):
                     if (old := pending.pop(number)) and result.patch is not None:

@@ -22,6 +22,7 @@ from casstore.errors import ConflictError
 Traits = dict[str, Any]
 
 _PIECE_BYTES = 1 << 20
+_KEEP_GIL_BYTES = 64 << 10  # NumPy would release it even for a copy this short
 
 
 def width_of(kind: str, dtype: str) -> int | None:
@@ -76,7 +77,10 @@ class MemorySource(Source):
         self.memory = memory
 
     def read_into(self, out: Memory, start: int) -> None:
-        out[:] = self.memory[start : start + out.size]
+        if out.size <= _KEEP_GIL_BYTES:
+            out.data[:] = self.memory.data[start : start + out.size]
+        else:
+            out[:] = self.memory[start : start + out.size]
 
 
 @dataclass(eq=False, slots=True)

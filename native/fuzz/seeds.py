@@ -20,7 +20,8 @@ def main() -> None:
     for width, mask, every in itertools.product(frames.WIDTHS, (0, 3, 255), (1, 50)):
         name, content = f"{width}-{mask}-{every}", np.tile(noise[:512] & mask, 6 * every)
         [(encoded, entries)] = engine.encode([(content.data, width)])
-        write("frames", name, encoded + frames.encode_index(entries, "00", content.size, width))
+        index = frames.encode_index(entries, "00", content.size, width)
+        write("frames", name, bytes(encoded) + index)
         (new := noise.copy())[::every] += noise[::every] & mask | 1
         [(_, patch)] = engine.diff([Diff(noise, new, width, 1 << 20)], {}, Check.NOTHING, 0)
         write("patches", name, patch)

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::format::codec::Codec;
 use crate::sys::Pages;
 
-const WORKSPACES: usize = 12;
+/// How many jobs of a process may hold chunk buffers at once.
+const BUFFER_HOLDERS: usize = 12;
 const POLL: Duration = Duration::from_millis(20);
 /// Less work than this does not pay for starting a thread.
 const BYTES_PER_THREAD: usize = 1 << 20;
@@ -47,15 +48,8 @@ impl Semaphore {
     }
 }
 
-/// An item from a free list. Dropping it gives back the item and its permit.
-pub struct Loan<'a, T: Default>(T, &'a Mutex<Vec<T>>, &'a Semaphore);
-
-impl<'a, T: Default> Loan<'a, T> {
-    fn new(free: &'a Mutex<Vec<T>>, permits: &'a Semaphore, batch: &Batch) -> Result<Self> {
-        permits.acquire(batch)?;
-        Ok(Self(lock(free).pop().unwrap_or_default(), free, permits))
-    }
-}
+/// An item from a free list. Dropping it gives back the item, and the permit if it has one.
+pub struct Loan<'a, T: Default>(T, &'a Mutex<Vec<T>>, Option<&'a Semaphore>);
 
 impl<T: Default> Deref for Loan<'_, T> {
     type Target = T;
@@ -74,7 +68,7 @@ impl<T: Default> DerefMut for Loan<'_, T> {
 impl<T: Default> Drop for Loan<'_, T> {
     fn drop(&mut self) {
         lock(self.1).push(std::mem::take(&mut self.0));
-        self.2.release();
+        self.2.inspect(|permits| permits.release());
     }
 }
 
@@ -86,16 +80,13 @@ pub struct Tools {
     pub block: Vec<u8>,
 }
 
-/// Room for two versions of a chunk. Only the part that is used takes memory.
-pub type Workspace = [Pages; 2];
-
 /// What all batches of one process share. A forked child makes its own.
 pub struct Pool {
     most_helpers: usize,
     helpers: AtomicUsize,
     tools: Mutex<Vec<Tools>>,
-    workspaces: Mutex<Vec<Workspace>>,
-    workspace_permits: Semaphore,
+    buffers: Mutex<Vec<Pages>>,
+    buffer_permits: Semaphore,
 }
 
 impl Pool {
@@ -104,8 +95,8 @@ impl Pool {
             most_helpers,
             helpers: AtomicUsize::new(0),
             tools: Mutex::default(),
-            workspaces: Mutex::default(),
-            workspace_permits: Semaphore::new(WORKSPACES),
+            buffers: Mutex::default(),
+            buffer_permits: Semaphore::new(BUFFER_HOLDERS),
         }
     }
 }
@@ -209,7 +200,7 @@ pub fn builder() -> thread::Builder {
     thread::Builder::new().name("casstore-engine".into())
 }
 
-/// A job's view of its batch. A job that needs a workspace takes it before it takes a core.
+/// A job's view of its batch. All jobs of a batch take a buffer and a core in the same order.
 pub struct Worker<'a> {
     pub batch: &'a Batch,
     cores: &'a Semaphore,
@@ -219,12 +210,26 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     /// Waits for a turn to compute. More at once than cores would only crowd the CPU's caches.
     pub fn core(&self) -> Result<Loan<'a, Tools>> {
-        Loan::new(&self.batch.pool.tools, self.cores, self.batch)
+        self.cores.acquire(self.batch)?;
+        let free = &self.batch.pool.tools;
+        Ok(Loan(lock(free).pop().unwrap_or_default(), free, Some(self.cores)))
     }
 
-    pub fn workspace(&self) -> Result<Loan<'a, Workspace>> {
-        let pool = &self.batch.pool;
-        Loan::new(&pool.workspaces, &pool.workspace_permits, self.batch)
+    /// Waits for a buffer that can hold a chunk.
+    pub fn buffer(&self) -> Result<Loan<'a, Pages>> {
+        let permits = &self.batch.pool.buffer_permits;
+        permits.acquire(self.batch)?;
+        let mut buffer = self.second_buffer();
+        buffer.2 = Some(permits);
+        Ok(buffer)
+    }
+
+    /// Another buffer for a job that holds one. It never waits.
+    pub fn second_buffer(&self) -> Loan<'a, Pages> {
+        let mut free = lock(&self.batch.pool.buffers);
+        // Only the part that was ever used takes memory, so the most used one adds the least.
+        free.sort_by_key(Pages::used);
+        Loan(free.pop().unwrap_or_default(), &self.batch.pool.buffers, None)
     }
 
     /// Says that the job is about to wait for the disk, so that another thread can use the core.

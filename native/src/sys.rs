@@ -121,10 +121,16 @@ impl Drop for Mapping {
 
 /// Reusable memory in huge pages, aligned as `O_DIRECT` needs.
 #[derive(Default)]
-pub struct Pages(Option<Mapping>);
+pub struct Pages(Option<Mapping>, usize);
 
 impl Pages {
+    /// The most room that was ever asked of it.
+    pub fn used(&self) -> usize {
+        self.1
+    }
+
     pub fn room(&mut self, size: usize) -> io::Result<&mut [u8]> {
+        self.1 = self.1.max(size);
         let mapping = match self.0.take() {
             Some(mapping) if mapping.0.len() >= size => mapping,
             _ => {

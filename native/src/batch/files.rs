@@ -150,12 +150,13 @@ fn sync(path: &Path) -> io::Result<()> {
 fn create_from(worker: &Worker, path: &Path, pieces: &[Input], options: FileOptions) -> Result<()> {
     let pieces: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..]).collect();
     let size = pieces.iter().map(|piece| piece.len()).sum();
-    let is_aligned = pieces.len() == 1 && (pieces[0].as_ptr() as usize).is_multiple_of(PAGE);
+    let is_aligned =
+        pieces.first().is_some_and(|first| (first.as_ptr() as usize).is_multiple_of(PAGE));
     if is_aligned || !options.is_direct(size) {
         return create(path, &pieces, options);
     }
-    let mut workspace = worker.workspace()?;
-    let (joined, mut end) = (workspace[0].room(size)?, 0);
+    let mut buffer = worker.buffer()?;
+    let (joined, mut end) = (buffer.room(size)?, 0);
     for piece in pieces {
         joined[end..][..piece.len()].copy_from_slice(piece);
         end += piece.len();

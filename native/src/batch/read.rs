@@ -83,8 +83,8 @@ impl Read {
         };
 
         if self.cuts.is_some() || span.len() != self.out.len() {
-            let mut workspace = worker.workspace()?;
-            let (whole, mut tools) = (workspace[0].room(content.size)?, worker.core()?);
+            let mut buffer = worker.buffer()?;
+            let (whole, mut tools) = (buffer.room(content.size)?, worker.core()?);
             fill(&mut whole[span.clone()], &mut tools)?;
             fresh.prepare(sys::addresses(&self.out));
             let mut out = &mut self.out[..];

@@ -7,15 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::files::{self, FileOptions};
 use super::hash::copy_and_hash;
-use crate::error::{Result, room};
+use crate::error::Result;
 use crate::format::checksums::{Digest, Hashes};
 use crate::format::{codec, index};
 use crate::object::{Folder, SUFFIXES, with_suffix};
-use crate::pool::{Batch, Tools, Worker, lock};
-use crate::sys::Input;
+use crate::pool::{Batch, Worker, lock};
+use crate::sys::{Input, Output};
 
 const WORTH_KEEPING: f64 = 0.99;
-const SMALL_BYTES: usize = 1 << 20;
 const EARLY_SYNC_BYTES: usize = 32 << 20;
 
 pub struct Write {
@@ -57,9 +56,8 @@ impl Writer {
     }
 
     fn write(&self, job: &Write, worker: &Worker, shared: &Shared) -> Result<Written> {
-        let (mut workspace, size) = (worker.workspace()?, job.content.len());
-        let ([first, second], core) = (&mut *workspace, worker.core()?);
-        let copy = first.room(size)?;
+        let (mut first, size) = (worker.buffer()?, job.content.len());
+        let (copy, core) = (first.room(size)?, worker.core()?);
         let hashes = copy_and_hash(worker.batch, &job.content, copy)?;
         drop(core);
         let digest = hashes.digest.expect("it was asked for");
@@ -70,7 +68,8 @@ impl Writer {
             return Ok((hashes, None));
         }
         let (mut data, mut suffix) = (&*copy, SUFFIXES[0]);
-        if self.compress {
+        let mut second = self.compress.then(|| worker.second_buffer());
+        if let Some(second) = &mut second {
             let (out, width) = (second.room(codec::encoded_bound(size))?, job.width.unwrap_or(1));
             let (end, entries) =
                 worker.core()?.codec.encode(copy, job.width, out, || worker.batch.proceed())?;
@@ -103,18 +102,13 @@ impl Writer {
     }
 }
 
-/// Compresses content that does not change. Returns the frames and their index entries.
-pub fn encode(batch: &Batch, jobs: &mut [(Input, Option<usize>)]) -> Vec<Result<[Vec<u8>; 2]>> {
+/// Content that does not change, the size of its numbers, and room for its frames.
+pub type Encode = (Input, Option<usize>, Output);
+
+/// Returns the size of each job's frames, and their index entries.
+pub fn encode(batch: &Batch, jobs: &mut [Encode]) -> Vec<Result<(usize, Vec<u8>)>> {
     let threads = batch.threads_for(4 * jobs.iter().map(|job| job.0.len()).sum::<usize>());
-    batch.map(jobs, [threads; 2], |(content, width), worker| {
-        let bound = codec::encoded_bound(content.len());
-        let mut workspace = (bound > SMALL_BYTES).then(|| worker.workspace()).transpose()?;
-        let Tools { codec, stored, .. } = &mut *worker.core()?;
-        let out = match &mut workspace {
-            Some(workspace) => workspace[0].room(bound)?,
-            None => room(stored, bound)?,
-        };
-        let (end, entries) = codec.encode(content, *width, out, || batch.proceed())?;
-        Ok([out[..end].to_vec(), entries])
+    batch.map(jobs, [threads; 2], |(content, width, out), worker| {
+        worker.core()?.codec.encode(content, *width, out, || batch.proceed())
     })
 }

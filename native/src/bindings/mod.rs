@@ -162,7 +162,7 @@ macro_rules! to_python {
 to_python! {
     (), |(), py| py.None();
     usize, |size, py| size;
-    [Vec<u8>; 2], |[frames, entries], py| (frames, entries);
+    (usize, Vec<u8>), |encoded, py| encoded;
     Hashes, |Hashes { digest, checksums }, py| {
         let hex = |digest| blake3::Hash::from(digest).to_hex().to_string();
         (digest.map(hex).unwrap_or_default(), PyBytes::new(py, &checksums))
@@ -235,8 +235,11 @@ impl Engine {
         Ok(self.task(jobs, |batch, jobs| hash::copy(batch, jobs)))
     }
 
-    fn encode(&self, jobs: Vec<(Input, Option<usize>)>) -> PyResult<Task> {
-        jobs.iter().try_for_each(|(content, width)| jobs::require_width(content.len(), *width))?;
+    fn encode(&self, jobs: Vec<write::Encode>) -> PyResult<Task> {
+        for (content, width, out) in &jobs {
+            jobs::require_width(content.len(), *width)?;
+            jobs::require(out.len() >= encoded_bound(content.len()))?;
+        }
         Ok(self.task(jobs, |batch, jobs| write::encode(batch, jobs)))
     }
 
@@ -259,6 +262,12 @@ impl Engine {
     fn call(&self, stages: Vec<Vec<Call>>) -> Task {
         self.task(stages, |batch, stages| files::run(batch, stages))
     }
+}
+
+/// The room that `Engine::encode` needs for this much content.
+#[pyfunction]
+fn encoded_bound(size: usize) -> usize {
+    crate::format::codec::encoded_bound(size)
 }
 
 /// Whether content matches its one checksum, or else its digest.
@@ -294,5 +303,5 @@ fn read_if_cached(py: Python<'_>, path: PathBuf, max_bytes: u64) -> Option<Bound
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{Engine, Task, matches, read_if_cached};
+    use super::{Engine, Task, encoded_bound, matches, read_if_cached};
 }
