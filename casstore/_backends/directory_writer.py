@@ -115,8 +115,10 @@ class DirectoryWriter(Writer):
 
     def _link(self, paths: dict[str, str]) -> None:
         """Publish unsynced files, which must not replace a durable writer's copies."""
-        [errors] = engine.call([("link", at, self._local.locate(to)) for at, to in paths.items()])
-        for location, path in itertools.compress(paths.items(), errors):
+        if len(paths) > 1:  # what fails in this batch is tried again alone
+            [errors] = engine.call([("link", at, self._local.locate(paths[at])) for at in paths])
+            paths = dict(itertools.compress(paths.items(), errors))
+        for location, path in paths.items():
             try:
                 self.staging.place(os.link, location, path)
             except FileExistsError:

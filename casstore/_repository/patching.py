@@ -85,7 +85,8 @@ class Patcher:
         Every few are tried first, and those amid a long run that gains nothing are ruled out.
         Adam's moments make such runs, and a sample of each would slow their save.
         """
-        bases = {part: part.base for part in parts if part.base is not None}
+        if not (bases := {part: part.base for part in parts if part.base is not None}):
+            return set()
         probes = list(bases)[::_PROBE_STRIDE]
         promising = self._try_samples({part: bases[part] for part in probes})
         found, others = [part in promising for part in probes], {}

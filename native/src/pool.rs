@@ -130,6 +130,16 @@ impl Batch {
         (bytes / BYTES_PER_THREAD).clamp(1, self.cores)
     }
 
+    /// The threads of `map` for reading this many bytes. Where there is no telling when a read
+    /// will wait, as on a network file system, a few more than cores run all the time.
+    pub fn threads_to_read(&self, bytes: usize, can_tell_if_cold: bool) -> [usize; 2] {
+        let busy = self.threads_for(bytes);
+        match can_tell_if_cold || bytes <= BYTES_PER_THREAD {
+            true => [busy, 12.max(self.cores + 8)],
+            false => [busy.max(4); 2],
+        }
+    }
+
     /// Runs the jobs in order, with the calling thread taking part, and returns their results.
     ///
     /// `busy` threads compute at a time. There are up to `most` while some wait for the disk.

@@ -150,10 +150,13 @@ impl Pages {
 /// Readahead would start again with small pages in every file, and a chunk ends before it gains
 /// speed. The mapping is populated and never touched, so it cannot raise `SIGBUS`.
 pub fn fetch(file: &File, offset: usize, size: usize) {
-    if let Ok(mapping) = Mapping::new(size, libc::PROT_READ, Some((file, offset))) {
+    // One huge page at a time, because what is mapped counts as the process's memory.
+    let _ = (0..size).step_by(HUGE_PAGE).all(|at| {
+        let part =
+            Mapping::new(HUGE_PAGE.min(size - at), libc::PROT_READ, Some((file, offset + at)));
         let steps = [Advice::HugePage, Advice::Random, Advice::PopulateRead];
-        let _ = steps.into_iter().all(|advice| advise(mapping.0.clone(), advice));
-    }
+        part.is_ok_and(|part| steps.into_iter().all(|advice| advise(part.0.clone(), advice)))
+    });
 }
 
 /// Maps a file, copy-on-write, in place of `pages`. Returns false if they are left as they were.

@@ -228,7 +228,7 @@ def test_a_cold_chunk_is_fetched_whole_and_a_warm_one_is_not(on_disk, is_batch):
     on_disk.save("v", weights(MIB))
     snapshot = on_disk._repository.snapshot("v")
     [read_alone] = snapshot.stream(snapshot.node())
-    for expected in ([4 * MIB], []):
+    for expected in ([HUGE_PAGE] * 2, []):
         with syscalls.recorded(also=["madvise"]) as calls:
             on_disk.load("v") if is_batch else read_alone()
         advised = [given for name, given, _ in calls if name == "madvise"]

@@ -143,9 +143,8 @@ def test_the_races_show_a_missing_lock(tmp_path, lock, race):
     """
     done = subprocess.run(python(code, tmp_path, lock, race), capture_output=True, cwd=ROOT)
     # Whoever loses a file to the collector fails, in a way that depends on which file it is.
-    assert re.search(rb"is missing|FileNotFoundError|\.ok\n|an increment was lost", done.stderr), (
-        done.stderr.decode()
-    )
+    complaint = rb"is missing|chunks have gone|FileNotFoundError|\.ok\n|an increment was lost"
+    assert re.search(complaint, done.stderr), done.stderr.decode()
 
 
 @needs_a_disk_image

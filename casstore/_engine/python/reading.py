@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
@@ -92,6 +93,7 @@ class Reader:
     def __init__(self, files: Files, check: Check) -> None:
         self._files, self._check = files, check
         self._shared_pack = lru_cache(_KEPT_PACKS)(partial(_read_pack, files, check))
+        self._reading_pack = threading.Lock()
 
     def read(self, job: Read) -> None:
         chunk, out, start, stop, cuts, applied = job
@@ -172,7 +174,8 @@ class Reader:
             return data
         if patch_bytes == pack.size:  # no other chunk needs it, and it may be large
             return _read_pack(self._files, self._check, pack)
-        return self._shared_pack(pack)
+        with self._reading_pack:
+            return self._shared_pack(pack)
 
 
 def _read_pack(files: Files, check: Check, pack: Chunk) -> Data:

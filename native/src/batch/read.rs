@@ -46,24 +46,13 @@ pub fn run(
         _ => FreshMemory::default(),
     };
     let bytes = jobs.iter().map(|job| job.stop - job.start).sum();
-    batch.map(jobs, files.threads(batch, bytes), |job, worker| {
+    let can_tell_if_cold = !matches!(files, Files::Folder(folder) if !folder.may_be_cold);
+    batch.map(jobs, batch.threads_to_read(bytes, can_tell_if_cold), |job, worker| {
         let reader = Reader { files, check, worker };
         let result = job.run(&reader, &fresh, destination == Destination::Reserved);
         job.chunk.patches = None; // frees the packs that no later job needs
         result.map(|()| worker.advance(job.out.len()))
     })
-}
-
-impl Files {
-    /// How many threads compute, and how many there may be while some wait for the disk.
-    pub fn threads(&self, batch: &Batch, bytes: usize) -> [usize; 2] {
-        let busy = batch.threads_for(bytes);
-        match self {
-            // There is no telling when a read will wait, as on a network file system.
-            Files::Folder(folder) if !folder.may_be_cold && bytes > 1 << 20 => [busy.max(4); 2],
-            _ => [busy, 12.max(batch.cores + 8)],
-        }
-    }
 }
 
 impl Read {

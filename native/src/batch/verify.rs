@@ -24,9 +24,7 @@ pub struct Verify {
 /// Returns the size of each file that is valid.
 pub fn run(batch: &Batch, jobs: &mut [Verify], may_be_cold: bool) -> Vec<Result<usize>> {
     let bytes = jobs.iter().map(|job| job.size.unwrap_or(1 << 20)).sum();
-    let busy = batch.threads_for(bytes);
-    let threads = if may_be_cold { [busy, 12.max(batch.cores + 8)] } else { [busy.max(4); 2] };
-    batch.map(jobs, threads, |job, worker| {
+    batch.map(jobs, batch.threads_to_read(bytes, may_be_cold), |job, worker| {
         let object = match &job.place {
             Place::Path(path) => Object::open(path, &job.digest, job.size, may_be_cold)?,
             Place::Open(file) => Object::lent(file, job.size.unwrap_or_default())?,
