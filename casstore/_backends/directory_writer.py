@@ -84,7 +84,7 @@ class DirectoryWriter(Writer):
 
     def add_written(self, paths: dict[str, str]) -> None:
         """Publish temporary files, by their locations. Each is synced if this writer needs that."""
-        if self._file_system is not None:
+        if self._file_system is not None or not paths:
             self._deferred |= paths
             return
         if len(paths) > 1:

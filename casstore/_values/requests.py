@@ -9,9 +9,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from casstore._format.dtypes import TensorSpec
 from casstore._format.tree import FRAMEWORKS, Key, Path, Segment, path_of, show
 from casstore._gpu.devices import parse_device, require_gpu
+from casstore._system.memory import prefer_huge_pages
 from casstore._values import registry
 from casstore._values.adapters import adapter_named, imported_adapters
 from casstore._values.adapters.base import Adapter, Placement, Target
@@ -141,7 +144,10 @@ class Request:
 
     def allocate(self, kind: str, spec: TensorSpec, traits: dict[str, Any]) -> Target:
         placement = self.placement(kind)
-        return placement.adapter.allocate(spec, traits, placement)
+        target = placement.adapter.allocate(spec, traits, placement)
+        if isinstance(target.memory, np.ndarray):
+            prefer_huge_pages(target.memory)
+        return target
 
     def _place(self, framework: str) -> Placement:
         if framework not in self._placements:

@@ -11,12 +11,14 @@ use crate::error::{Error, Result, room};
 use crate::format::checksums::Digest;
 use crate::format::index::Index;
 use crate::pool::{Tools, Worker};
-use crate::sys::{self, HUGE_PAGE, Input};
+use crate::sys::{self, HUGE_PAGE, Input, PAGE};
 
 pub const SUFFIXES: [&str; 3] = ["", ".zst", ".planes"];
 
 /// Small enough to be hashed while it is still in the CPU's cache.
 pub const STEP_BYTES: usize = 512 << 10;
+/// For content that passes through a buffer, which must stay in the second-level cache.
+const INDIRECT_STEP_BYTES: usize = 128 << 10;
 const FETCHED_BYTES: usize = 8 << 20;
 const WORTH_FETCHING_BYTES: usize = 128 << 10;
 const INDEX_GUESS_BYTES: usize = 4096;
@@ -222,7 +224,9 @@ impl<'a> Object<'a> {
         tools: &mut Tools,
         mut visit: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let step = self.index().map_or(STEP_BYTES, Index::block_bytes);
+        let is_indirect = self.is_raw() && copies_slowly(out, start);
+        let raw_step = if is_indirect { INDIRECT_STEP_BYTES } else { STEP_BYTES };
+        let step = self.index().map_or(raw_step, Index::block_bytes);
         let wanted = start..start + out.len();
         for number in span.start / step..span.end.div_ceil(step) {
             let mut block = number * step..self.size.min((number + 1) * step);
@@ -230,10 +234,15 @@ impl<'a> Object<'a> {
                 block = overlap(&block, &span);
             }
             let kept = overlap(&block, &wanted);
-            let is_kept_whole = kept == block;
-            let target = match is_kept_whole {
-                true => &mut out[shifted(&block, start)],
-                false => room(&mut tools.block, block.len())?,
+            let is_kept_whole = kept == block && !is_indirect;
+            let (target, copy) = if is_kept_whole {
+                (&mut out[shifted(&block, start)], None)
+            } else {
+                // Half a page on from its place in the file, so that neither copy is a slow one.
+                let spare = room(&mut tools.block, block.len() + PAGE)?;
+                let lead = (block.start + PAGE / 2).wrapping_sub(spare.as_ptr() as usize) % PAGE;
+                let copy = (!kept.is_empty()).then(|| &mut out[shifted(&kept, start)]);
+                (&mut spare[lead..lead + block.len()], copy)
             };
             match (self.index(), &self.data) {
                 (None, Data::File(file)) => read_exactly(file, target, block.start)?,
@@ -246,13 +255,24 @@ impl<'a> Object<'a> {
                 }
             }
             visit(&target[shifted(&overlap(&block, &span), block.start)])?;
-            if !is_kept_whole && !kept.is_empty() {
-                let part = &tools.block[shifted(&kept, block.start)];
-                out[shifted(&kept, start)].copy_from_slice(part);
+            if let Some(copy) = copy {
+                copy.copy_from_slice(&target[shifted(&kept, block.start)]);
             }
         }
         Ok(())
     }
+}
+
+/// Whether the kernel would copy slowly from this offset of a file to `out`.
+///
+/// AMD's string copy is several times slower when its target is a few bytes further into a page
+/// than its source, and large NumPy arrays start 16 bytes into a page.
+fn copies_slowly(out: &[u8], offset: usize) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let is_amd = is_x86_feature_detected!("sse4a"); // no other maker has it
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_amd = false;
+    is_amd && (1..32).contains(&((out.as_ptr() as usize).wrapping_sub(offset) % PAGE))
 }
 
 fn overlap(one: &Range<usize>, other: &Range<usize>) -> Range<usize> {

@@ -81,6 +81,7 @@ pub fn duplicate(fd: RawFd) -> io::Result<File> {
 #[derive(Clone, Copy)]
 pub enum Advice {
     Random = 1,
+    WillNeed = 3,
     HugePage = 14,
     PopulateRead = 22,
     Collapse = 25,
@@ -151,11 +152,15 @@ impl Pages {
 /// speed. The mapping is populated and never touched, so it cannot raise `SIGBUS`.
 pub fn fetch(file: &File, offset: usize, size: usize) {
     // One huge page at a time, because what is mapped counts as the process's memory.
-    let _ = (0..size).step_by(HUGE_PAGE).all(|at| {
-        let part =
-            Mapping::new(HUGE_PAGE.min(size - at), libc::PROT_READ, Some((file, offset + at)));
-        let steps = [Advice::HugePage, Advice::Random, Advice::PopulateRead];
-        part.is_ok_and(|part| steps.into_iter().all(|advice| advise(part.0.clone(), advice)))
+    let _ = (offset..offset + size).step_by(HUGE_PAGE).all(|start| {
+        let range = start..(start + HUGE_PAGE).min(offset + size);
+        let part = Mapping::new(range.len(), libc::PROT_READ, Some((file, start)));
+        let steps: &[_] = match cached_pages(file, range) {
+            Some(0) => &[Advice::HugePage, Advice::Random, Advice::PopulateRead],
+            // Around a cached page no huge one fits, and populating would read page by page.
+            _ => &[Advice::WillNeed],
+        };
+        part.is_ok_and(|part| steps.iter().all(|advice| advise(part.0.clone(), *advice)))
     });
 }
 

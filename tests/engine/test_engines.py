@@ -32,6 +32,7 @@ from casstore._format.checksums import BLOCK_BYTES
 from casstore._format.chunks import Chunk, Patch, Recipe
 from casstore._format.frames import FRAME_BYTES, WIDTHS
 from casstore._format.slices import Cut, Selection
+from casstore._system.memory import huge_memory
 from tests.helpers import MIB, noise
 from tests.safety.test_parsers import in_little_memory, mutated, resealed_index
 
@@ -361,3 +362,13 @@ def bad_jobs():
 def test_the_native_engine_refuses_a_job_that_would_reach_out_of_bounds(engines, job):
     with pytest.raises(ValueError, match="not valid|strided, or read-only"):
         engines[0].read([job], {}, Check.NOTHING)
+
+
+@pytest.mark.parametrize("lead", [0, 1, 16, 31, 32])
+def test_a_read_fills_exactly_its_target_wherever_in_a_page_that_starts(engines, tmp_path, lead):
+    folder, content = Folder(str(tmp_path), True), content_of(MIB + 100)
+    chunk, _ = stored(engines[0], folder, content)
+    for engine in engines:
+        job = Read(chunk, (memory := huge_memory(2 * MIB))[lead:][: MIB - 4000], 4096, MIB + 96)
+        assert engine.read([job], folder, Check.CHECKSUMS) == [None]
+        assert bytes(memory) == (bytes(lead) + bytes(content[4096:-4])).ljust(2 * MIB, b"\0")

@@ -314,7 +314,11 @@ mod tests {
                 let old = noise(count * width, 255);
                 let new = changed(&old, every);
                 let patch = between(&old, &new, width, usize::MAX).unwrap();
-                assert_eq!(patch[0] == 0, every < 2 * width, "most numbers differ in a dense patch");
+                assert_eq!(
+                    patch[0] == 0,
+                    every < 2 * width,
+                    "most numbers differ in a dense patch"
+                );
                 assert_eq!(applied(&patch, &old).unwrap(), new);
                 assert_eq!(between(&old, &new, width, patch.len() - 1), None);
                 assert_eq!(between(&old, &old, width, 0), Some(vec![]));
