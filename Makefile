@@ -6,7 +6,8 @@ NEWEST ?= .venv-newest
 OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 
 # The tests of the core, which run on both engines.
-CORE = tests/engine tests/safety tests/storage tests/test_compatibility.py tests/test_kept_kinds.py
+CORE = tests/engine tests/safety tests/test_compatibility.py tests/test_kept_kinds.py \
+	$(addprefix tests/storage/test_,bucket.py conformance.py contract.py full_disk.py transfer.py)
 PYTEST = -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 CARGO = PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo
 CRATE = $(wildcard native/Cargo.* native/src/*.rs native/src/*/*.rs)
@@ -80,9 +81,11 @@ $(VENV)/.base: pyproject.toml
 	$(PIP) 'pip>=25.1'
 	touch $@
 
-# Installing builds the native engine, so it is repeated whenever the crate changes.
+# Installing builds the native engine, so it is repeated whenever the crate changes. The last build
+# is removed first, or it would stay in use if this one fails.
+$(VENV)/.engine: PRINT_SUFFIX = import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))
 $(VENV)/.engine: $(VENV)/.base $(CRATE)
-	rm -f casstore/_engine/*.so # a build that fails must not leave the last one in use
+	rm -f casstore/_engine/_native$$($(VENV)/bin/python -c '$(PRINT_SUFFIX)')
 	$(PIP) --editable .
 	touch $@
 

@@ -122,22 +122,24 @@ class Chunks(Objects):
         if not datas:
             return []
         if (target := self.batch_target(writer)) is None:
-            chunks, is_left = engine.hash(datas), [True] * len(datas)
+            results = [jobs.Written(chunk, None) for chunk in engine.hash(datas)]
         else:
+            directory, folder = target
             writes = [jobs.Write(as_memory(data), 1, writer.staging.reserve()) for data in datas]
-            results = target[0].write_chunks(writes, target[1], compress=False, counted=False)
-            chunks, is_left = [each.chunk for each in results], [e.suffix is None for e in results]
-            paths = [digests.path_of(self.tree, chunk.digest) for chunk in chunks]
-            written = zip(writes, paths, is_left, strict=True)
-            target[0].add_written({job.location: path for job, path, left in written if not left})
+            results = directory.write_chunks(writes, folder, compress=False, counted=False)
+            paths = {}
+            for job, (chunk, suffix) in zip(writes, results, strict=True):
+                if suffix is not None:
+                    paths[job.location] = digests.path_of(self.tree, chunk.digest, suffix)
+            directory.add_written(paths)
 
-        def add(found: tuple[Chunk, bytes]) -> None:
-            chunk, data = found
+        def add_alone(number: int) -> None:
+            chunk, data = results[number].chunk, datas[number]
             self.add_file(writer, chunk.digest, chunk.size, lambda: ([data], digests.RAW), data)
 
-        left = list(compress(zip(chunks, datas, strict=True), is_left))
-        parallel_map(add, left, REMOTE_CONCURRENCY * self.backend.is_remote)
-        return chunks
+        unwritten = [number for number, each in enumerate(results) if each.suffix is None]
+        parallel_map(add_alone, unwritten, REMOTE_CONCURRENCY * self.backend.is_remote)
+        return [each.chunk for each in results]
 
     def find_files(self, chunks: Collection[Chunk]) -> dict[Chunk, dict[str, Status]]:
         """Return the status of each chunk's files by their paths. A bucket is not asked."""

@@ -14,7 +14,7 @@ use crate::sys::{Input, Pages};
 
 /// Each busy thread holds two versions of a chunk.
 const MOST_BUSY: usize = 8;
-const MOST_WAITING: usize = 4;
+const MOST_WAITING: usize = 2;
 
 pub enum Version {
     Memory(Input),
