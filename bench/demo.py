@@ -15,8 +15,8 @@ import numpy as np
 
 from bench import models
 from casstore import ENGINE, CasStoreError, DeviceError, Store
-from casstore._repository.sources import Source
-from casstore._values.flattening import Flattened
+from casstore._repository.objects.sources import Source
+from casstore._values.tree.flattening import Flattened
 from casstore.checkpoints import Checkpoints
 from casstore.interop import import_file
 from casstore.interop._import import read_path

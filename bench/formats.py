@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from bench.harness import fsync
 from bench.tensors import Tensors
 from casstore import Store
-from casstore._system.process import usable_cores
+from casstore._runtime.process import usable_cores
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 

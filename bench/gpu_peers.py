@@ -12,7 +12,7 @@ import torch
 
 from bench.tensors import Tensors
 from casstore._gpu.routes import has_nvidia_fs
-from casstore._system.process import usable_cores
+from casstore._runtime.process import usable_cores
 
 GPU = "cuda:0"
 

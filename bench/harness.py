@@ -17,9 +17,9 @@ import numpy as np
 
 from bench.contenders import Contender, Sample
 from casstore import ENGINE
-from casstore._system.mounts import mount_of
-from casstore._system.page_cache import cached_bytes
-from casstore._system.process import usable_cores
+from casstore._runtime.mounts import mount_of
+from casstore._runtime.page_cache import cached_bytes
+from casstore._runtime.process import usable_cores
 
 __all__ = ["Contender", "Rates", "Session", "evict", "fsync", "stored_bytes", "warm"]
 

@@ -14,7 +14,7 @@ from functools import partial
 
 from bench.contenders import Contender, Sample
 from bench.limits import freshen
-from casstore._system.memory import libc
+from casstore._runtime.memory import libc
 
 _own: list[Contender] = []
 

@@ -19,10 +19,10 @@ from casstore.errors import (
 if _typing.TYPE_CHECKING:
     from casstore._engine import ENGINE
     from casstore._format.dtypes import TensorSpec
-    from casstore._repository.check import CheckReport, Damage
-    from casstore._repository.gc import GcReport
-    from casstore._repository.stats import Stats
-    from casstore._repository.transfer import TransferReport
+    from casstore._repository.gc.collector import GcReport
+    from casstore._repository.reports.check import CheckReport, Damage
+    from casstore._repository.reports.stats import Stats
+    from casstore._repository.transfer.stores import TransferReport
     from casstore._values.background import BackgroundSave
     from casstore._values.comparing import Diff
     from casstore._values.info import Info
@@ -72,16 +72,16 @@ _HOMES = {
     "AsyncStore": "async_store",
     "AsyncWriter": "_values.writer",
     "BackgroundSave": "_values.background",
-    "CheckReport": "_repository.check",
-    "Damage": "_repository.check",
+    "CheckReport": "_repository.reports.check",
+    "Damage": "_repository.reports.check",
     "Diff": "_values.comparing",
-    "GcReport": "_repository.gc",
+    "GcReport": "_repository.gc.collector",
     "Info": "_values.info",
     "Reader": "_values.reader",
-    "Stats": "_repository.stats",
+    "Stats": "_repository.reports.stats",
     "Store": "store",
     "TensorSpec": "_format.dtypes",
-    "TransferReport": "_repository.transfer",
+    "TransferReport": "_repository.transfer.stores",
     "Writer": "_values.writer",
     "register": "_values.registry",
 }

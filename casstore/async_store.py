@@ -12,24 +12,24 @@ from casstore._format.names import check_name
 from casstore._repository import blobs
 from casstore._repository.ordering import Ticket
 from casstore._repository.streams import AsyncBlobStream, async_pieces_of, batch_of, turn_for
-from casstore._system.jobs import Bridge, let_others_run
-from casstore._system.operations import logged
-from casstore._system.process import PerProcess
+from casstore._runtime.jobs import Bridge, let_others_run
+from casstore._runtime.operations import logged
+from casstore._runtime.process import PerProcess
 from casstore._values import batches, loading
 from casstore._values.background import BackgroundSave
 from casstore._values.batches import Save
-from casstore._values.flattening import Flattened
 from casstore._values.info import Info
 from casstore._values.reader import AsyncReader
-from casstore._values.requests import Request, make_condition
+from casstore._values.tree.flattening import Flattened
+from casstore._values.tree.requests import Request, make_condition
 from casstore._values.writer import AsyncWriter
 from casstore.store import Framework, Key, Location, Progress, Store, _LoadOptions, store_at
 
 if TYPE_CHECKING:
-    from casstore._repository.check import CheckReport
-    from casstore._repository.gc import GcReport
-    from casstore._repository.stats import Stats
-    from casstore._repository.transfer import TransferReport
+    from casstore._repository.gc.collector import GcReport
+    from casstore._repository.reports.check import CheckReport
+    from casstore._repository.reports.stats import Stats
+    from casstore._repository.transfer.stores import TransferReport
     from casstore._values.comparing import Diff
 
 __all__: list[str] = []  # `AsyncStore` comes from `casstore`

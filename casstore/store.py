@@ -27,25 +27,30 @@ from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
 from casstore._repository.streams import batch_of, pieces_of
 from casstore._repository.transaction import Transaction
-from casstore._system.jobs import shielded
-from casstore._system.operations import count_bytes, logged
-from casstore._system.process import PerProcess
-from casstore._system.progress import Progress, showing_progress
+from casstore._runtime.jobs import shielded
+from casstore._runtime.operations import count_bytes, logged
+from casstore._runtime.process import PerProcess
+from casstore._runtime.progress import Progress, showing_progress
 from casstore._values import batches, loading
 from casstore._values.background import BackgroundQueue, BackgroundSave
 from casstore._values.batches import Save
-from casstore._values.flattening import Flattened
 from casstore._values.info import Info, describe
 from casstore._values.reader import Reader
-from casstore._values.requests import Framework, Request, check_version_argument, make_condition
+from casstore._values.tree.flattening import Flattened
+from casstore._values.tree.requests import (
+    Framework,
+    Request,
+    check_version_argument,
+    make_condition,
+)
 from casstore._values.writer import Writer
 from casstore.errors import NotFoundError
 
 if TYPE_CHECKING:  # upkeep and transfers are imported on first use, for a quicker start
-    from casstore._repository.check import CheckReport
-    from casstore._repository.gc import GcReport
-    from casstore._repository.stats import Stats
-    from casstore._repository.transfer import TransferReport
+    from casstore._repository.gc.collector import GcReport
+    from casstore._repository.reports.check import CheckReport
+    from casstore._repository.reports.stats import Stats
+    from casstore._repository.transfer.stores import TransferReport
     from casstore._values.comparing import Diff
 
 __all__ = ["Framework", "Key", "Location", "Progress"]  # for annotations
@@ -404,7 +409,7 @@ class Store:
         It is safe beside readers and writers, and waits up to `timeout` seconds for running saves.
         Where it cannot see other hosts, it needs `offline=True`: your word that nobody is writing.
         """
-        from casstore._repository.gc import collect
+        from casstore._repository.gc.collector import collect
 
         options = {"dry_run": dry_run, "offline": offline}
         with showing_progress(progress):
@@ -419,7 +424,7 @@ class Store:
         `progress=True` draws bars on standard error. A function is called with the stage, how much
         of it is done, and its total or None. It runs on the store's threads, and must not write.
         """
-        from casstore._repository.check import Check
+        from casstore._repository.reports.check import Check
 
         with showing_progress(progress):
             return Check(self._repository).run()
@@ -427,7 +432,7 @@ class Store:
     @logged
     def stats(self, *, progress: Progress = False) -> "Stats":
         """Logical and stored bytes, and what dedup and compression each saved."""
-        from casstore._repository.stats import measure
+        from casstore._repository.reports.stats import measure
 
         with showing_progress(progress):
             return measure(self._repository)
@@ -478,7 +483,7 @@ class Store:
     # The halves of the writes that come after the ticket, which `AsyncStore` takes on its loop
 
     def _copy(self, ticket: Ticket, overwrite: bool, if_version: str | None) -> Info:
-        from casstore._repository.copying import copy
+        from casstore._repository.transfer.versions import copy
 
         repository, (source, target) = self._repository, ticket.names
         use = partial(copy, repository, source, target, overwrite, if_version)
@@ -510,7 +515,7 @@ class Store:
         replace: bool | Literal["newer"],
         progress: Progress,
     ) -> "TransferReport":
-        from casstore._repository.transfer import transfer
+        from casstore._repository.transfer.stores import transfer
 
         ends = store_at(source, read_only=True)._repository, self._repository
         if not isinstance(replace, bool) and replace != "newer":  # "no" must not replace anything

@@ -15,7 +15,7 @@ from casstore import ReadOnlyError, Store
 from casstore._engine import engine
 from casstore._engine.jobs import Read
 from casstore._format.manifest import inline_checksum_in
-from casstore._repository.reading import ChunkReader
+from casstore._repository.objects.reading import ChunkReader
 from casstore.cache import Cache, TuneCache
 from casstore.cli import main
 from casstore.datasets import Dataset, DatasetWriter

@@ -20,7 +20,7 @@ from bench.harness import Contender, Session, fsync, stored_bytes, warm
 from bench.isolation import isolated
 from bench.tensors import remove
 from casstore import Store
-from casstore._system.process import usable_cores
+from casstore._runtime.process import usable_cores
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -26,7 +26,7 @@ from casstore import Store
 from casstore._gpu import diagnosis, routes
 from casstore._gpu.kernels import Kernels
 from casstore._gpu.streams import copy_stream
-from casstore._system.buffers import BUFFER_BYTES
+from casstore._runtime.buffers import BUFFER_BYTES
 from casstore.datasets import Dataset, save_dataset
 
 PACKAGES = ("torch", "safetensors", "fastsafetensors", "instanttensor", "runai-model-streamer")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench import limits
 from bench.harness import Contender, Session, fsync
-from casstore._system.process import usable_cores
+from casstore._runtime.process import usable_cores
 
 
 def _copy(data: np.ndarray, out: np.ndarray, threads: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from bench.harness import Contender, Session, stored_bytes
 from bench.tensors import Tensors, remove, require_equal, size_of
 from bench.training import FineTune
 from casstore import Store
-from casstore._repository.patching import MOST_PATCHES
+from casstore._repository.objects.patching import MOST_PATCHES
 
 _KEPT_STEPS = 30
 _APART = 12

@@ -7,17 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from casstore._backends.local import LocalFolder
 from casstore._backends.staging import StagedFile, Staging
 from casstore._engine.jobs import Folder
-from casstore._system.files import Readable
-from casstore._system.memory import Data, Memory, as_memory
+from casstore._runtime.files import Readable
+from casstore._runtime.memory import Data, Memory, as_memory
+from casstore._runtime.threads import io_concurrency, parallel_map
 from casstore.errors import CorruptError
 
-REMOTE_CONCURRENCY = 16
-"""Threads that it takes to hide the wait for each request."""
+T = TypeVar("T")
+R = TypeVar("R")
 
 KEY_BYTES = 20
 """A file of an `LruFolder` is named by its key in hex, and a suffix."""
@@ -183,13 +184,34 @@ class LruFolder(ABC):
 
 
 class Backend(ABC):
+    """A place that holds a store's files. Its attributes say what it needs from its callers."""
+
     root: str
     """The store's location."""
     local: LocalFolder
-    """Where this machine's locks and temporary files are."""
-    is_remote = False
+    """The folder on this machine that holds locks and temporary files."""
+    directory: str | None = None
+    """The root as a path, if the files can be opened through this machine's file system."""
+    concurrency = 1
+    """The number of threads for small requests. On a disk, more would only contend for the GIL."""
     cache_bytes: int | None = None
-    """How much `open_cached` can keep, if it has to fetch."""
+    """The capacity of the local cache behind `open_cached`, or None if reads use no cache."""
+    requests_may_arrive_late = False
+    """Whether a write can still take effect after its caller has given up or died."""
+    lists_in_order = False
+    """Whether `walk` visits the files of a folder in the order of their names."""
+
+    def parallel_map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply a function that mostly waits for this back end, such as one that moves a chunk."""
+        return parallel_map(function, items, max(self.concurrency, io_concurrency()))
+
+    @abstractmethod
+    def needs_leases(self) -> bool:
+        """Return whether writers and collectors must use leases, because some share no lock."""
+
+    def gc_hazard(self) -> str | None:
+        """Return why neither locks nor leases can show a collector the writers on other hosts."""
+        return None
 
     @abstractmethod
     def writer(self, *, durable: bool) -> Writer: ...

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 
-from casstore._backends import known
+from casstore._backends import verified_files as known
 from casstore._backends.base import (
     Backend,
     Damage,
@@ -21,8 +21,8 @@ from casstore._backends.local import LocalFolder, parent_of
 from casstore._engine import engine
 from casstore._engine.jobs import Folder
 from casstore._format.names import SUFFIX
-from casstore._system.cancellation import check_cancelled
-from casstore._system.files import File
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.files import File
 
 
 class _StoredFile(File):
@@ -32,8 +32,15 @@ class _StoredFile(File):
 
 class Directory(Backend):
     def __init__(self, root: str) -> None:
-        self.root = root
+        self.root = self.directory = root
         self.local = LocalFolder(root)
+
+    def needs_leases(self) -> bool:
+        return self.local.needs_leases()
+
+    def gc_hazard(self) -> str | None:
+        mount = self.local.mount
+        return None if mount.needs_leases else mount.lock_hazard or mount.cache_hazard
 
     def writer(self, *, durable: bool) -> Writer:
         return DirectoryWriter(self.local, durable=durable)

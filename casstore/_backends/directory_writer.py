@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from casstore._backends import known
+from casstore._backends import verified_files as known
 from casstore._backends.base import Check, Fence, Guard, Payload, Writer
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._backends.staging import StagedFile, Staging, is_temporary
@@ -21,11 +21,11 @@ from casstore._engine.jobs import (
     Written,
     raise_errors,
 )
-from casstore._system import files
-from casstore._system.cancellation import check_cancelled, uncancellable
-from casstore._system.files import Descriptor, File, Readable
-from casstore._system.memory import Data
-from casstore._system.threads import parallel_map
+from casstore._runtime import files
+from casstore._runtime.cancellation import check_cancelled, uncancellable
+from casstore._runtime.files import Descriptor, File, Readable
+from casstore._runtime.memory import Data
+from casstore._runtime.threads import parallel_map
 
 _BULK_FILES = 8
 _DIRECT_FROM_BYTES = 128 << 10

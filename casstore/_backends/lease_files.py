@@ -11,7 +11,7 @@ from typing import NamedTuple
 from casstore._backends.base import Backend, Fence, Writer
 from casstore._backends.local import LEASES
 from casstore._format import digests
-from casstore._system.cancellation import POLL_SECONDS, cancellation
+from casstore._runtime.cancellation import POLL_SECONDS, cancellation
 
 WRITERS, COLLECTORS = f"{LEASES}/writers", f"{LEASES}/collectors"
 
@@ -49,11 +49,6 @@ class Note(NamedTuple):
         if (file := backend.open(self.path, 0)) is not None:  # NFS caches a `stat`
             file.release()
         return file is not None
-
-
-def are_needed(backend: Backend) -> bool:
-    """Whether writers and collectors here must go by leases, because some share no lock."""
-    return backend.is_remote or backend.local.needs_leases()
 
 
 def new_id() -> str:

@@ -15,10 +15,10 @@ from contextlib import contextmanager, suppress
 
 from casstore._backends.base import KEY_BYTES, LruFolder
 from casstore._backends.staging import Staging, clear_dead_writers
-from casstore._system import files
-from casstore._system.cancellation import uncancellable
-from casstore._system.files import Descriptor, mark_used
-from casstore._system.memory import Data
+from casstore._runtime import files
+from casstore._runtime.cancellation import uncancellable
+from casstore._runtime.files import Descriptor, mark_used
+from casstore._runtime.memory import Data
 
 _STATE = struct.Struct("<qQq")  # total bytes, offset of the next in line, the folder's change time
 _IN_LINE = struct.Struct(f"<q{KEY_BYTES}s")  # time of last use, key

@@ -15,10 +15,10 @@ from typing import TypeVar, cast
 from casstore._engine import engine
 from casstore._engine.jobs import FileCall, raise_errors
 from casstore._format import names
-from casstore._system import files, mounts
-from casstore._system.cancellation import check_cancelled
-from casstore._system.files import Descriptor
-from casstore._system.locks import Lock
+from casstore._runtime import files, mounts
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.files import Descriptor
+from casstore._runtime.locks import Lock
 
 R = TypeVar("R")
 

@@ -75,19 +75,18 @@ def _open_directory(root: str, create: bool) -> Backend:
 
 def _open_bucket(root: str, create: bool) -> Backend:
     from casstore._backends.bucket import settings
-    from casstore._backends.bucket.backend import Bucket
+    from casstore._backends.bucket.caching import CachedBucket
     from casstore._backends.bucket.client import NoBucketError
-    from casstore._backends.caching import Caching
 
     cache_bytes, cache = settings.cache_bytes(), settings.cache_folder()
-    bucket = Bucket(root, cache)
+    bucket = CachedBucket(root, cache, cache_bytes)
     try:
         if not _check_marker(bucket, create):
             _write_marker(bucket)
     except NoBucketError:
         name = root.split("/")[2]
         raise NotFoundError(f"there is no bucket {name!r} for {root}: create it first") from None
-    return Caching(bucket, bucket.id, cache, cache_bytes)
+    return bucket
 
 
 def format_of(backend: Backend) -> int:

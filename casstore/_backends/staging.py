@@ -10,11 +10,11 @@ from typing import Self
 
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._engine import engine
-from casstore._system import files
-from casstore._system.cancellation import uncancellable
-from casstore._system.files import Descriptor, File
-from casstore._system.locks import Lock
-from casstore._system.memory import Data
+from casstore._runtime import files
+from casstore._runtime.cancellation import uncancellable
+from casstore._runtime.files import Descriptor, File
+from casstore._runtime.locks import Lock
+from casstore._runtime.memory import Data
 
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 

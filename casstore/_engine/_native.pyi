@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from casstore._engine import jobs
-from casstore._system.memory import Data, Memory
+from casstore._runtime.memory import Data, Memory
 
 class Task:
     @property

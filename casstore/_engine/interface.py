@@ -23,7 +23,7 @@ from casstore._engine.jobs import (
     raise_errors,
 )
 from casstore._format.chunks import Chunk
-from casstore._system.memory import Data, Memory
+from casstore._runtime.memory import Data, Memory
 
 
 class Engine(ABC):

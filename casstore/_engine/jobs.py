@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from casstore._format.chunks import Chunk
 from casstore._format.frames import Index
 from casstore._format.slices import Cut
-from casstore._system.memory import Data, Memory
+from casstore._runtime.memory import Data, Memory
 
 Failure: TypeAlias = OSError | str
 """Why a job failed. Text means damage, and completes a sentence whose subject is the file."""

@@ -26,12 +26,12 @@ from casstore._engine.jobs import (
     raise_errors,
 )
 from casstore._format.chunks import Chunk
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.cancellation import POLL_SECONDS, check_cancelled
-from casstore._system.memory import PAGE, Data, Memory, aligned_memory
-from casstore._system.process import PerProcess
-from casstore._system.progress import advance
-from casstore._system.threads import cpu_concurrency, most_workers
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
+from casstore._runtime.memory import PAGE, Data, Memory, aligned_memory
+from casstore._runtime.process import PerProcess
+from casstore._runtime.progress import advance
+from casstore._runtime.threads import cpu_concurrency, most_workers
 
 # A batch within these limits is over in about the time between two checks for cancellation.
 _SHORT_JOBS = 16

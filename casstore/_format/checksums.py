@@ -3,7 +3,7 @@
 from xxhash import xxh3_128 as running_checksum
 from xxhash import xxh3_128_digest as checksum
 
-from casstore._system.memory import Data
+from casstore._runtime.memory import Data
 
 __all__ = ["checksum", "running_checksum"]
 

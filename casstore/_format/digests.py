@@ -4,7 +4,7 @@ import re
 
 from blake3 import blake3
 
-from casstore._system.memory import Data
+from casstore._runtime.memory import Data
 
 DIGEST_BYTES = 32
 

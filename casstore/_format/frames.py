@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from casstore._format import digests, limits
 from casstore._format.digests import DIGEST_BYTES
-from casstore._system.memory import Data
+from casstore._runtime.memory import Data
 from casstore.errors import CorruptError, FormatError
 
 FRAME_BYTES = 128 << 10

@@ -21,7 +21,7 @@ from casstore._format.chunks import Chunk
 from casstore._format.digests import DIGEST_BYTES
 from casstore._format.marker import check_format
 from casstore._format.tree import Node
-from casstore._system.memory import Data
+from casstore._runtime.memory import Data
 from casstore.errors import CasStoreError, CorruptError, FormatError, UnsupportedValueError
 
 MAGIC = b"casstore"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from blake3 import blake3
 
 from casstore._format.checksums import checksum
-from casstore._system.memory import Data
+from casstore._runtime.memory import Data
 
 HASH_BYTES = 16
 ENTRY = struct.Struct("<III16s")  # offset and size of the record, number of its layout, its hash

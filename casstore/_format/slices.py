@@ -12,7 +12,7 @@ import numpy as np
 from casstore._format.chunks import Chunk
 from casstore._format.dtypes import ITEM_BYTES
 from casstore._format.tree import Tensor
-from casstore._system.memory import Memory
+from casstore._runtime.memory import Memory
 
 Shape = tuple[int, ...]
 

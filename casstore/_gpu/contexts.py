@@ -11,7 +11,7 @@ from functools import cache
 
 import cupy
 
-from casstore._system.threads import on_own_thread
+from casstore._runtime.threads import on_own_thread
 from casstore.errors import DeviceError
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from casstore._repository.sources import Source
-from casstore._system.memory import DeviceSpan
-from casstore._system.process import optional_module
+from casstore._repository.objects.sources import Source
+from casstore._runtime.memory import DeviceSpan
+from casstore._runtime.process import optional_module
 from casstore.errors import CasStoreError, DeviceError
 
 INSTALL_HINT = "install casstore's cu12 or cu13 extra, whichever matches the driver"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from casstore._gpu import routes
 from casstore._gpu.devices import INSTALL_HINT, require_gpu
 from casstore._gpu.routes import MINIMUM_KVIKIO, usable_kvikio
-from casstore._repository.diagnosis import Finding
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.process import optional_module
+from casstore._repository.reports.diagnosis import Finding
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.process import optional_module
 from casstore.errors import DeviceError
 
 

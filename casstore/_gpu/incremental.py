@@ -4,12 +4,12 @@ from casstore._format.chunks import Chunk
 from casstore._gpu.kernels import hash_spans
 from casstore._gpu.streams import COPY_STREAMS, Stream, copy_stream
 from casstore._gpu.uploads import BATCH_BYTES, Checker, ChunkRead, Upload
-from casstore._repository.reading import ChunkReader
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.cancellation import check_cancelled
-from casstore._system.memory import DeviceSpan
-from casstore._system.progress import advance
-from casstore._system.threads import parallel_map
+from casstore._repository.objects.reading import ChunkReader
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.memory import DeviceSpan
+from casstore._runtime.progress import advance
+from casstore._runtime.threads import parallel_map
 
 
 def catch_up(

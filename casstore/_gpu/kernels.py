@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from casstore._format.digests import DIGEST_BYTES
 from casstore._gpu.streams import Stream
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.memory import DeviceSpan
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.memory import DeviceSpan
 
 Digests = NDArray[np.uint8]
 """One row for each message."""

@@ -12,14 +12,14 @@ from casstore._gpu.routes import kvikio_for_load, uses_page_cache
 from casstore._gpu.streams import COPY_STREAMS, Stream, default_stream_is_busy, load_stream
 from casstore._gpu.uploads import Checker, ChunkRead, Upload, upload_chunk, upload_small
 from casstore._gpu.window import Window
-from casstore._repository.objects import MissingObjectError, Objects
-from casstore._repository.reading import ChunkReader
-from casstore._system import page_cache
-from casstore._system.files import File, Readable
-from casstore._system.jobs import shielded
-from casstore._system.memory import DeviceSpan, Memory
-from casstore._system.process import descriptor_share
-from casstore._system.threads import on_main_thread, parallel_map
+from casstore._repository.objects.base import MissingObjectError, Objects
+from casstore._repository.objects.reading import ChunkReader
+from casstore._runtime import page_cache
+from casstore._runtime.files import File, Readable
+from casstore._runtime.jobs import shielded
+from casstore._runtime.memory import DeviceSpan, Memory
+from casstore._runtime.process import descriptor_share
+from casstore._runtime.threads import on_main_thread, parallel_map
 from casstore.errors import CorruptError
 
 
@@ -57,7 +57,7 @@ def fill_on_gpu(
     except CorruptError as error:
         if error.digest is not None and error.path is None:  # found on the device
             chunks.distrust(error.digest)
-        if not chunks.backend.is_remote or isinstance(error, MissingObjectError):
+        if not chunks.is_cached or isinstance(error, MissingObjectError):
             raise
         # kvikio may have read a damaged cached copy. The host's checked read fetches it again.
         shielded(partial(fill, by_host=True), from_ctrl_c=True)
@@ -99,7 +99,7 @@ def _start_raw_reads(
     whole = [read for read in reads if read.piece.is_whole and read.chunk.recipe is None]
     others = [read for read in reads if not read.piece.is_whole or read.chunk.recipe]
     step = descriptor_share(one_in=16, at_most=16)
-    openers, prefetches = step if chunks.backend.is_remote else 1, uses_page_cache()
+    openers, prefetches = min(step, chunks.backend.concurrency), uses_page_cache()
     for batch in (whole[start : start + step] for start in range(0, len(whole), step)):
         files = parallel_map(lambda read: chunks.open_raw(read.chunk), batch, openers)
         with ExitStack() as stack:

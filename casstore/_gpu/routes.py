@@ -5,7 +5,7 @@ import threading
 from functools import cache
 from types import ModuleType
 
-from casstore._system.process import optional_module, usable_cores
+from casstore._runtime.process import optional_module, usable_cores
 
 MINIMUM_KVIKIO = (26, 10)  # before it, a failed read returns while its other tasks still write
 SETTING = "CASSTORE_GPU_READS"

@@ -13,7 +13,7 @@ from casstore._gpu.contexts import using_device
 from casstore._gpu.devices import DeviceSource, require_gpu
 from casstore._gpu.kernels import kernels_for
 from casstore._gpu.streams import Stream, copy_stream
-from casstore._system.memory import DeviceSpan, Memory
+from casstore._runtime.memory import DeviceSpan, Memory
 from casstore.errors import DeviceError
 
 _COPY_ALIGNMENT = 256

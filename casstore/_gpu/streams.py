@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from casstore._gpu.contexts import using_device
 from casstore._gpu.devices import as_device_errors
-from casstore._system.buffers import BUFFER_BYTES, ResourcePool
-from casstore._system.memory import Memory
+from casstore._runtime.buffers import BUFFER_BYTES, ResourcePool
+from casstore._runtime.memory import Memory
 
 COPY_STREAMS = 12
 LOAD_STREAMS = 2

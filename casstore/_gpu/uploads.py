@@ -12,13 +12,13 @@ from casstore._format.slices import Piece
 from casstore._gpu.contexts import using_device
 from casstore._gpu.kernels import hash_spans, kernels_for
 from casstore._gpu.streams import Stream, copy_stream
-from casstore._repository.content import Content
-from casstore._repository.objects import Objects
-from casstore._repository.reading import ChunkReader, read_of
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.cancellation import check_cancelled
-from casstore._system.memory import DeviceSpan, Memory
-from casstore._system.progress import advance
+from casstore._repository.objects.base import Objects
+from casstore._repository.objects.content import Content
+from casstore._repository.objects.reading import ChunkReader, read_of
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.memory import DeviceSpan, Memory
+from casstore._runtime.progress import advance
 from casstore.errors import CorruptError
 
 BATCH_BYTES = 256 << 20
@@ -86,7 +86,7 @@ def upload_chunk(
             return content.file.label
 
         # The device checks a whole chunk. Only a check here fetches a bad cached copy again.
-        if piece.is_whole and chunk.recipe is None and not chunks.backend.is_remote:
+        if piece.is_whole and chunk.recipe is None and not chunks.is_cached:
             label = chunks.read(chunk.digest, chunk.size, read_unchecked)
         else:
             reader.read(job)

@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from casstore._format.chunks import Chunk
-from casstore._repository.objects import Objects
-from casstore._system.cancellation import check_cancelled
-from casstore._system.memory import DeviceSpan
-from casstore._system.process import descriptor_share
+from casstore._repository.objects.base import Objects
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.memory import DeviceSpan
+from casstore._runtime.process import descriptor_share
 from casstore.errors import DeviceError
 
 TASK_BYTES = 2 << 20

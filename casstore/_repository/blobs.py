@@ -13,15 +13,15 @@ from casstore._engine import engine
 from casstore._engine.jobs import Encoded
 from casstore._format import digests, frames, limits
 from casstore._repository.grouping import GROUPED_BYTES, flush_for
-from casstore._repository.objects import SMALL_FILE_BYTES, MissingObjectError
+from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError
 from casstore._repository.repository import Repository
-from casstore._system.buffers import BUFFER_BYTES, scratch
-from casstore._system.cancellation import check_cancelled
-from casstore._system.groups import Call, Group
-from casstore._system.memory import Data, Memory, as_memory
-from casstore._system.operations import count_bytes, count_dedup_hit
-from casstore._system.progress import advance, begin_stage
-from casstore._system.threads import cpu_concurrency, parallel_map
+from casstore._runtime.buffers import BUFFER_BYTES, scratch
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.groups import Call, Group
+from casstore._runtime.memory import Data, Memory, as_memory
+from casstore._runtime.operations import count_bytes, count_dedup_hit
+from casstore._runtime.progress import advance, begin_stage
+from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import MismatchError
 
 T = TypeVar("T")

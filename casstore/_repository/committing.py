@@ -5,15 +5,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from casstore._backends.base import ABSENT, REMOTE_CONCURRENCY, Check, Fence, Payload, Writer
+from casstore._backends.base import ABSENT, Check, Fence, Payload, Writer
 from casstore._backends.lease_files import Note
 from casstore._format import datasets
 from casstore._format.chunks import Chunk
 from casstore._format.manifest import Manifest
-from casstore._repository.chunks import Chunks
 from casstore._repository.leases import Lease, lapsed
 from casstore._repository.manifests import Manifests
-from casstore._system.threads import parallel_map
+from casstore._repository.objects.chunks import Chunks
 from casstore.errors import ConflictError
 
 
@@ -70,7 +69,7 @@ class LeasedCommit(NamedTuple):
                 raise
             raise lapsed(self.manifest.name) from None  # a collector has fenced it off
         self.lease.settle(pins)
-        if self.tree.backend.is_remote:
+        if self.tree.backend.requests_may_arrive_late:
             self._confirm(pins[-1], keys if fences[-1].token == ABSENT else [])
 
     def _confirm(self, pin: Note, unfenced: list[str]) -> None:
@@ -89,5 +88,4 @@ class LeasedCommit(NamedTuple):
 
     def _has_children(self) -> bool:
         children = Manifests(backend := self.tree.backend, datasets.TREE)
-        threads = REMOTE_CONCURRENCY * backend.is_remote
-        return all(parallel_map(children.exists, self.needs.children, threads))
+        return all(backend.parallel_map(children.exists, self.needs.children))

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from casstore._backends.base import REMOTE_CONCURRENCY
 from casstore._format import datasets, packs
 from casstore._format.chunks import Chunk
 from casstore._format.datasets import Generation, Pack, Shard
@@ -14,8 +13,8 @@ from casstore._repository.committing import Needs
 from casstore._repository.manifests import Manifests
 from casstore._repository.snapshot import ReplacedError, damaged
 from casstore._repository.transaction import Transaction
-from casstore._system.memory import Data
-from casstore._system.threads import parallel_map
+from casstore._runtime.memory import Data
+from casstore._runtime.threads import parallel_map
 from casstore.errors import CorruptError
 
 _CHUNKS_PER_SEGMENT = 256
@@ -25,7 +24,7 @@ class Generations:
     def __init__(self, roots: Manifests) -> None:
         self._roots = roots
         self.manifests = Manifests(roots.backend, datasets.TREE)
-        self._concurrency = REMOTE_CONCURRENCY if roots.backend.is_remote else 1
+        self._concurrency = roots.backend.concurrency
 
     @staticmethod
     def listed_in(root: Manifest | None) -> list[Generation]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from casstore._backends.base import Writer
-from casstore._system.groups import Call
+from casstore._runtime.groups import Call
 
 GROUPED_BYTES = 1 << 20  # a larger write spends its time on its bytes, and would hold the others up
 

@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from casstore._backends import lease_files
-from casstore._backends.base import REMOTE_CONCURRENCY, Backend, Fence
+from casstore._backends.base import Backend, Fence
 from casstore._backends.lease_files import BEAT, COLLECTORS, LEASE, PIN, PROPOSAL, SWEEP, Note
-from casstore._system.threads import parallel_map
+from casstore._runtime.threads import parallel_map
 
 BEAT_SECONDS = 20
 
@@ -62,8 +62,7 @@ class Pins:
         def remove() -> None:
             with self._writer:
                 paths = [note.path for note in sorted(self._notes)]
-                threads = REMOTE_CONCURRENCY if self._backend.is_remote else 1
-                parallel_map(self._writer.discard, paths, threads)
+                parallel_map(self._writer.discard, paths, self._backend.concurrency)
 
         if os.getpid() == self._pid and not self._ended.is_set():
             self._ended.set()
@@ -102,7 +101,7 @@ class Lease(Pins):
     def _list(self) -> list[Note]:
         # A sweep comes before its proposal goes. A bucket lists them in the order that shows one
         # of the two, and a directory in any order.
-        rounds = range(1 if self._backend.is_remote else 2)
+        rounds = range(1 if self._backend.lists_in_order else 2)
         return sorted({n for _ in rounds for n in lease_files.listed(self._backend, COLLECTORS)})
 
     def _read(self, notes: list[Note], kind: str) -> list[Lines | None]:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from casstore._backends.local import LocalFolder
 from casstore._format.digests import digest_of
 from casstore._format.names import encode_text
-from casstore._system.process import descriptor_share
+from casstore._runtime.process import descriptor_share
 from casstore.errors import ConflictError
 
 

@@ -8,7 +8,7 @@ from casstore._backends.base import Backend, Damage, InMemory
 from casstore._engine import engine
 from casstore._format import limits, manifest, names
 from casstore._format.manifest import Manifest
-from casstore._system.files import Readable
+from casstore._runtime.files import Readable
 from casstore.errors import ConflictError, CorruptError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from casstore._system.cancellation import POLL_SECONDS, check_cancelled
-from casstore._system.process import PerProcess
+from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
+from casstore._runtime.process import PerProcess
 
 _clock = itertools.count()
 _open = PerProcess(list["Ticket"])

@@ -11,12 +11,12 @@ from casstore._backends.staging import StagedFile
 from casstore._engine import engine
 from casstore._format.chunks import Chunk, objects_of
 from casstore._format.tree import Tensor
-from casstore._repository.chunks import Chunks
 from casstore._repository.leases import Pins
-from casstore._repository.sources import width_of
+from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.sources import width_of
 from casstore._repository.transaction import Transaction
-from casstore._system.memory import Memory
-from casstore._system.threads import parallel_map
+from casstore._runtime.memory import Memory
+from casstore._runtime.threads import parallel_map
 
 
 class PendingChunks:

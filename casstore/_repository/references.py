@@ -9,11 +9,11 @@ from casstore._format.chunks import Chunk
 from casstore._format.datasets import Generation, Shard
 from casstore._format.manifest import Manifest
 from casstore._repository.generations import Generations
-from casstore._repository.objects import is_damage
+from casstore._repository.objects.base import is_damage
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import retrying
-from casstore._system.progress import advance
-from casstore._system.threads import parallel_map
+from casstore._runtime.progress import advance
+from casstore._runtime.threads import parallel_map
 
 
 @dataclass(slots=True)

@@ -5,21 +5,24 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
-from casstore._backends.base import REMOTE_CONCURRENCY, Backend, Writer
+from casstore._backends.base import Backend, Writer
 from casstore._format import marker
+from casstore._format.manifest import Manifest
 from casstore._repository import locks
-from casstore._repository.chunks import Chunks, Leasing
-from casstore._repository.content import Content
 from casstore._repository.generations import Generations
 from casstore._repository.manifests import Manifests, Stored
-from casstore._repository.objects import MissingObjectError, Objects, Verify
+from casstore._repository.objects.base import MissingObjectError, Objects, Verify
+from casstore._repository.objects.chunks import Chunks, Leasing
+from casstore._repository.objects.content import Content
 from casstore._repository.ordering import Ticket
 from casstore._repository.pending import PendingChunks
 from casstore._repository.snapshot import Snapshot, retrying
 from casstore._repository.transaction import Transaction
-from casstore._system.jobs import shielded
-from casstore._system.operations import call_logged
-from casstore._system.threads import cpu_concurrency, parallel_map
+from casstore._runtime.jobs import shielded
+from casstore._runtime.locks import Lock
+from casstore._runtime.memory import Memory
+from casstore._runtime.operations import call_logged
+from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import CorruptError, NotFoundError, ReadOnlyError
 
 T = TypeVar("T")
@@ -37,9 +40,13 @@ class Repository:
         self.chunks = Chunks(backend, compress=compress, verify=verify)
         self.manifests = Manifests(backend)
         self.generations = Generations(self.manifests)
-        self.concurrency = REMOTE_CONCURRENCY if backend.is_remote else 1
-        """Threads for small reads, which on a disk only contend for Python."""
-        self.shares_syncs = durable and not read_only and not backend.is_remote
+        self.location = backend.root
+        self.directory = backend.directory
+        """The location as a path, or None if the store's files are not on a file system."""
+        self.concurrency = backend.concurrency
+        """The number of threads for small requests. It is above 1 where each has a long latency."""
+        self.compress = compress
+        self.shares_syncs = durable and not read_only and backend.directory is not None
 
     @staticmethod
     def of(store: object) -> "Repository":
@@ -53,9 +60,26 @@ class Repository:
 
     def parallel_map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply `function` on as many threads as suit waiting for this back end."""
-        return parallel_map(function, items, REMOTE_CONCURRENCY * self.backend.is_remote)
+        return self.backend.parallel_map(function, items)
+
+    def lock(self, name: str) -> Lock:
+        """Open one of the store's lock files on this machine, without taking the lock."""
+        return self.local.lock(name)
+
+    @property
+    def local_root(self) -> str:
+        """The folder with this machine's locks and temporary files. A directory uses its root."""
+        return self.local.root
 
     # Reading
+
+    def find(self, name: str) -> Manifest | None:
+        """Return the current manifest of a name, or None if the name does not exist."""
+        return self.manifests.find(name)
+
+    def check_condition(self, name: str, overwrite: bool, if_version: str | None = None) -> None:
+        """Raise `ConflictError` if a write with these options would be refused now."""
+        self.manifests.check_condition(name, overwrite, if_version)
 
     def snapshot(self, name: str, *, inline: bool = True, verify: bool = False) -> Snapshot:
         """The present version of a name. `verify` checks its digest, whatever the store does."""
@@ -96,6 +120,10 @@ class Repository:
             return self.blobs.open(digest, whole=whole)
         except MissingObjectError:
             raise self.no_blob(digest) from None
+
+    def read_blob_range(self, digest: str, size: int, start: int, stop: int) -> Memory:
+        """Return the verified bytes from `start` to `stop` of a blob that has `size` bytes."""
+        return self.blobs.read_range(digest, size, start, stop)
 
     def no_blob(self, digest: str) -> NotFoundError:
         return NotFoundError(f"there is no blob {digest} in {self.backend.root}")
@@ -140,7 +168,7 @@ class Repository:
                 return self.local.even_if_full(attempt) if frees_space else attempt()
 
         # On a bucket, Ctrl-C must cancel every thread's request, and those of the clean-up too.
-        call = partial(shielded, run, from_ctrl_c=self.backend.is_remote)
+        call = partial(shielded, run, from_ctrl_c=self.backend.requests_may_arrive_late)
         if order is None or not order.names:
             return call()
         return call_logged("write", order.names[0], call)

@@ -8,10 +8,10 @@ from casstore._format.chunks import Chunk
 from casstore._format.slices import Piece, Selection, plan
 from casstore._format.tree import Node, Tensor, node_at, path_of
 from casstore._repository.manifests import Manifests, Stored, check_version
-from casstore._repository.objects import MissingObjectError, Objects
-from casstore._repository.reading import ChunkReader
-from casstore._system.memory import Memory, as_memory
-from casstore._system.progress import advance
+from casstore._repository.objects.base import MissingObjectError, Objects
+from casstore._repository.objects.reading import ChunkReader
+from casstore._runtime.memory import Memory, as_memory
+from casstore._runtime.progress import advance
 from casstore.errors import CasStoreError, ConflictError, CorruptError
 
 R = TypeVar("R")

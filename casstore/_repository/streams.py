@@ -10,8 +10,8 @@ import anyio
 import anyio.lowlevel
 
 from casstore._repository.blobs import BATCH_BYTES
-from casstore._system.jobs import Bridge, on_asyncio
-from casstore._system.process import descriptor_share
+from casstore._runtime.jobs import Bridge, on_asyncio
+from casstore._runtime.process import descriptor_share
 
 _HOP_BYTES = 1 << 20
 _PIECE_COST = 256  # so that endless empty pieces end a batch too

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, islice
 
-from casstore._backends.base import REMOTE_CONCURRENCY, Check, Payload, Writer
+from casstore._backends.base import Check, Payload, Writer
 from casstore._format.chunks import Chunk, objects_of
 from casstore._format.digests import digest_of
 from casstore._format.manifest import Manifest, decode_head
 from casstore._format.tree import Node, Tensor
 from casstore._repository import locks
-from casstore._repository.chunks import Chunks
 from casstore._repository.committing import LeasedCommit, Needs
 from casstore._repository.manifests import Manifests, check_version
+from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.sources import Part, Source
+from casstore._repository.objects.storing import ChunkStorer
 from casstore._repository.ordering import Ticket
-from casstore._repository.sources import Part, Source
-from casstore._repository.storing import ChunkStorer
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.cancellation import Abandoned, check_cancelled
-from casstore._system.memory import Data
-from casstore._system.threads import parallel_map
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.cancellation import Abandoned, check_cancelled
+from casstore._runtime.memory import Data
+from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError
 
 _ROUND_NAMES = 4096  # other writers of any name may be waiting for the round's locks
@@ -68,7 +68,7 @@ class Transaction:
         self.manifests = manifests
         self.ticket = ticket
         self._chunks = chunks
-        self._concurrency = REMOTE_CONCURRENCY * chunks.backend.is_remote
+        self._backend = chunks.backend
         self._storer = ChunkStorer(chunks, writer)
         self._owns_flush = True
 
@@ -120,9 +120,7 @@ class Transaction:
 
     def keep(self, chunks: Iterable[Chunk]) -> None:
         """Rest on chunks that are there already. They are checked, and made durable."""
-        parallel_map(
-            partial(self._chunks.adopt, self.writer), objects_of(chunks), self._concurrency
-        )
+        self._backend.parallel_map(partial(self._chunks.adopt, self.writer), objects_of(chunks))
 
     def keep_manifest(self, name: str, tree: Manifests | None = None) -> None:
         """Rest on a manifest that is there already. Its writer may have died before the sync."""
@@ -214,7 +212,7 @@ class Transaction:
                 raise change.error
 
     def apply(self, change: Change) -> None:
-        with locks.changing_name(self._chunks.backend.local, change.name):
+        with locks.changing_name(self._backend.local, change.name):
             change.apply()
             change.note_durable()
 
@@ -225,7 +223,7 @@ class Transaction:
         """
         while changes:
             firsts = {change.name: change for change in reversed(changes[:_ROUND_NAMES])}
-            with locks.changing_names(self._chunks.backend.local, firsts, wait=wait) as locked:
+            with locks.changing_names(self._backend.local, firsts, wait=wait) as locked:
                 self._apply_together(taken := [firsts[name] for name in locked])
             if not taken:
                 return
@@ -241,7 +239,7 @@ class Transaction:
 
         try:
             with self.writer.together():
-                parallel_map(apply, changes, self._concurrency or 1)
+                parallel_map(apply, changes, self._backend.concurrency)
         except OSError as error:
             for change in changes:
                 change.error = change.error or error

@@ -15,12 +15,12 @@ from typing import Any
 
 from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
-from casstore._system.cancellation import Abandoned, Backoff
-from casstore._system.jobs import Job, shielded, wait_for_call
+from casstore._runtime.cancellation import Abandoned, Backoff
+from casstore._runtime.jobs import Job, shielded, wait_for_call
 from casstore._values.batches import Save, name_and_base, save_alone
 from casstore._values.copies import private_copy
-from casstore._values.flattening import Flattened
 from casstore._values.info import Info
+from casstore._values.tree.flattening import Flattened
 
 _HEAD_START_SECONDS = 0.05
 _BACKLOG_SAVES = 2

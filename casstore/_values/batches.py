@@ -9,13 +9,13 @@ from casstore._repository.grouping import GROUPED_BYTES, flush_for
 from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
 from casstore._repository.transaction import Change, Transaction
-from casstore._system.groups import Call, Group
-from casstore._system.operations import call_logged
-from casstore._system.progress import begin_stage
-from casstore._system.threads import parallel_map
+from casstore._runtime.groups import Call, Group
+from casstore._runtime.operations import call_logged
+from casstore._runtime.progress import begin_stage
+from casstore._runtime.threads import parallel_map
 from casstore._values import saving
-from casstore._values.flattening import Flattened
 from casstore._values.info import Info
+from casstore._values.tree.flattening import Flattened
 
 
 class Save(NamedTuple):

@@ -5,12 +5,12 @@ from collections import defaultdict
 from casstore._engine import engine
 from casstore._format.tree import BYTES, Tensor
 from casstore._gpu.devices import DeviceSource
-from casstore._repository.sources import MemorySource, Source
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.memory import HUGE_PAGE, Memory, aligned_memory, huge_memory
-from casstore._system.threads import cpu_concurrency, parallel_map
-from casstore._values.flattening import Flattened
-from casstore._values.sources import reachable_on_device
+from casstore._repository.objects.sources import MemorySource, Source
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.memory import HUGE_PAGE, Memory, aligned_memory, huge_memory
+from casstore._runtime.threads import cpu_concurrency, parallel_map
+from casstore._values.adapters.sources import reachable_on_device
+from casstore._values.tree.flattening import Flattened
 
 
 def private_copy(flattened: Flattened) -> Flattened:

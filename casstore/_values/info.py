@@ -8,7 +8,7 @@ from casstore._format.dtypes import TensorSpec
 from casstore._format.manifest import Manifest, parsing
 from casstore._format.tree import Key, Node, arrays_in, from_json, key_of, tensors_in
 from casstore._repository.repository import Repository
-from casstore._values.rebuilding import rebuild
+from casstore._values.tree.rebuilding import rebuild
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 

@@ -11,21 +11,21 @@ from casstore._format.chunks import Chunk
 from casstore._format.names import check_name
 from casstore._format.slices import Piece, plan
 from casstore._format.tree import Key, Node, Tensor, path_of
-from casstore._repository.objects import Objects
-from casstore._repository.reading import ChunkReader
+from casstore._repository.objects.base import Objects
+from casstore._repository.objects.reading import ChunkReader
+from casstore._repository.objects.sources import MemorySource
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import ReplacedError, Snapshot
-from casstore._repository.sources import MemorySource
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.memory import DeviceSpan, Memory
-from casstore._system.operations import count_bytes
-from casstore._system.progress import advance
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.memory import DeviceSpan, Memory
+from casstore._runtime.operations import count_bytes
+from casstore._runtime.progress import advance
 from casstore._values.adapters import allocate_on_host
-from casstore._values.flattening import Flattened
-from casstore._values.rebuilding import Assembly
-from casstore._values.requests import Request
-from casstore._values.selecting import Selected
-from casstore._values.targets import make_targets, placements_of_objects
+from casstore._values.tree.flattening import Flattened
+from casstore._values.tree.rebuilding import Assembly
+from casstore._values.tree.requests import Request
+from casstore._values.tree.selecting import Selected
+from casstore._values.tree.targets import make_targets, placements_of_objects
 from casstore.errors import ConflictError, CorruptError
 
 

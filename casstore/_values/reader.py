@@ -8,10 +8,10 @@ from casstore._format.names import check_name
 from casstore._format.tree import Branch, Key
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import Snapshot
-from casstore._system.jobs import Bridge
+from casstore._runtime.jobs import Bridge
 from casstore._values.info import Info, info_of
 from casstore._values.loading import load_tree, part_at
-from casstore._values.requests import Framework, Request
+from casstore._values.tree.requests import Framework, Request
 from casstore.errors import NotFoundError
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from casstore._format import manifest
 from casstore._format.chunks import Chunk
 from casstore._format.tree import Node, Tensor, tensors_in
-from casstore._repository.sources import Source
+from casstore._repository.objects.sources import Source
 from casstore._repository.transaction import Change, Transaction
-from casstore._system.memory import Memory
-from casstore._system.operations import count_bytes
-from casstore._system.progress import advance, begin_stage
-from casstore._values.flattening import Flattened
+from casstore._runtime.memory import Memory
+from casstore._runtime.operations import count_bytes
+from casstore._runtime.progress import advance, begin_stage
 from casstore._values.info import Info, info_of
+from casstore._values.tree.flattening import Flattened
 
 _INLINE_BUDGET = 16 << 20
 _TINY_BYTES = 256  # inline even past the budget: no larger than a few entries in the JSON

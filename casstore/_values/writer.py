@@ -20,15 +20,15 @@ from casstore._format.tree import (
     tensors_in,
     to_json,
 )
+from casstore._repository.objects.sources import MemorySource, Source
 from casstore._repository.ordering import Ticket
 from casstore._repository.pending import PendingChunks
 from casstore._repository.repository import Repository
-from casstore._repository.sources import MemorySource, Source
 from casstore._repository.transaction import Transaction
-from casstore._system.jobs import Bridge
-from casstore._values.flattening import Flattened
+from casstore._runtime.jobs import Bridge
 from casstore._values.info import Info
 from casstore._values.saving import fits_manifest, save
+from casstore._values.tree.flattening import Flattened
 from casstore.errors import ConflictError, MismatchError
 
 

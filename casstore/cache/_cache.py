@@ -9,8 +9,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 import anyio
 
 from casstore import AsyncStore, Store
-from casstore._system import Bridge, PerProcess
-from casstore._values import Branch, Flattened, Node, Request
+from casstore._core import Branch, Bridge, Flattened, Node, PerProcess, Request
 from casstore.cache._claims import claiming, claiming_async
 from casstore.cache._entries import MISS, Entries
 from casstore.cache._fingerprints import STANDS_FOR

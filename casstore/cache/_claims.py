@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from casstore._system import Backoff, Job, PerProcess
+from casstore._core import Backoff, Job, PerProcess
 from casstore.cache._entries import Entries
 
 _enclosing: ContextVar[tuple["_Claim", ...]] = ContextVar("enclosing_claims", default=())

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from casstore._values import PLAIN_TYPES
+from casstore._core import PLAIN_TYPES
 from casstore.cache._libraries import library_class, library_named, library_of
 
 _CODE = (FunctionType, type, ModuleType, partial, np.ufunc)

@@ -8,7 +8,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from casstore._system import describe_cpu
+from casstore._core import describe_cpu
 from casstore.errors import DeviceError
 
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute

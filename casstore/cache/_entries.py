@@ -6,8 +6,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from casstore._repository import Repository, check_name
-from casstore._values import EntryStore, Flattened, Request
+from casstore._core import Flattened, Repository, Request, check_name
+from casstore.cache._entry_store import EntryStore
 from casstore.errors import CorruptError, FormatError, LimitError
 
 MISS: Any = object()

@@ -24,10 +24,11 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._values import PLAIN_TYPES, EntryStore
+from casstore._core import PLAIN_TYPES
 from casstore.cache import _states
 from casstore.cache._bytecode import Import, Reading, Use, code_digest, read_code, serialise
 from casstore.cache._contents import CodeFinder, is_code
+from casstore.cache._entry_store import EntryStore
 from casstore.cache._libraries import (
     library_class,
     library_name_of,

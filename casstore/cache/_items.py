@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
-from casstore._repository import Repository, check_name
-from casstore._values import Flattened
+from casstore._core import Flattened, Repository, check_name
 from casstore.cache._contents import CodeFinder
 from casstore.cache._entries import MISS, Entries, check_max_bytes
 from casstore.cache._files import FileState, files_named_by

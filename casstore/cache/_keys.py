@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._values import PLAIN_TYPES, EntryStore, Extent, source_of
+from casstore._core import PLAIN_TYPES, Extent, source_of
+from casstore.cache._entry_store import EntryStore
 from casstore.cache._fingerprints import Fingerprint
 from casstore.cache._libraries import qualified_name
 from casstore.cache._states import attributes_of

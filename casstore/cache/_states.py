@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from casstore._values import source_of
+from casstore._core import source_of
 from casstore.cache._libraries import (
     library_class,
     library_named,

@@ -13,7 +13,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
-from casstore._values import PLAIN_TYPES, Flattened
+from casstore._core import PLAIN_TYPES, Flattened
 from casstore.cache._bytecode import code_digest
 from casstore.cache._claims import claiming
 from casstore.cache._entries import MISS, Entries

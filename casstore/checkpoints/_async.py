@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar
 import anyio
 
 from casstore import AsyncStore, BackgroundSave, Store
-from casstore._system import Bridge, PerProcess
+from casstore._core import Bridge, PerProcess
 from casstore.checkpoints._run import Checkpoints, Follower, Search
 from casstore.store import Location
 

@@ -7,8 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from casstore import AsyncStore, Info, Store
-from casstore._repository import Repository
-from casstore._system import PerProcess
+from casstore._core import PerProcess, Repository
 from casstore.checkpoints._steps import Infos, Steps, last_written
 from casstore.checkpoints._uploader import Uploader
 from casstore.errors import CasStoreError, ConflictError, CorruptError, NotFoundError

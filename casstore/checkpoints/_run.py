@@ -11,8 +11,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from casstore import AsyncStore, BackgroundSave, Info, Store
-from casstore._repository import check_name
-from casstore._system import Backoff
+from casstore._core import Backoff, check_name
 from casstore.checkpoints._mirror import Mirror
 from casstore.checkpoints._retention import Retention, check_count
 from casstore.checkpoints._steps import Infos, Steps, last_written, metas_of

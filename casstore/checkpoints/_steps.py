@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from casstore import Info, Store
-from casstore._repository import Repository
-from casstore._system import parallel_map
+from casstore._core import Repository, parallel_map
 from casstore.errors import CasStoreError, ConflictError, CorruptError, NotFoundError
 
 _STEP = re.compile(r"0|[1-9][0-9]*")

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from casstore._system import showing_progress
+from casstore._core import showing_progress
 from casstore.cli._arguments import make_parser
 from casstore.cli._output import printable
 from casstore.errors import CasStoreError

@@ -9,8 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from casstore import Store, __version__
-from casstore._system import begin_stage, replacing
-from casstore._values import diagnose
+from casstore._core import begin_stage, diagnose, replacing
 from casstore.cli._output import Outcome, counted, printable, size, table
 from casstore.cli._stores import existing
 

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from casstore import CorruptError, FormatError, Info, NotFoundError, Store
-from casstore._repository import Repository, Usage
-from casstore._values import Branch, Node, Path, rebuild, tensors_in
+from casstore._core import Branch, Node, Path, Repository, Usage, rebuild, tensors_in
 from casstore.cli._output import Outcome, counted, jsonable, printable, size, table
 from casstore.cli._stores import contents, existing, summary
 

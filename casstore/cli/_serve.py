@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from casstore import Store, server
-from casstore._system import showing_progress
+from casstore._core import showing_progress
 from casstore.cli._output import Outcome, printable, size
 from casstore.server import _protocol as protocol
 

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
-from casstore._system import Bridge, Job, PerProcess
-from casstore._values import ElementReader, Request, to_device
+from casstore._core import Bridge, Job, PerProcess, Request, to_device
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import TorchDataset
 from casstore.datasets._orders import EpochPlan, Order
+from casstore.datasets._stacking import ElementReader
 from casstore.datasets._view import View
 from casstore.datasets._waiting import Wait
 from casstore.datasets._window import Window
@@ -100,7 +100,7 @@ class Batches(TorchDataset):
     def _begin(self) -> tuple[Order, Window]:
         elements = self._dataset._elements
         order = self._plan.order(self._dataset._view, self._length)
-        fetches_packs = elements.is_remote or self._plan.shuffle == "packs"
+        fetches_packs = elements.concurrency > 1 or self._plan.shuffle == "packs"
         return order, Window(order.visits() if fetches_packs else [], elements.open_whole)
 
     def _prefetched(self, order: Order, window: Window) -> Generator[Job[Any], None, None]:
@@ -130,10 +130,12 @@ class Batches(TorchDataset):
         elements, view = self._dataset._elements, order.view
         build = elements.batch if self._collate is None else elements.elements
         # Threads that read small elements concurrently only contend for Python. Requests overlap.
-        reading, building = (_FREE, turn) if elements.is_remote else (turn, _FREE)
+        reading, building = (_FREE, turn) if elements.concurrency > 1 else (turn, _FREE)
         with reading, self._dataset._reading(view):
             places = [view.locate(index) for index in order.share(step)]
-            fetched = elements.fetch(places, view.nbytes, packs) if elements.is_remote else None
+            fetched = (
+                elements.fetch(places, view.nbytes, packs) if elements.concurrency > 1 else None
+            )
             with building:
                 try:
                     batch = build(places, view.nbytes, self._framework, fetched)

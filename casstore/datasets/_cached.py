@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from casstore import AsyncStore, Store
-from casstore._values import Request, to_device
+from casstore._core import Request, to_device
 from casstore.cache import _ItemCache as ItemCache
 from casstore.datasets._indexing import TorchDataset, listed_indexes
 

@@ -9,14 +9,13 @@ from numbers import Integral
 from typing import Any, Literal, Self
 
 from casstore import AsyncStore, Store
-from casstore._repository import Repository, Snapshot, check_name
-from casstore._system import Bridge
-from casstore._values import ElementReader
+from casstore._core import Bridge, Repository, Snapshot, check_name
 from casstore.datasets import _specs
 from casstore.datasets._batches import Batches
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._indexing import TorchDataset, listed_indexes
 from casstore.datasets._orders import EpochPlan
+from casstore.datasets._stacking import ElementReader
 from casstore.datasets._view import View, decode_meta
 from casstore.datasets._waiting import Wait
 from casstore.errors import CorruptError, NotFoundError
@@ -180,7 +179,7 @@ class Dataset(TorchDataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Fetch several elements, for torch's `DataLoader`. On a bucket, the requests overlap."""
         view, elements = self._view, self._elements
-        if not (elements.is_remote and all(isinstance(index, Integral) for index in indices)):
+        if not (elements.concurrency > 1 and all(isinstance(index, Integral) for index in indices)):
             return [self[index] for index in indices]
         places = [view.locate(_within(view.length, index)) for index in indices]
         with self._reading(view):

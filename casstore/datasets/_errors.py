@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from casstore._repository import ReplacedError
+from casstore._core import ReplacedError
 from casstore.errors import CasStoreError, MismatchError
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from casstore._repository import Generation, ReplacedError, Repository, Shard, Transaction
+from casstore._core import Generation, ReplacedError, Repository, Shard, Transaction
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._sealing import sealed_shards
 from casstore.datasets._view import decode_meta

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from casstore._repository import Generation, Repository, Shard
+from casstore._core import Generation, Repository, Shard
 
 _HINT_BYTES = 2
 _BURST = 32
@@ -33,7 +33,7 @@ def sealed_shards(
         if not read(likely).sealed:
             return None
         shards: list[Shard] = []
-        for numbers in _nearest_first(own, count, _BURST if repository.backend.is_remote else 1):
+        for numbers in _nearest_first(own, count, _BURST if repository.concurrency > 1 else 1):
             found = repository.parallel_map(read, numbers)
             if (still_open := next((each for each in found if not each.sealed), None)) is not None:
                 with suppress(OSError):

@@ -7,7 +7,7 @@ varies, and a type for each other leaf. `list` stands for any list, and `object`
 from typing import Any
 
 from casstore import TensorSpec
-from casstore._values import ITEM_BYTES, Branch, Extent, Node, Path, Tensor, show
+from casstore._core import ITEM_BYTES, Branch, Extent, Node, Path, Tensor, show
 from casstore.datasets._errors import SpecError
 
 _TYPES = (bool, int, float, str, bytes, list, tuple, dict, object, type(None))

@@ -7,8 +7,7 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
-from casstore._repository import Generation, ReplacedError, Repository, Shard, parsing
-from casstore._values import Flattened, rebuild
+from casstore._core import Flattened, Generation, ReplacedError, Repository, Shard, parsing, rebuild
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError
 from casstore.errors import CorruptError

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import anyio
 
-from casstore._system import Backoff, Bridge
+from casstore._core import Backoff, Bridge
 from casstore.datasets._errors import WaitTimeoutError
 
 _PAUSES = 0.004, 0.2

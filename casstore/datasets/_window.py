@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from casstore._system import Job
+from casstore._core import Job
 from casstore.datasets._orders import LANES, Visit
 
 _MOST_PACKS = LANES + 16

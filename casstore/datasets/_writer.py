@@ -12,11 +12,10 @@ import anyio
 from blake3 import blake3
 
 from casstore import AsyncStore, Info, Store
-from casstore._repository import Generation, Repository, Transaction, check_name
-from casstore._system import Bridge
-from casstore._values import Element
+from casstore._core import Bridge, Generation, Repository, Transaction, check_name
 from casstore.datasets import _roots, _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
+from casstore.datasets._records import Element
 from casstore.datasets._view import encode_meta, widest_spec
 from casstore.errors import CasStoreError, ConflictError
 from casstore.store import blocking_of

@@ -7,8 +7,7 @@ import inspect
 import sys
 from typing import Any
 
-from casstore._repository import Snapshot
-from casstore._values import Branch, Node, Request, load_tree, rebuild, tensors_in
+from casstore._core import Branch, Node, Request, Snapshot, load_tree, rebuild, tensors_in
 from casstore.errors import UnsupportedValueError
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from monai.data.meta_tensor import MetaTensor
 
-from casstore._values import PLAIN_TYPES, Branch, Flattened, rebuild
+from casstore._core import PLAIN_TYPES, Branch, Flattened, rebuild
 from casstore.errors import NotFoundError
 
 IMAGES = "images"

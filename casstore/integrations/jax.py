@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from casstore import Store
-from casstore._repository import Repository
+from casstore._core import Repository
 from casstore.cache import Cache
 from casstore.store import Location
 
@@ -35,7 +35,7 @@ def install(location: Location | Store, *, max_bytes: int | None = None) -> None
     original = current.original if isinstance(current, _Hook) else current
     setattr(module, _HOOK, _Hook(module, original, store, max_bytes))
     options = {"jax_compilation_cache_dir": store.location}
-    if Repository.of(store).backend.is_remote:
+    if Repository.of(store).directory is None:
         # XLA's own caches need a folder, and its path would become part of every key.
         options["jax_persistent_cache_enable_xla_caches"] = "none"
     for option, value in options.items():

@@ -19,8 +19,7 @@ from monai.data.utils import pickle_hashing
 from monai.transforms import RandomizableTrait, Transform  # type: ignore[attr-defined]
 
 from casstore import Store
-from casstore._repository import Repository
-from casstore._values import Request, to_device
+from casstore._core import Repository, Request, to_device
 from casstore.cache import _ItemCache as ItemCache
 from casstore.errors import UnsupportedValueError
 from casstore.integrations import _monai_items

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from casstore import Store
-from casstore._repository import Repository
+from casstore._core import Repository
 from casstore.checkpoints import Checkpoints
 from casstore.integrations._hooks import Hook, require
 from casstore.store import Location, blocking_of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import zstandard
 
 from casstore import TensorSpec
-from casstore._values import ITEM_BYTES, check_spec
+from casstore._core import ITEM_BYTES, check_spec
 from casstore.errors import FormatError, LimitError, UnsupportedValueError
 from casstore.interop import _torch_files
 from casstore.interop._shared import Imported

@@ -4,9 +4,15 @@ import os
 from pathlib import Path
 
 from casstore import Store
-from casstore._repository import Repository, Snapshot, check_name
-from casstore._system import begin_stage, replacing, showing_progress
-from casstore._values import tensors_in
+from casstore._core import (
+    Repository,
+    Snapshot,
+    begin_stage,
+    check_name,
+    replacing,
+    showing_progress,
+    tensors_in,
+)
 from casstore.errors import FormatError
 from casstore.interop import _numpy_files, _safetensors
 from casstore.interop._shared import FlatValue, require_blocking

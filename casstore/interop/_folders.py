@@ -16,9 +16,23 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from casstore import Info, Store
-from casstore._repository import FileSource, Repository, Snapshot, check_name
-from casstore._system import begin_stage, replacing, showing_progress
-from casstore._values import Branch, Node, Request, Tensor, load_tree, rebuild, show, tensors_in
+from casstore._core import (
+    Branch,
+    FileSource,
+    Node,
+    Repository,
+    Request,
+    Snapshot,
+    Tensor,
+    begin_stage,
+    check_name,
+    load_tree,
+    rebuild,
+    replacing,
+    show,
+    showing_progress,
+    tensors_in,
+)
 from casstore.errors import FormatError, UnsupportedValueError
 from casstore.interop import _safetensors, _torch_files
 from casstore.interop._shared import FlatValue, Imported, require_blocking

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from casstore import Info, Store
-from casstore._system import showing_progress
+from casstore._core import showing_progress
 from casstore.errors import FormatError
 from casstore.interop import (
     _dcp_folders,

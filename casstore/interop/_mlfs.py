@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from casstore import TensorSpec
-from casstore._repository import FileSource
-from casstore._values import ITEM_BYTES, Extent, check_spec
+from casstore._core import ITEM_BYTES, Extent, FileSource, check_spec
 from casstore.errors import FormatError, LimitError
 from casstore.interop._shared import Imported, check_size
 

@@ -17,8 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from casstore import TensorSpec
-from casstore._repository import FileSource
-from casstore._values import Branch, Node, Tensor, check_spec, rebuild, source_of
+from casstore._core import Branch, FileSource, Node, Tensor, check_spec, rebuild, source_of
 from casstore.errors import CasStoreError, FormatError, UnsupportedValueError
 from casstore.interop._shared import FlatValue, Imported, check_size
 from casstore.interop._streams import DeferredSource, SequentialSource

@@ -16,8 +16,7 @@ from uuid import UUID
 import numpy as np
 
 from casstore import TensorSpec
-from casstore._repository import FileSource
-from casstore._values import ITEM_BYTES, Node, Tensor, check_spec
+from casstore._core import ITEM_BYTES, FileSource, Node, Tensor, check_spec
 from casstore.errors import FormatError, LimitError, MismatchError, UnsupportedValueError
 from casstore.interop._shared import FlatValue, Imported, check_size, parse_json
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeGuard
 
 from casstore import Store
-from casstore._repository import Snapshot
-from casstore._values import Branch, Node, Path, Tensor, rebuild, show, tensors_in
+from casstore._core import Branch, Node, Path, Snapshot, Tensor, rebuild, show, tensors_in
 from casstore.errors import FormatError, UnsupportedValueError
 
 

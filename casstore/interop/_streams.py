@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from casstore import TensorSpec
-from casstore._repository import FileSource
-from casstore._system import Memory
-from casstore._values import source_of
+from casstore._core import FileSource, Memory, source_of
 
 _AHEAD_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 20

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from casstore import AsyncStore, Store
-from casstore._repository import Repository
+from casstore._core import Repository
 from casstore.errors import ReadOnlyError
 from casstore.server import _errors, _tree
 from casstore.server import _protocol as protocol

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from casstore._system import Memory
+from casstore._core import Memory
 
 
 class Batches:

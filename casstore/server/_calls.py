@@ -10,9 +10,7 @@ import numpy as np
 from blake3 import blake3
 
 from casstore import TensorSpec
-from casstore._repository import check_name
-from casstore._system import Backoff, Memory
-from casstore._values import Flattened, Request, Tensor
+from casstore._core import Backoff, Flattened, Memory, Request, Tensor, check_name
 from casstore.errors import CorruptError, MismatchError, UnsupportedValueError
 from casstore.server import _protocol as protocol
 from casstore.server._batches import Batches

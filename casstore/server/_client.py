@@ -9,7 +9,7 @@ import anyio
 import httpx
 
 from casstore import Info
-from casstore._system import Bridge, PerProcess
+from casstore._core import Bridge, PerProcess
 from casstore.server import _calls as calls
 from casstore.server._calls import FAILURES, Call, Query, Upload
 from casstore.server._protocol import VERSION, check_token, parse_info

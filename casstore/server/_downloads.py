@@ -13,8 +13,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from casstore import Store, TensorSpec
-from casstore._repository import Repository, Selection, Snapshot, parse_digest
-from casstore._values import Branch, Node, Path, Tensor, check_spec, tensors_in
+from casstore._core import (
+    Branch,
+    Node,
+    Path,
+    Repository,
+    Selection,
+    Snapshot,
+    Tensor,
+    check_spec,
+    parse_digest,
+    tensors_in,
+)
 from casstore.errors import NotFoundError
 from casstore.server import _protocol as protocol
 from casstore.server import _tree

@@ -6,7 +6,7 @@ from typing import Generic, Self, TypeVar
 
 import anyio
 
-from casstore._system import Bridge, Job
+from casstore._core import Bridge, Job
 
 R = TypeVar("R")
 

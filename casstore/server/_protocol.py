@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, get_args
 
 from casstore import Info, TensorSpec, errors
-from casstore._values import ITEM_BYTES, Flattened, check_spec, rebuild
+from casstore._core import ITEM_BYTES, Flattened, check_spec, rebuild
 from casstore.interop import _MLFS_DTYPES as SHORT_DTYPES
 from casstore.store import Framework, Key
 

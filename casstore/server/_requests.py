@@ -10,8 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from casstore import TensorSpec
-from casstore._repository import Transaction, check_name, parse_digest
-from casstore._system import Memory
+from casstore._core import Memory, Transaction, check_name, parse_digest
 from casstore.errors import MismatchError
 from casstore.server._batches import Batches
 from casstore.server._errors import BodyTooLargeError

@@ -9,7 +9,7 @@ from blake3 import blake3
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from casstore._system import Bridge, Memory
+from casstore._core import Bridge, Memory
 from casstore.server._jobs import Jobs
 from casstore.server._protocol import DIGEST_BYTES
 from casstore.server._transfers import SMALL_BYTES, NeedsSlotError

@@ -5,8 +5,7 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from casstore import Store, TensorSpec
-from casstore._repository import Repository
-from casstore._values import Tensor
+from casstore._core import Repository, Tensor
 from casstore.errors import CasStoreError, NotFoundError
 from casstore.server._errors import NothingToDeleteError
 from casstore.server._protocol import META, BadRequestError, format_spec, parse_spec, quoted

@@ -12,9 +12,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from casstore import Info, Store, TensorSpec
-from casstore._repository import FileSource, MemorySource, Repository, Transaction, check_name
-from casstore._system import check_cancelled, parallel_map
-from casstore._values import Flattened, Tensor, save
+from casstore._core import (
+    FileSource,
+    Flattened,
+    MemorySource,
+    Repository,
+    Tensor,
+    Transaction,
+    check_cancelled,
+    check_name,
+    parallel_map,
+    save,
+)
 from casstore.errors import ConflictError
 from casstore.server import _protocol as protocol
 from casstore.server._jobs import Jobs, Threads

@@ -206,7 +206,7 @@ def test_damage_to_any_file_is_found_and_writing_again_repairs(tmp_path, small_p
 
 
 def test_open_packs_are_bounded_and_close_with_their_dataset(store, small_packs, monkeypatch):
-    monkeypatch.setattr("casstore._repository.packs.descriptor_share", lambda **_: 4)
+    monkeypatch.setattr("casstore.datasets._packs.descriptor_share", lambda **_: 4)
     save_dataset(store, "d", samples(60))
     descriptors, data = open_descriptors(), Dataset(store, "d")
     assert_same(list(data), samples(60))

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from bench import s3
 from casstore import CorruptError, Store
-from casstore._system import files
+from casstore._runtime import files
 from casstore.datasets import Dataset, DatasetError, DatasetWriter, save_dataset
 from tests.helpers import MIB, assert_same, flip, python, weights
 from tests.storage.places import InBucket, spoil

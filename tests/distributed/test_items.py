@@ -34,8 +34,9 @@ from casstore import (
     UnsupportedValueError,
     register,
 )
+from casstore._core import Flattened
 from casstore._format.tree import Branch
-from casstore._values import Flattened, saving
+from casstore._values import saving
 from casstore.integrations._dcp import reading
 from casstore.integrations.torch import StorageReader, StorageWriter
 from tests.distributed.ranks import blank, fails_with, load, random, save

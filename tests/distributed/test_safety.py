@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from casstore import ConflictError, CorruptError
-from casstore._repository import Transaction
-from casstore._system.locks import Lock
+from casstore._core import Transaction
+from casstore._runtime.locks import Lock
 from casstore.integrations._dcp import writing
 from casstore.integrations.torch import StorageReader, StorageWriter
 from tests.distributed.ranks import (

@@ -31,7 +31,7 @@ def test_both_faces_have_the_same_methods():
 
 @pytest.mark.anyio
 async def test_the_backend_is_the_one_named(anyio_backend):
-    from casstore._system.jobs import on_asyncio
+    from casstore._runtime.jobs import on_asyncio
 
     assert on_asyncio() == (anyio_backend == "asyncio")
 

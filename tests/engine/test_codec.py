@@ -5,7 +5,7 @@ import pytest
 from casstore import CorruptError, Store
 from casstore._engine import engine
 from casstore._format import frames
-from casstore._repository.ranges import RangeReader
+from casstore._repository.objects.ranges import RangeReader
 from tests.helpers import MIB, assert_same, files_in, flip, weights
 
 

@@ -32,7 +32,7 @@ from casstore._format.checksums import BLOCK_BYTES
 from casstore._format.chunks import Chunk, Patch, Recipe
 from casstore._format.frames import FRAME_BYTES, WIDTHS
 from casstore._format.slices import Cut, Selection
-from casstore._system.memory import huge_memory
+from casstore._runtime.memory import huge_memory
 from tests.helpers import MIB, noise
 from tests.safety.test_parsers import in_little_memory, mutated, resealed_index
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from casstore._system import process
-from casstore._system.mounts import Mount
-from casstore._system.process import quota_in_cores
+from casstore._runtime import process
+from casstore._runtime.mounts import Mount
+from casstore._runtime.process import quota_in_cores
 from tests.helpers import MIB, assert_same, files_in, flip, run_python, weights
 from tests.trials import syscalls
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from casstore import Store
-from casstore._system.progress import begin_stage, showing_progress
+from casstore._runtime.progress import begin_stage, showing_progress
 from tests.helpers import MIB, ROOT, files_in, python, run_python
 
 # The load stands still at its tenth chunk, calls `meanwhile`, and then goes on slowly.

@@ -12,8 +12,8 @@ import pytest
 
 from bench.harness import evict
 from casstore import AsyncStore, CorruptError, Store
-from casstore._system import mappings
-from casstore._system.memory import MADV_POPULATE_READ
+from casstore._runtime import mappings
+from casstore._runtime.memory import MADV_POPULATE_READ
 from tests.helpers import MIB, assert_same, files_in, flip, weights
 from tests.trials import syscalls
 

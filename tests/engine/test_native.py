@@ -20,9 +20,9 @@ from casstore import CorruptError, Store
 from casstore._engine import engine
 from casstore._engine.jobs import Check, Destination, OpenFile, Read
 from casstore._format.chunks import Chunk
-from casstore._system.memory import HUGE_PAGE, MADV_HUGEPAGE, MADV_POPULATE_READ, huge_memory
-from casstore._system.mounts import Mount
-from casstore._system.page_cache import cached_bytes
+from casstore._runtime.memory import HUGE_PAGE, MADV_HUGEPAGE, MADV_POPULATE_READ, huge_memory
+from casstore._runtime.mounts import Mount
+from casstore._runtime.page_cache import cached_bytes
 from tests.helpers import MIB, assert_same, drifted, files_in, flip, noise, run_python, weights
 from tests.trials import syscalls
 

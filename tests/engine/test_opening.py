@@ -8,7 +8,7 @@ import pytest
 
 import casstore
 from casstore import AsyncStore, CorruptError, FormatError, NotFoundError, ReadOnlyError, Store
-from casstore._system.mounts import find_mount
+from casstore._runtime.mounts import find_mount
 from tests.helpers import assert_same, files_in, flip, run_python, weights
 
 

@@ -20,8 +20,8 @@ from casstore import (
 )
 from casstore._engine import engine
 from casstore._format.dtypes import ITEM_BYTES
-from casstore._repository.chunks import Chunks
-from casstore._repository.patching import MOST_PATCHES
+from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.patching import MOST_PATCHES
 from casstore.datasets import save_dataset
 from casstore.interop import export_file
 from tests.helpers import MIB, assert_same, drifted, files_in, flip, noise, series, weights
@@ -190,7 +190,7 @@ def test_a_recipe_is_bounded_in_length_and_in_bytes(tmp_path):
 
 
 def test_a_full_recipe_that_has_come_back_to_its_start(store, monkeypatch):
-    monkeypatch.setattr("casstore._repository.patching.MOST_PATCHES", 2)
+    monkeypatch.setattr("casstore._repository.objects.patching.MOST_PATCHES", 2)
     first, _ = series(store, 2, count=50_000)
     # As on a bucket, which is not asked.
     with patch.object(Chunks, "find_files", lambda _, chunks: {chunk: {} for chunk in chunks}):
@@ -201,10 +201,10 @@ def test_a_full_recipe_that_has_come_back_to_its_start(store, monkeypatch):
 
 
 def test_more_chunks_and_packs_than_are_held_at_once(store, small_chunks, monkeypatch):
-    monkeypatch.setattr("casstore._repository.storing._ROUND_CHUNKS", 7)
-    monkeypatch.setattr("casstore._repository.patching._PACK_BYTES", 200)
-    monkeypatch.setattr("casstore._repository.patching._HELD_BYTES", 100)
-    monkeypatch.setattr("casstore._repository.reading._KEPT_PACKS", 2)
+    monkeypatch.setattr("casstore._repository.objects.storing._ROUND_CHUNKS", 7)
+    monkeypatch.setattr("casstore._repository.objects.patching._PACK_BYTES", 200)
+    monkeypatch.setattr("casstore._repository.objects.patching._HELD_BYTES", 100)
+    monkeypatch.setattr("casstore._repository.objects.reading._KEPT_PACKS", 2)
     *_, value = series(store, 3, count=20 * 1024, share=0.01)
     assert recipes(store, "v/2") == [2] * 20
     snapshot = store._repository.snapshot("v/2")

@@ -82,7 +82,7 @@ assert os.wait()[1] == 0
 
 def test_a_file_that_outlives_the_modules_closes_quietly(tmp_path):
     code = """
-        import sys, casstore, casstore.datasets, casstore._system.files as files
+        import sys, casstore, casstore.datasets, casstore._runtime.files as files
         store = casstore.Store(sys.argv[1])
         casstore.datasets.save_dataset(store, "d", [1])
         (data := casstore.datasets.Dataset(store, "d"))[0]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from casstore import UnsupportedValueError
-from casstore._values import Flattened, saving
+from casstore._core import Flattened
+from casstore._values import saving
 from tests.helpers import assert_same, weights
 
 

@@ -21,8 +21,9 @@ import pytest
 from hypothesis import given, settings
 
 from casstore import CorruptError, MismatchError, Store, UnsupportedValueError, register
+from casstore._core import Flattened
 from casstore._format.tree import Branch
-from casstore._values import Flattened, registry, saving
+from casstore._values import registry, saving
 from casstore.cache import Cache
 from casstore.datasets import Dataset, save_dataset
 from tests.helpers import assert_same, files_in, noise, weights

@@ -81,8 +81,8 @@ def test_small_tensors_go_up_in_one_copy(store, cupy, monkeypatch):
 
 
 def test_a_batchs_large_arrays_go_up_with_no_kernel(cupy, monkeypatch):
+    from casstore._core import Request, to_device
     from casstore._gpu.kernels import Kernels
-    from casstore._values import Request, to_device
 
     to_device(weights(9), Request(GPU))
     monkeypatch.setattr(Kernels, "join", None)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from casstore._gpu import diagnosis, routes
-from casstore._system import page_cache
+from casstore._runtime import page_cache
 from casstore.datasets import CachedDataset, Dataset, save_dataset
 from tests.gpu.conftest import only_on_stand_in
 from tests.gpu.stand_in import setting

@@ -96,7 +96,7 @@ def test_a_background_save_keeps_the_values_of_its_call(tmp_path, cupy, monkeypa
 
 @only_on_stand_in
 def test_dropping_a_copy_on_the_second_gpu_opens_no_context_on_the_first(store, no_contexts):
-    from casstore._values import Flattened
+    from casstore._core import Flattened
     from casstore._values.copies import private_copy
 
     store.save("v", weights(50_000))

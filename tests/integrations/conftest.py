@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForSequenceClassification
 
 from bench.models import MINI_LM
-from casstore._repository import Transaction
+from casstore._core import Transaction
 
 
 @pytest.fixture(autouse=True)

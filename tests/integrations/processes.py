@@ -12,7 +12,7 @@ import warnings
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from casstore._system.threads import on_main_thread
+from casstore._runtime.threads import on_main_thread
 from tests.trials import syscalls
 
 PATIENCE = 200

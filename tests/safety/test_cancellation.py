@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from casstore import AsyncStore, Store
-from casstore._system.threads import on_own_thread, parallel_map
+from casstore._runtime.threads import on_own_thread, parallel_map
 from tests.helpers import open_descriptors
 from tests.trials import syscalls, workload
 from tests.trials.workload import as_value, content

@@ -15,7 +15,7 @@ from blake3 import blake3
 from starlette.testclient import TestClient
 
 from casstore import CorruptError, Store
-from casstore._backends import known
+from casstore._backends import verified_files as known
 from casstore._engine import engine
 from casstore._format import checksums, manifest, packs
 from casstore._format.checksums import BLOCK_BYTES

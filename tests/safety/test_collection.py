@@ -10,8 +10,8 @@ import pytest
 
 from casstore import ConflictError, CorruptError, GcReport, NotFoundError, Store
 from casstore._repository import locks
-from casstore._repository.chunks import Chunks
-from casstore._system.mounts import Mount
+from casstore._repository.objects.chunks import Chunks
+from casstore._runtime.mounts import Mount
 from casstore._values import loading
 from casstore.cache import Cache, TuneCache
 from casstore.datasets import Dataset, DatasetWriter

@@ -16,7 +16,7 @@ from blake3 import blake3
 from casstore import AsyncStore, ConflictError, ReadOnlyError, Store, UnsupportedValueError
 from casstore._repository import locks
 from casstore._repository.ordering import Ticket
-from casstore._system.mounts import Mount
+from casstore._runtime.mounts import Mount
 from tests.helpers import assert_same, files_in, noise, run_python, weights
 from tests.trials import syscalls
 from tests.trials.syscalls import failing

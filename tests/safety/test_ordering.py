@@ -97,7 +97,7 @@ async def test_tasks_write_in_the_order_of_their_calls(tmp_path):
 
 
 def test_a_pull_does_not_land_on_a_save_that_was_called_later(store, tmp_path, monkeypatch):
-    from casstore._repository.copier import Copier
+    from casstore._repository.transfer.objects import Copier
 
     def save_meanwhile(*arguments, real=Copier.copy):
         (thread := threading.Thread(target=store.save, args=("v", "later"))).start()

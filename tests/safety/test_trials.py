@@ -15,7 +15,7 @@ from casstore._backends.directory_writer import DirectoryWriter
 from casstore._backends.local import LocalFolder
 from casstore._backends.staging import StagedFile
 from casstore._engine import engine
-from casstore._system import files
+from casstore._runtime import files
 from tests.helpers import MIB, ROOT, assert_same, files_in, noise, python, weights
 from tests.trials import disks, power_cuts, sync_order
 from tests.trials.__main__ import TRIALS, why_impossible
@@ -187,7 +187,7 @@ def test_the_handlers_show_a_missing_safeguard(tmp_path, removal, complaint):
         import pathlib, sys
         from tests.trials import signals
         from casstore._repository import ordering
-        from casstore._system import jobs
+        from casstore._runtime import jobs
         {removal}
         signals._PATIENCE_SECONDS = 5
         signals.run(pathlib.Path(sys.argv[1]), 12, 0)

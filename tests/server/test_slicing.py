@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 from casstore import Store
-from casstore._repository import Selection, ranges
-from casstore._repository.ranges import RangeReader
+from casstore._core import Selection
+from casstore._repository.objects import ranges
+from casstore._repository.objects.ranges import RangeReader
 from casstore.server._protocol import format_index, parse_index
 from tests.helpers import MIB, noise, weights
 from tests.trials.syscalls import bytes_read

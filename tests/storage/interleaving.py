@@ -20,8 +20,8 @@ from casstore._backends.bucket.client import Entry, RefusedError, Response
 from casstore._backends.bucket.conditions import Conditions
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._repository import leases, locks
-from casstore._system import threads
-from casstore._system.cancellation import Backoff
+from casstore._runtime import threads
+from casstore._runtime.cancellation import Backoff
 
 TICK_SECONDS = 10**7  # longer than any wait of the protocol
 
@@ -171,7 +171,7 @@ def repeatable(folder):
         for each in (
             patch("casstore.store.open_backend", lambda *_, **__: _opening.pop()),
             patch.object(threads, "_workers", _NoThread().start),
-            patch("casstore._system.jobs.may_be_interrupted", lambda **_: False),
+            patch("casstore._runtime.jobs.may_be_interrupted", lambda **_: False),
             patch.object(leases, "threading", threading),
             patch.object(lease_files, "threading", threading),
             patch.object(locks, "holding_off_collection", lambda *_: ExitStack()),

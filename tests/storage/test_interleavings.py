@@ -13,9 +13,9 @@ import pytest
 from casstore._backends import lease_files
 from casstore._backends.bucket.backend import _BucketWriter
 from casstore._repository.committing import LeasedCommit
-from casstore._repository.gc import _Collection
+from casstore._repository.gc.collector import _Collection
+from casstore._repository.gc.leasing import Sweeper
 from casstore._repository.leases import Lease
-from casstore._repository.sweeping import Sweeper
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
 from tests.storage import interleaving
 from tests.storage.interleaving import TICK_SECONDS, Actor, explore

@@ -11,10 +11,11 @@ import pytest
 
 from casstore import ConflictError, Store
 from casstore._backends.local import LocalFolder
-from casstore._repository import leases, sweeping
-from casstore._repository.gc import _Collection
+from casstore._repository import leases
+from casstore._repository.gc import leasing as sweeping
+from casstore._repository.gc.collector import _Collection
 from casstore._repository.leases import Lease
-from casstore._system.mounts import Mount
+from casstore._runtime.mounts import Mount
 from casstore.checkpoints import Checkpoints
 from tests.helpers import assert_same, weights
 from tests.trials import hosts
@@ -31,7 +32,7 @@ def host(place, tmp_path, another_host):
     def open_store(kind="gpfs", **options):
         another_host()
         local = (store := Store(place.location, **options))._repository.local
-        if not store._repository.backend.is_remote:
+        if store._repository.directory:
             os.makedirs(own := os.environ["CASSTORE_CACHE_DIR"])
             local._mount, local.lock = Mount(kind), LocalFolder(own).lock
         return store
@@ -159,6 +160,6 @@ def test_it_needs_offline_until_the_first_release_is_shut_out(host, place):
 
 
 def test_the_trial_of_hosts_shows_writers_that_take_no_lease(tmp_path):
-    no_leases = patch("casstore._repository.chunks.Chunks.lease_of", lambda *_, **__: None)
+    no_leases = patch("casstore._repository.objects.chunks.Chunks.lease_of", lambda *_, **__: None)
     with no_leases, pytest.raises(Exception, match="is missing|a host has failed"):
         hosts.shared_folder(tmp_path, 1000, 0)

@@ -74,7 +74,7 @@ def impatient(monkeypatch):
 def no_handlers():
     """With pytest's own handler, every write would leave the main thread anyway."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("casstore._system.jobs._has_signal_handlers", lambda: False)
+        patch.setattr("casstore._runtime.jobs._has_signal_handlers", lambda: False)
         yield
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from casstore import AsyncStore, CorruptError, NotFoundError, ReadOnlyError, Store
-from casstore._repository.copier import Copier
+from casstore._repository.transfer.objects import Copier
 from casstore.cache import Cache
 from casstore.cli import main
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
@@ -162,7 +162,7 @@ def test_a_dataset_that_has_grown_is_newer(source, target):
 def test_newer_holds_against_a_rival_just_before_the_commit(
     source, target, tmp_path, monkeypatch, winner
 ):
-    from casstore._repository import transfer
+    from casstore._repository.transfer import stores as transfer
 
     stores = {"source": source, "rival": Store(tmp_path / "rival")}
     target.save("v", "oldest")
@@ -193,7 +193,7 @@ def test_a_killed_push_shows_no_name_and_resumes(source, target):
     code = """
         import os, sys, threading
         from casstore import Store
-        from casstore._repository.copier import Copier
+        from casstore._repository.transfer.objects import Copier
         real, turn = Copier.copy, threading.Lock()
         def ship(shipper, *arguments):
             with turn:
@@ -226,7 +226,7 @@ def test_the_source_may_change_and_be_collected(source, target, monkeypatch, cha
     source.save("v", model(1))
     save_dataset(source, "d", ["old"])
     blob = source.put(b"soon gone")
-    monkeypatch.setattr("casstore._system.threads.io_concurrency", lambda: 1)
+    monkeypatch.setattr("casstore._runtime.threads.io_concurrency", lambda: 1)
     before_shipping(monkeypatch, meanwhile)
     assert source.push(target).copied_names == target.names() == source.names()
     if change == "replaced":
@@ -243,14 +243,14 @@ def test_gc_at_the_target_takes_nothing_from_a_push(source, target, monkeypatch)
             target.gc(timeout=0.05)
 
     source.save("v", model())
-    monkeypatch.setattr("casstore._system.threads.io_concurrency", lambda: 1)
+    monkeypatch.setattr("casstore._runtime.threads.io_concurrency", lambda: 1)
     before_shipping(monkeypatch, collect, nth=3)
     source.push(target)
     assert_same(target.load("v"), model())
 
 
 def test_a_chunk_collected_between_batches_is_sent_again(source, target, monkeypatch):
-    from casstore._repository import transfer
+    from casstore._repository.transfer import stores as transfer
 
     def batches(plan):
         yield plan[:1]

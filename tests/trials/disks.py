@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from casstore._system.mounts import _kernel
+from casstore._runtime.mounts import _kernel
 
 
 class _Kind(NamedTuple):

@@ -17,8 +17,8 @@ from unittest.mock import patch
 from bench import s3
 from casstore import Store
 from casstore._backends.local import LocalFolder
-from casstore._repository import sweeping
-from casstore._system.mounts import Mount
+from casstore._repository.gc import leasing as sweeping
+from casstore._runtime.mounts import Mount
 from tests.trials import workload
 from tests.trials.workload import as_content, as_value, content
 

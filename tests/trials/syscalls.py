@@ -26,7 +26,7 @@ from functools import cache
 from pathlib import Path
 
 from casstore._engine import ENGINE
-from casstore._system.memory import libc
+from casstore._runtime.memory import libc
 
 CHANGING = ("write", "fsync", "syncfs", "rename", "link", "unlink", "mkdir", "rmdir")
 ON_MEMORY = ("mmap", "madvise")
@@ -149,7 +149,7 @@ def _on_call(slot, raw):
     module = caller.f_globals.get("__name__", "") if caller else "casstore"
     try:
         # That one module only reads facts about the system from /proc.
-        if interception and module.startswith("casstore") and module != "casstore._system.process":
+        if interception and module.startswith("casstore") and module != "casstore._runtime.process":
             return interception(call)
         return call.make()
     except OSError as error:

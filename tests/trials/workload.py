@@ -18,8 +18,8 @@ from blake3 import blake3
 
 from casstore import Store
 from casstore._backends.opening import format_of
-from casstore._system.groups import Group
-from casstore._system.mounts import Mount
+from casstore._runtime.groups import Group
+from casstore._runtime.mounts import Mount
 from casstore.cache import Cache
 from casstore.checkpoints import Checkpoints
 from casstore.datasets import Dataset, DatasetWriter, save_dataset

@@ -21,7 +21,7 @@ from casstore._backends.base import (
     Payload,
     Writer,
 )
-from casstore._backends.bucket.client import Client, Entry, RefusedError
+from casstore._backends.bucket.client import CONCURRENCY, Client, Entry, RefusedError
 from casstore._backends.bucket.conditions import Conditions
 from casstore._backends.bucket.downloads import Ranged, Streamed
 from casstore._backends.bucket.lru import BucketLruFolder
@@ -32,10 +32,10 @@ from casstore._backends.staging import StagedFile
 from casstore._format.digests import digest_of
 from casstore._format.manifest import PREAMBLE_BYTES
 from casstore._format.names import SUFFIX, encode_text
-from casstore._system import files
-from casstore._system.cancellation import Backoff
-from casstore._system.files import Readable
-from casstore._system.memory import Data
+from casstore._runtime import files
+from casstore._runtime.cancellation import Backoff
+from casstore._runtime.files import Readable
+from casstore._runtime.memory import Data
 
 _CONDITIONAL_TRIES = 10
 _FENCED_TRIES = 3
@@ -43,7 +43,9 @@ _ANY = "any"
 
 
 class Bucket(Backend):
-    is_remote = True
+    concurrency = CONCURRENCY
+    requests_may_arrive_late = True
+    lists_in_order = True
 
     def __init__(self, root: str, cache: str) -> None:
         service = Service(root)
@@ -52,6 +54,9 @@ class Bucket(Backend):
         self.conditions = Conditions(self.client, root)
         self.id = digest_of(encode_text(f"{service.endpoint} {root}"))[:32]
         self.local = SpillingFolder(f"{cache}/buckets/{self.id}", cache)
+
+    def needs_leases(self) -> bool:
+        return True
 
     def writer(self, *, durable: bool) -> Writer:
         return _BucketWriter(self)

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple, TypeVar
 from casstore._backends.bucket.library import obstore
 from casstore._backends.bucket.profiles import no_credentials
 from casstore._backends.bucket.settings import Service
-from casstore._system.cancellation import check_cancelled
-from casstore._system.jobs import interruptible
-from casstore._system.memory import Data, as_memory
-from casstore._system.process import PerProcess
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.jobs import interruptible
+from casstore._runtime.memory import Data, as_memory
+from casstore._runtime.process import PerProcess
 
 T = TypeVar("T")
 
+CONCURRENCY = 16
+"""The number of threads that it takes to hide the latency of each request."""
 RETRIES = 10
 STALL_SECONDS = 30.0
 _RETRY_SECONDS = 180.0

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from casstore._backends.bucket.client import Client, RefusedError, Response
-from casstore._system.files import Readable
-from casstore._system.memory import Data, Memory, as_memory
-from casstore._system.process import PerProcess
-from casstore._system.threads import parallel_map
+from casstore._runtime.files import Readable
+from casstore._runtime.memory import Data, Memory, as_memory
+from casstore._runtime.process import PerProcess
+from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError
 
 _REQUEST_BYTES = 8 << 20

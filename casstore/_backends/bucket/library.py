@@ -13,8 +13,8 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from casstore._system.files import anonymous_file, descriptor_path
-from casstore._system.process import PerProcess, is_forked
+from casstore._runtime.files import anonymous_file, descriptor_path
+from casstore._runtime.process import PerProcess, is_forked
 
 _MODULE = "obstore._obstore"
 

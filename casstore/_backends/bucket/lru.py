@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from casstore._backends.base import KEY_BYTES, REMOTE_CONCURRENCY, LruFolder
-from casstore._backends.bucket.client import Client
-from casstore._system.memory import Data
-from casstore._system.process import PerProcess
-from casstore._system.threads import parallel_map
+from casstore._backends.base import KEY_BYTES, LruFolder
+from casstore._backends.bucket.client import CONCURRENCY, Client
+from casstore._runtime.memory import Data
+from casstore._runtime.process import PerProcess
+from casstore._runtime.threads import parallel_map
 
 _USED = ".used"
 _SECONDS_BETWEEN_MARKS = 60
@@ -106,4 +106,4 @@ class BucketLruFolder(LruFolder):
         return self.path_of(key), self._mark_path(key)
 
     def _discard(self, paths: list[str]) -> None:
-        parallel_map(self._client.delete, paths, REMOTE_CONCURRENCY)
+        parallel_map(self._client.delete, paths, CONCURRENCY)

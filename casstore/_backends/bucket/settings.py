@@ -9,8 +9,8 @@ from typing import Any
 
 from casstore._backends.bucket import profiles
 from casstore._backends.bucket.library import obstore
-from casstore._system.files import is_full
-from casstore._system.process import PerProcess
+from casstore._runtime.files import is_full
+from casstore._runtime.process import PerProcess
 
 _DEFAULT_CACHE_BYTES = 10 << 30
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}

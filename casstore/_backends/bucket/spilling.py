@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 
 from casstore._backends.local import LocalFolder
 from casstore._backends.staging import NEW_FILE, StagedFile, Staging
-from casstore._system import files
-from casstore._system.buffers import BUFFER_BYTES
-from casstore._system.cancellation import check_cancelled
-from casstore._system.files import Descriptor, File, descriptor_path
-from casstore._system.locks import Lock
-from casstore._system.memory import Data
-from casstore._system.process import PerProcess
+from casstore._runtime import files
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.files import Descriptor, File, descriptor_path
+from casstore._runtime.locks import Lock
+from casstore._runtime.memory import Data
+from casstore._runtime.process import PerProcess
 
 MAX_MEMORY_BYTES = 1 << 30
 

@@ -33,10 +33,10 @@ from casstore._format import digests, frames
 from casstore._format.checksums import checksum as checksum_of
 from casstore._format.checksums import checksums_of
 from casstore._format.chunks import Chunk
-from casstore._system.buffers import scratch
-from casstore._system.memory import Data, Memory, as_memory
-from casstore._system.progress import advance
-from casstore._system.threads import cpu_concurrency, parallel_map
+from casstore._runtime.buffers import scratch
+from casstore._runtime.memory import Data, Memory, as_memory
+from casstore._runtime.progress import advance
+from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import CasStoreError
 
 T = TypeVar("T")

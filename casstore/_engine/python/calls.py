@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from casstore._engine.jobs import Answer, FileCall, FileOptions, Status
-from casstore._system import files
-from casstore._system.files import Descriptor
-from casstore._system.memory import Data
+from casstore._runtime import files
+from casstore._runtime.files import Descriptor
+from casstore._runtime.memory import Data
 
 
 def status(path: str) -> Status | None:

@@ -10,7 +10,7 @@ import zstandard
 from casstore._engine.jobs import Encoded
 from casstore._format import frames
 from casstore._format.frames import FRAME_BYTES, VERBATIM_HEADER_BYTES, Index
-from casstore._system.memory import Data, Memory, as_memory
+from casstore._runtime.memory import Data, Memory, as_memory
 from casstore.errors import CorruptError
 
 _TRIAL_BYTES = 16 << 10

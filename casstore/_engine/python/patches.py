@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from casstore._engine.python import codec
 from casstore._format.chunks import sample_of
 from casstore._format.frames import WIDTHS
-from casstore._system.cancellation import check_cancelled
-from casstore._system.memory import Data, Memory
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.memory import Data, Memory
 from casstore.errors import CorruptError
 
 _DENSE, _SPARSE = 0, 1

@@ -15,10 +15,10 @@ from casstore._engine.python import codec, patches
 from casstore._format import digests, frames
 from casstore._format.checksums import BLOCK_BYTES, checksums_between, checksums_of
 from casstore._format.chunks import Chunk
-from casstore._system import mappings
-from casstore._system.cancellation import check_cancelled
-from casstore._system.files import File, read_exactly
-from casstore._system.memory import Data, Memory, as_memory
+from casstore._runtime import mappings
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.files import File, read_exactly
+from casstore._runtime.memory import Data, Memory, as_memory
 from casstore.errors import CorruptError
 
 _KEPT_PACKS = 32

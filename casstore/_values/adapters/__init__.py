@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from casstore._format.dtypes import TensorSpec
 from casstore._format.tree import BYTES, FRAMEWORKS
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import Memory, blank_bytes, prefer_huge_pages
+from casstore._repository.objects.sources import Source, Traits
+from casstore._runtime.memory import Memory, blank_bytes, prefer_huge_pages
 from casstore._values.adapters.base import Adapter
 from casstore.errors import UnsupportedValueError
 

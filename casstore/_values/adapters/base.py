@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from casstore._format.dtypes import TensorSpec
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import DeviceSpan, Memory
+from casstore._repository.objects.sources import Source, Traits
+from casstore._runtime.memory import DeviceSpan, Memory
 from casstore.errors import UnsupportedValueError
 
 

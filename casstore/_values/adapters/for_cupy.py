@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from casstore._format.dtypes import TensorSpec
 from casstore._gpu.contexts import using_device
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import DeviceSpan
+from casstore._repository.objects.sources import Source, Traits
+from casstore._runtime.memory import DeviceSpan
 from casstore._values.adapters.base import Adapter, Placement, Target, View
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
-from casstore._values.sources import GpuSource
+from casstore._values.adapters.sources import GpuSource
 from casstore.errors import DeviceError, UnsupportedValueError
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from casstore._format.dtypes import SUB_BYTE, TensorSpec
 from casstore._format.tree import Segment
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import DeviceSpan, Memory
+from casstore._repository.objects.sources import Source, Traits
+from casstore._runtime.memory import DeviceSpan, Memory
 from casstore._values.adapters.base import Adapter, Placement, Target
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
-from casstore._values.sources import GpuSource, host_source
+from casstore._values.adapters.sources import GpuSource, host_source
 from casstore.errors import DeviceError, MismatchError, UnsupportedValueError
 
 _ZERO_COPY_ALIGNMENT = 64

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from casstore._format.dtypes import ITEM_BYTES, SUB_BYTE, TensorSpec
-from casstore._repository.sources import Source, Traits
-from casstore._system.memory import Memory
+from casstore._repository.objects.sources import Source, Traits
+from casstore._runtime.memory import Memory
 from casstore._values.adapters.base import Adapter, Placement, Target, View
-from casstore._values.sources import flat_bytes, host_source, is_stored_layout
+from casstore._values.adapters.sources import flat_bytes, host_source, is_stored_layout
 from casstore.errors import MismatchError, UnsupportedValueError
 
 

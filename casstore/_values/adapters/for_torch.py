@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
-from casstore._repository.sources import MemorySource, Source, Traits
-from casstore._system.memory import DeviceSpan, Memory
+from casstore._repository.objects.sources import MemorySource, Source, Traits
+from casstore._runtime.memory import DeviceSpan, Memory
 from casstore._values.adapters.base import Adapter, Placement, Target, View
-from casstore._values.sources import GpuSource, StridedSource, host_source
+from casstore._values.adapters.sources import GpuSource, StridedSource, host_source
 from casstore.errors import DeviceError, MismatchError, UnsupportedValueError
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}

@@ -3,8 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from casstore._repository import Snapshot, parsing
-from casstore._values import Branch, Flattened, Node, Path, Tensor, rebuild, show, tensors_in
+from casstore._core import (
+    Branch,
+    Flattened,
+    Node,
+    Path,
+    Snapshot,
+    Tensor,
+    parsing,
+    rebuild,
+    show,
+    tensors_in,
+)
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._dcp.shards import Sharded, is_sharded, is_tensor_object, split
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from casstore._values import Branch, Flattened, Node, Tensor, rebuild
+from casstore._core import Branch, Flattened, Node, Tensor, rebuild
 from casstore.errors import CorruptError, MismatchError, UnsupportedValueError
 
 TORCH_DTYPES = {

@@ -15,9 +15,17 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
-from casstore._repository import Repository, Snapshot
-from casstore._system import optional_module
-from casstore._values import Branch, Node, Request, Tensor, load_tree, tensors_in
+from casstore._core import (
+    Branch,
+    Node,
+    Repository,
+    Request,
+    Snapshot,
+    Tensor,
+    load_tree,
+    optional_module,
+    tensors_in,
+)
 from casstore.errors import (
     CasStoreError,
     ConflictError,

@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeGuard, cast
 import numpy as np
 
 from casstore import TensorSpec
-from casstore._system import Memory
-from casstore._values import ITEM_BYTES, Branch, Node, Tensor
+from casstore._core import ITEM_BYTES, Branch, Memory, Node, Tensor
 from casstore.errors import CorruptError, MismatchError
 
 Shape = tuple[int, ...]

@@ -17,9 +17,20 @@ from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from casstore import TensorSpec
-from casstore._repository import MemorySource, Repository, Transaction
-from casstore._system import Memory
-from casstore._values import ITEM_BYTES, Flattened, Node, Path, Tensor, check_spec, save, tensors_in
+from casstore._core import (
+    ITEM_BYTES,
+    Flattened,
+    Memory,
+    MemorySource,
+    Node,
+    Path,
+    Repository,
+    Tensor,
+    Transaction,
+    check_spec,
+    save,
+    tensors_in,
+)
 from casstore.errors import ConflictError, CorruptError, MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import layout, objects, shards
 from casstore.integrations._dcp.shards import Shard, Sharded

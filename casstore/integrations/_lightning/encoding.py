@@ -16,8 +16,7 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from casstore import Store
-from casstore._repository import Repository, Snapshot
-from casstore._values import Request
+from casstore._core import Repository, Request, Snapshot
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._classes import imported, load_with_classes
 

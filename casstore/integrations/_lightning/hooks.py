@@ -14,7 +14,7 @@ from typing import Any
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
 from casstore import Store
-from casstore._values import Flattened
+from casstore._core import Flattened
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._hooks import Hook, find, names_in, require
 from casstore.integrations._lightning import encoding, plugin, pointers

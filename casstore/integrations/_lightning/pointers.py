@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from casstore import Info, Store
-from casstore._system import replacing
+from casstore._core import replacing
 from casstore.errors import CorruptError, NotFoundError
 
 _START = b"This checkpoint is in a casstore. Load it with casstore.integrations.lightning.\n"

@@ -9,8 +9,7 @@ import torch
 from transformers.modeling_utils import str_to_torch_dtype
 
 from casstore import Store
-from casstore._repository import Repository
-from casstore._values import Branch, Node, Request, Tensor, load_tree, show
+from casstore._core import Branch, Node, Repository, Request, Tensor, load_tree, show
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._classes import load_with_classes
 from casstore.integrations._transformers.capturing import FORMAT, HEADER

@@ -1,0 +1,132 @@
+"""A back end that wraps another, and keeps bounded copies of its chunks on this machine's disk.
+
+A chunk is checked before it enters the cache, and its path names its content, so a copy never goes
+stale. Copies are not synced: one that is found damaged is dropped.
+
+A file keeps its space for as long as it is open or mapped. So whoever opens a copy holds a shared
+lock on it, and eviction passes over those. A chunk that finds no room is served from memory.
+"""
+
+import errno
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+from casstore._backends import base
+from casstore._backends.base import InMemory, LruFolder
+from casstore._backends.bucket.backend import Bucket
+from casstore._backends.ledger import LocalLruFolder
+from casstore._backends.local import LocalFolder
+from casstore._format.digests import digest_of
+from casstore._runtime import files
+from casstore._runtime.files import Descriptor, File, Readable
+from casstore._runtime.jobs import shielded
+from casstore._runtime.locks import try_lock
+
+_PATIENCE_SECONDS = 30  # with another's download of the same chunk: that process may be stopped
+
+
+class _Copy(File):
+    def __init__(self, copies: LruFolder, key: str, label: str) -> None:
+        super().__init__(copies.local.locate(copies.path_of(key)), label)
+        if not (try_lock(self.fd, shared=True) and os.fstat(self.fd).st_nlink):
+            self.release()
+            raise FileNotFoundError(errno.ENOENT, "It has just been evicted", self.local_path)
+        self._copies, self._key = copies, key
+        files.mark_used(self.fd)
+        # By its descriptor, since the folder may be deleted before it is opened again.
+        self.local_path = files.descriptor_path(self.fd)
+
+    def mark_damaged(self) -> None:
+        with suppress(OSError):
+            shielded(lambda: self._copies.remove(self._key))
+
+
+class _Copies(LocalLruFolder):
+    """The cached chunks. Their bound covers those that are open, and those being written."""
+
+    def evict(self, location: str) -> bool:
+        # NFS gives an exclusive lock only to a writer.
+        with Descriptor(location, os.O_RDWR if os.access(location, os.W_OK) else os.O_RDONLY) as f:
+            return try_lock(f.fd) and super().evict(location)
+
+    def keep(self, key: str, data: bytes, label: str) -> _Copy | None:
+        """Make a copy and open it, if there is room."""
+        # It is written under a key that nobody asks for, so a killed writer's is evicted in time.
+        draft_key = os.urandom(base.KEY_BYTES).hex()
+        draft, final = (self.local.locate(self.path_of(each)) for each in (draft_key, key))
+        with ExitStack() as on_failure:
+            with self._changing() as ledger:
+                self.local.make_folder(self.folder)
+                if not ledger.admit(draft_key, len(data), self.max_bytes):
+                    ledger.withdraw(len(data))
+                    return None
+                file = on_failure.enter_context(Descriptor(draft, os.O_RDWR | os.O_CREAT))
+                on_failure.callback(files.discard, draft)
+                try_lock(file.fd, shared=True)  # or a child forked now would keep readers out
+                os.ftruncate(file.fd, len(data))
+            self.local.share(file)
+            files.write_all(file.fd, [data])
+            with self._changing() as ledger:
+                file.close()  # NFS reports write errors here
+                if os.path.exists(final):  # to replace it would hide it from the count
+                    ledger.remove(draft_key)
+                else:
+                    os.rename(draft, final)
+                on_failure.pop_all()
+                return _Copy(self, key, label)
+
+
+class CachedBucket(Bucket):
+    """A bucket whose chunks are read through the cache in `folder`, which others may share."""
+
+    def __init__(self, root: str, folder: str, max_bytes: int) -> None:
+        super().__init__(root, folder)
+        self.cache_bytes = self._max_bytes = max_bytes
+        local = LocalFolder(folder, cache=folder)
+        self._copies = _Copies(local, "chunks", ".chunk", "chunks", max_bytes, False)
+
+    def open_cached(
+        self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None] | None
+    ) -> Readable | None:
+        if (copy := self._open_copy(paths)) is not None or check is None:
+            return copy or self.open_first(paths, first_bytes)
+        return shielded(lambda: self._download(paths, first_bytes, check))
+
+    def _download(
+        self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None]
+    ) -> Readable | None:
+        with ExitStack() as stack:
+            if first_bytes <= self._max_bytes:
+                with suppress(OSError):  # the threads and processes of a host share one download
+                    name = f"download-{self._key(min(paths))[:3]}"
+                    turn = stack.enter_context(self._copies.local.lock(name))
+                    turn.take(time.monotonic() + _PATIENCE_SECONDS)
+            if (copy := self._open_copy(paths)) is not None:
+                return copy
+            if (file := self.open_first(paths, first_bytes)) is None:
+                return None
+            with file:
+                check(file)
+                data = file.read(0, file.size)
+            return self._keep(data, file.label) or InMemory(data, file.label)
+
+    def _keep(self, data: bytes, path: str) -> Readable | None:
+        try:
+            if len(data) <= self._max_bytes:
+                return self._copies.keep(self._key(path), data, path)
+        except OSError as error:
+            message = f"casstore cannot cache chunks in {self._copies.local.root}: {error.strerror}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+
+    def _open_copy(self, paths: Sequence[str]) -> Readable | None:
+        for path in paths:
+            with suppress(OSError):
+                return _Copy(self._copies, self._key(path), path)
+        return None
+
+    def _key(self, path: str) -> str:
+        return digest_of(f"{self.id}/{path}".encode())[: 2 * base.KEY_BYTES]

@@ -1,0 +1,48 @@
+"""The interface between the core and the layers, such as datasets, caches and the server.
+
+A layer may use the public API and the names below, and nothing else of the core. `Repository` is
+the entry point: `Repository.of(store)` returns the one behind a `Store` or an `AsyncStore`.
+"""
+
+from casstore._backends.base import KEY_BYTES, InMemory
+from casstore._engine import engine
+from casstore._engine.jobs import Check, OpenFile, Read
+from casstore._format import limits, manifest, names, tree
+from casstore._format.checksums import CHECKSUM_BYTES, running_checksum
+from casstore._format.chunks import Chunk
+from casstore._format.datasets import Generation, Pack, Shard
+from casstore._format.digests import parse_digest
+from casstore._format.dtypes import ITEM_BYTES, TensorSpec, check_spec
+from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest, parsing
+from casstore._format.names import check_name
+from casstore._format.packs import ENTRY, decode_index, short_hash
+from casstore._format.slices import Selection, plan
+from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, show, tensors_in
+from casstore._repository.objects.base import Objects
+from casstore._repository.objects.content import Content
+from casstore._repository.objects.reading import ChunkReader
+from casstore._repository.objects.sources import FileSource, MemorySource, Traits
+from casstore._repository.reports.usage import Usage
+from casstore._repository.repository import Repository
+from casstore._repository.snapshot import ReplacedError, Snapshot
+from casstore._repository.transaction import Transaction
+from casstore._runtime.buffers import BUFFER_BYTES, scratch
+from casstore._runtime.cancellation import Backoff, check_cancelled
+from casstore._runtime.files import File, mark_used
+from casstore._runtime.jobs import Bridge, Job, shielded
+from casstore._runtime.memory import Memory, as_memory
+from casstore._runtime.output import replacing
+from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share, optional_module
+from casstore._runtime.progress import begin_stage, showing_progress
+from casstore._runtime.threads import cpu_concurrency, parallel_map
+from casstore._values.adapters import allocate_on_host, source_of
+from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
+from casstore._values.adapters.sources import flat_bytes
+from casstore._values.diagnosis import diagnose
+from casstore._values.loading import load_many, load_tree, to_device
+from casstore._values.saving import fill_inline, place_inline, save
+from casstore._values.tree.containers import codec_for, keeps_kinds, make_container
+from casstore._values.tree.extent import Extent
+from casstore._values.tree.flattening import PLAIN_TYPES, Flattened
+from casstore._values.tree.rebuilding import rebuild
+from casstore._values.tree.requests import Request

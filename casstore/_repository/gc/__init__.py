@@ -1,0 +1,1 @@
+"""Garbage collection: finds the chunks that no name references, and removes them safely."""

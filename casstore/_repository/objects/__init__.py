@@ -1,0 +1,1 @@
+"""Blobs and chunks: files that are named by the digest of their content."""

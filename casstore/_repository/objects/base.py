@@ -1,0 +1,300 @@
+"""A tree of files addressed by their content: `blobs/` or `chunks/`."""
+
+import copy
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Literal, NamedTuple, Self, TypeAlias, TypeVar
+
+from casstore._backends.base import Backend, Damage, Payload, Writer
+from casstore._backends.local import parent_of
+from casstore._engine import engine
+from casstore._engine.jobs import Check
+from casstore._format import digests, frames
+from casstore._format.chunks import Chunk
+from casstore._repository.objects.content import Content
+from casstore._repository.objects.ranges import RangeReader
+from casstore._runtime.buffers import BUFFER_BYTES
+from casstore._runtime.files import Readable
+from casstore._runtime.jobs import shielded
+from casstore._runtime.memory import Data, Memory
+from casstore._runtime.operations import count_dedup_hit
+from casstore.errors import CorruptError, LimitError
+
+R = TypeVar("R")
+Verify: TypeAlias = bool | Literal["digest"]
+
+SMALL_FILE_BYTES = 64 << 10
+
+
+class MissingObjectError(CorruptError):
+    """An object is not there: damage, unless its value was replaced and collected meanwhile."""
+
+
+class _DamagedError(Exception):
+    """A file failed its check, as opposed to its sync."""
+
+
+class ObjectFile(NamedTuple):
+    path: str
+    digest: str
+    suffix: str
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether an error is about a file's content, and not about descriptors or rights, say."""
+    is_bad_medium = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBADMSG)
+    return is_bad_medium or isinstance(error, CorruptError | LimitError)
+
+
+class Objects:
+    """With `cached`, reads go through the back end's cache, if it has one."""
+
+    def __init__(
+        self, backend: Backend, tree: str, *, compress: bool, verify: Verify, cached: bool
+    ) -> None:
+        self.backend = backend
+        self.tree = tree
+        self.compress = compress
+        self.check = {False: Check.NOTHING, True: Check.CHECKSUMS, "digest": Check.DIGEST}[verify]
+        self.is_cached = cached and backend.cache_bytes is not None
+        """Whether reads go through a local cache, whose copy of an object may be damaged."""
+        self._suffixes: tuple[str, ...] = digests.SUFFIXES
+        self.ranges = RangeReader(verify=self.verify)
+        self.suspects: set[Chunk] = set()
+        """Those that broke off a stream."""
+
+    @property
+    def verify(self) -> bool:
+        return self.check is not Check.NOTHING
+
+    @property
+    def by_checksum(self) -> bool:
+        """Whether a read may go by checksums, where there are any."""
+        return self.check is Check.CHECKSUMS
+
+    def checking(self, at_least: Check = Check.CHECKSUMS) -> Self:
+        """The same tree, with checked reads whatever the store's option says."""
+        other = copy.copy(self)
+        other.check = max(self.check, at_least)
+        return other
+
+    def present(self, digest: str) -> list[ObjectFile]:
+        stem = digests.path_of(self.tree, digest)
+        paths = self.backend.existing([stem + suffix for suffix in digests.SUFFIXES])
+        return [ObjectFile(path, digest, path[len(stem) :]) for path in paths]
+
+    def exists(self, digest: str) -> bool:
+        stem = digests.path_of(self.tree, digest)
+        likeliest_first = digests.SUFFIXES[:: -1 if self.compress else 1]
+        return any(self.backend.size(stem + suffix) is not None for suffix in likeliest_first)
+
+    def files(self, damage: Damage | None = None) -> Iterator[tuple[ObjectFile, int | None]]:
+        """Every file, with its size if the listing gives that."""
+        for _, found in self.folders(damage):
+            yield from found.items()
+
+    def folders(
+        self, damage: Damage | None = None
+    ) -> Iterator[tuple[str, dict[ObjectFile, int | None]]]:
+        for folder, found in self.backend.walk(self.tree, digests.is_fan_out_folder, damage):
+            parsed = ((path, digests.parse_path(path)) for path in found)
+            yield folder, {ObjectFile(path, *at): found[path] for path, at in parsed if at}
+
+    def with_sizes(self) -> Iterator[tuple[ObjectFile, int]]:
+        for at, listed in self.files():
+            if (size := self.backend.size(at.path) if listed is None else listed) is not None:
+                yield at, size
+
+    # Reading
+
+    def open_file(
+        self, at: ObjectFile, size: int | None = None, first_bytes: int = BUFFER_BYTES
+    ) -> Content | None:
+        """Open one file in the store itself. `first_bytes` of it will be wanted at once."""
+        file = self.backend.open(at.path, first_bytes)
+        return None if file is None else Content(file, at.digest, at.suffix, size)
+
+    def open(
+        self, digest: str, size: int | None = None, *, whole: bool = True, cached: bool = True
+    ) -> Content:
+        """Open an object in whichever encoding it has. `whole` says that all of it will be read."""
+        if cached and self.is_cached:
+            check = partial(self._check_download, digest, size) if whole else None
+            first_bytes = whole * (size or BUFFER_BYTES)
+            opening = partial(self.backend.open_cached, first_bytes=first_bytes, check=check)
+        else:
+            opening = partial(self.backend.open_first, first_bytes=whole * BUFFER_BYTES)
+        if (file := self._open_first(digest, opening)) is None:
+            stem = digests.path_of(self.tree, digest)
+            error = MissingObjectError(f"{stem} is missing")
+            error.path, error.digest = stem, digest
+            raise error
+        suffix = file.label.partition(digest)[2]
+        if self.is_cached:  # chunks come in runs of one encoding, and a wrong guess costs a request
+            self._suffixes = tuple(sorted(digests.SUFFIXES, key=suffix.__ne__))
+        return Content(file, digest, suffix, size)
+
+    def _open_first(
+        self, digest: str, opening: Callable[[list[str]], Readable | None]
+    ) -> Readable | None:
+        stem = digests.path_of(self.tree, digest)
+        return opening([stem + suffix for suffix in self._suffixes])
+
+    def open_raw(self, chunk: Chunk) -> Readable | None:
+        """Open an uncompressed object as a file of this machine, for a caller that checks it."""
+        digest, size = chunk.digest, chunk.size
+        if self.is_cached and size > (self.backend.cache_bytes or 0):
+            return None
+        check = partial(self._check_download, digest, size)
+        file = self.backend.open_cached([digests.path_of(self.tree, digest)], size, check)
+        if file is not None and (file.size != size or file.local_path is None):
+            file.release()
+            return None
+        return file
+
+    def _check_download(self, digest: str, size: int | None, file: Readable) -> None:
+        content = Content(file, digest, file.label.partition(digest)[2], size)
+        try:
+            content.check()
+        except CorruptError as error:
+            content.blame(error)
+            raise
+
+    def read(
+        self,
+        digest: str,
+        size: int | None,
+        use: Callable[[Content], R],
+        *,
+        whole: bool = True,
+        keep_open: bool = False,
+    ) -> R:
+        """Give `use` the open object. This is the one place that recovers from damage.
+
+        What came over a network or from a cache is read a second time: the first failure has
+        dropped the cached copy, or has told the next writer to repair the object.
+        """
+        may_retry = self.backend.directory is None
+        while True:
+            try:
+                content = self.open(digest, size, whole=whole)
+                try:
+                    result = use(content)
+                except BaseException as error:
+                    content.__exit__(None, error)
+                    raise
+                if not keep_open:
+                    content.file.release()
+                return result
+            except CorruptError as error:
+                if not may_retry or isinstance(error, MissingObjectError):
+                    raise
+                may_retry = False
+
+    def read_range(self, digest: str, size: int, start: int, stop: int) -> Memory:
+        """Checked bytes `start` to `stop` of an object that has no checksums."""
+        return self.read(digest, size, lambda found: self.ranges.read(found, start, stop))
+
+    def distrust(self, digest: str) -> None:
+        """Note that an object was found wrong by a reader that had no `Content` of it."""
+        for at in [] if self.is_cached else self.present(digest):
+            if (file := self.backend.open(at.path, 0)) is not None:
+                with file:
+                    file.mark_damaged()
+
+    # Writing
+
+    def add(self, writer: Writer, digest: str, data: Data, width: int | None = None) -> None:
+        """Store `data`, which has the digest and must not change meanwhile."""
+        self.add_file(writer, digest, len(data), partial(self.encode, digest, data, width), data)
+
+    def encode(self, digest: str, data: Data, width: int | None) -> tuple[list[Data], str]:
+        """The pieces of the object's file, and its suffix. `width` is as for `jobs.Write`."""
+        encoded = engine.encode([(data, width)])[0] if self.compress else None
+        return frames.file_of(data, digest, width, encoded)
+
+    def add_file(
+        self,
+        writer: Writer,
+        digest: str,
+        size: int | None,
+        make: Callable[[], tuple[Payload, str]],
+        data: Data | None = None,
+        listed: list[ObjectFile] | None = None,
+    ) -> None:
+        """Store the file that `make` gives, with its suffix, unless a valid copy is there.
+
+        `data` is its content, and `listed` its files, if the caller has them already.
+        """
+        valid, damaged = self._adopt(writer, digest, size, data, listed)
+        if valid and not damaged:
+            count_dedup_hit()
+            return
+        payload, suffix = make()
+        path = digests.path_of(self.tree, digest, suffix)
+        if damaged:
+            shielded(partial(self._repair, writer, payload, ObjectFile(path, digest, suffix), size))
+        else:
+            writer.add(payload, path)
+
+    def _repair(self, writer: Writer, payload: Payload, at: ObjectFile, size: int | None) -> None:
+        # Without the lock, two repairs in different encodings could remove each other's file.
+        with self.backend.local.exclusively("repair"):
+            writer.overwrite_durably(payload, at.path)
+            for other in self._adopt(writer, at.digest, size)[1]:
+                if other != at.path:
+                    writer.discard(other)
+            writer.sync([parent_of(at.path)])
+
+    def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
+        """Check an object that a new manifest will list, and have `writer` make it durable."""
+        with self.open(chunk.digest, chunk.size, whole=False, cached=False) as content:
+            if not checked and self._needs_check(content):
+                content.check()
+            writer.adopt(content.file)
+
+    def _needs_check(self, content: Content) -> bool:
+        return self.verify if content.file.is_intact is None else not content.file.is_intact
+
+    def _adopt(
+        self,
+        writer: Writer,
+        digest: str,
+        size: int | None,
+        data: Data | None = None,
+        listed: list[ObjectFile] | None = None,
+    ) -> tuple[bool, list[str]]:
+        """Adopt the valid copies. Says whether there was one, and which paths are damaged."""
+        valid, damaged = False, []
+        for at in self.present(digest) if listed is None else listed:
+            try:
+                if self._adopt_file(writer, at, size, data):
+                    valid = True
+                else:
+                    # It has gone, or is a dangling link, on which a plain `add` could come to rest.
+                    damaged += self.backend.existing([at.path])
+            except _DamagedError:
+                damaged.append(at.path)
+        return valid, damaged
+
+    def _adopt_file(
+        self, writer: Writer, at: ObjectFile, size: int | None, data: Data | None
+    ) -> bool:
+        """Check and adopt one file, and say whether it exists."""
+        with ExitStack() as stack:
+            try:
+                if (file := self.backend.open(at.path, 0)) is None:
+                    return False
+                if writer.knows(stack.enter_context(file)):
+                    return True
+                content = Content(file, at.digest, at.suffix, size)
+                if checked := self._needs_check(content):
+                    content.check(data)
+            except (CorruptError, OSError) as error:
+                if is_damage(error):
+                    raise _DamagedError from error
+                raise
+            writer.adopt(file, checked=checked)
+        return True

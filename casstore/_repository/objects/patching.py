@@ -1,0 +1,297 @@
+"""Stores a chunk as a patch against an earlier version of it, where that is clearly smaller."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from casstore._backends.base import Writer
+from casstore._engine import engine
+from casstore._engine.jobs import Check, Diff, Diffed, Read, raise_errors
+from casstore._format.checksums import summary
+from casstore._format.chunks import Chunk, Patch, Recipe, objects_of, sample_of
+from casstore._format.frames import WIDTHS
+from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.reading import ChunkReader, ignoring_damage
+from casstore._repository.objects.sources import Part
+from casstore._runtime.buffers import second_scratch
+from casstore._runtime.memory import Memory
+from casstore._runtime.threads import cpu_concurrency
+
+MOST_PATCHES = 16
+_WORTH_PATCHING = 0.75  # of the size that the chunk would have alone
+# Shares of the chunk's size:
+_MOST_PATCH_SHARE = 1 / 8  # all patches of a recipe that is to get one more
+_WORTH_MERGING = 1 / 16  # one patch that replaces those of a full recipe
+_SURELY_WORTH_IT = 1 / 64  # a patch that needs no trial of compression to compare with
+
+_PROBE_STRIDE, _PROBES = 5, 4  # so many in a row meet each of up to four kinds that take turns
+_PACKED_BYTES = 128 << 10  # a larger patch has a file to itself
+_PACK_BYTES = 512 << 10
+_HELD_BYTES = 2 << 20  # of patches for each core, before the large ones are written
+
+
+class Revision(NamedTuple):
+    """New content, and the stored version that it may be a patch against."""
+
+    content: Memory
+    base: Chunk
+    width: int | None
+    chunk: Chunk | None = None
+    """The hashes of the content, if it is a private copy. Otherwise it may be changing."""
+
+
+@dataclass(slots=True)
+class _NewPatch:
+    data: bytes
+    applies_to: bytes
+    placed: Patch | None = None
+
+
+class _Draft(NamedTuple):
+    """A recipe whose last patches may have no place yet."""
+
+    base: Chunk
+    merged: _NewPatch | None = None
+    step: _NewPatch | None = None
+
+
+class _Outcome(NamedTuple):
+    """A patch that is small enough, with the hashes of the versions that it lies between."""
+
+    old: Chunk
+    new: Chunk | None
+    patch: bytes
+
+
+class Patcher:
+    """Serves the threads of one transaction."""
+
+    def __init__(self, chunks: Chunks, writer: Writer) -> None:
+        self._chunks = chunks.checking()  # whatever the store's reads do
+        self._writer = writer
+        self._reader = ChunkReader(self._chunks)
+        self._is_valid: dict[str, bool] = {}
+        self._drafts: dict[Chunk, _Draft] = {}
+        self._recipes: dict[Chunk, Recipe] = {}
+
+    # Choosing what to patch
+
+    def survey(self, parts: list[Part]) -> set[Part]:
+        """Return the parts for which reading the base is likely to pay.
+
+        Every few are tried first, and those amid a long run that gains nothing are ruled out.
+        Adam's moments make such runs, and a sample of each would slow their save.
+        """
+        if not (bases := {part: part.base for part in parts if part.base is not None}):
+            return set()
+        probes = list(bases)[::_PROBE_STRIDE]
+        promising = self._try_samples({part: bases[part] for part in probes})
+        found, others = [part in promising for part in probes], {}
+        for at, (part, base) in enumerate(bases.items()):
+            first = min(max(at // _PROBE_STRIDE - _PROBES // 2 + 1, 0), len(found) - _PROBES)
+            if first >= 0 and not any(found[first : first + _PROBES]) and not base.patches:
+                continue
+            if at % _PROBE_STRIDE:
+                others[part] = base
+        return promising | self._try_samples(others)
+
+    def _try_samples(self, bases: dict[Part, Chunk]) -> set[Part]:
+        """Return the parts whose recipe has room, or whose sample gives a small patch."""
+        promising = {part for part, base in bases.items() if base.patches and not _is_full(base)}
+        reads = {}
+        for part, base in bases.items():
+            if part not in promising:
+                sample = sample_of(part.size)
+                old = np.empty(sample.stop - sample.start, np.uint8)
+                reads[part] = Read(base.whole, old, sample.start, sample.stop)
+        unchecked = ChunkReader(self._chunks, Check.NOTHING)
+        if not (tried := list(compress(reads, unchecked.try_reading(list(reads.values()))))):
+            return promising
+        samples, jobs = [_sample_of(part) for part in tried], []
+        for part, new in zip(tried, samples, strict=True):
+            most = _WORTH_MERGING if bases[part].patches else _WORTH_PATCHING
+            jobs.append(Diff(reads[part].out, new, _number_bytes(part.width), int(most * new.size)))
+        results = engine.diff(jobs, {}, Check.NOTHING, sum(job.limit for job in jobs))
+        patches = [each.patch if isinstance(each, Diffed) else None for each in results]
+        widths = [part.width for part in tried]
+        return promising.union(compress(tried, self._beat_compression(patches, samples, widths)))
+
+    def _beat_compression(
+        self, patches: list[bytes | None], contents: list[Memory], widths: list[int | None]
+    ) -> list[bool]:
+        """Say of each patch whether it is clearly smaller than its content would be alone."""
+        verdicts, trials = [patch is not None for patch in patches], {}
+        for number, (patch, content) in enumerate(zip(patches, contents, strict=True)):
+            if patch and self._chunks.compress and len(patch) > _SURELY_WORTH_IT * content.size:
+                sample = bytes(content.data[sample_of(content.size)])
+                trials[number] = sample, len(patch) / content.size
+        jobs = [(sample, widths[number]) for number, (sample, _) in trials.items()]
+        for number, alone in zip(trials, engine.encode(jobs) if jobs else [], strict=True):
+            sample, share = trials[number]
+            verdicts[number] = share <= _WORTH_PATCHING * alone.size / len(sample)
+        return verdicts
+
+    # Making patches
+
+    def reuse(self, bases: list[Chunk]) -> set[Chunk]:
+        """Keep the recipes of chunks that have not changed. Return those that have valid ones."""
+        return self._keep({base: _Draft(base) for base in bases})
+
+    def patch(self, revisions: list[Revision]) -> list[Chunk | None]:
+        """Store content as patches. None means that it must be stored whole."""
+        jobs = [
+            Diff(base, new, _number_bytes(width), int(_WORTH_PATCHING * new.size), chunk is None)
+            for new, base, width, chunk in revisions
+        ]
+        stored: list[Chunk | None] = [None] * len(jobs)
+        for outcomes in self._diff(jobs):
+            chunks = {
+                n: chunk for n, at in outcomes.items() if (chunk := revisions[n].chunk or at.new)
+            }
+            steps = {chunk: (revisions[n], outcomes[n]) for n, chunk in chunks.items()}
+            kept = self._keep(self._draft(steps))
+            for number, chunk in chunks.items():
+                stored[number] = chunk if chunk in kept else None
+        return stored
+
+    def _draft(self, steps: dict[Chunk, tuple[Revision, _Outcome]]) -> dict[Chunk, _Draft]:
+        """Return a recipe for each chunk that is worth one. Full recipes are merged first."""
+        drafts = {chunk: _Draft(at.old) for chunk, (_, at) in steps.items() if chunk == at.old}
+        files = self._chunks.find_files([chunk for chunk in steps if chunk not in drafts])
+        new = {chunk: steps[chunk] for chunk, found in files.items() if not found}
+        verdicts = self._beat_compression(
+            [outcome.patch for _, outcome in new.values()],
+            [revision.content for revision, _ in new.values()],
+            [revision.width for revision, _ in new.values()],
+        )
+        merges = {}
+        for chunk, (revision, (base, _, patch)) in compress(new.items(), verdicts):
+            draft = _Draft(base, None, _NewPatch(patch, summary(base.checksums)))
+            if _is_full(base):
+                width, limit = _number_bytes(revision.width), int(_WORTH_MERGING * base.size)
+                merges[chunk] = draft, Diff(base.whole, base, width, limit)
+            else:
+                drafts[chunk] = draft
+        full = list(merges)
+        for outcomes in self._diff([job for _, job in merges.values()]):
+            for number, (whole, _, patch) in outcomes.items():
+                merged = _NewPatch(patch, summary(whole.checksums)) if patch else None
+                drafts[full[number]] = merges[full[number]][0]._replace(base=whole, merged=merged)
+        return drafts
+
+    def _diff(self, jobs: list[Diff]) -> Iterator[dict[int, _Outcome]]:
+        """Run the jobs in batches, and yield the patches of each batch by their job numbers.
+
+        A job whose base is damaged, or whose patch is too large, has no outcome.
+        """
+        folder = self._chunks.backend.folder(self._chunks.tree)
+        pending, alone = dict[int, Chunk](), dict[int, Chunk]()
+        for number, job in enumerate(jobs):
+            assert isinstance(job.old, Chunk)
+            (pending if folder and job.old.checksums else alone)[number] = job.old
+        budget = _HELD_BYTES * min(cpu_concurrency(), 8)
+        while folder and pending:
+            batch, outcomes = list(pending), {}
+            results = engine.diff([jobs[n] for n in batch], folder, self._chunks.check, budget)
+            for number, result in zip(batch, results, strict=True):
+                if isinstance(result, Diffed):
+                    if (old := pending.pop(number)) and result.patch is not None:
+                        outcomes[number] = _Outcome(old, result.chunk, result.patch)
+                elif result is not None:
+                    alone[number] = pending.pop(number)
+            yield outcomes
+        for number, old in alone.items():
+            if (outcome := self._diff_alone(jobs[number], old)) is not None:
+                yield {number: outcome}
+
+    def _diff_alone(self, job: Diff, base: Chunk) -> _Outcome | None:
+        """Run a job on versions that are read here, so that any damage to them is recorded."""
+        with ignoring_damage(), second_scratch(base.size) as old:
+            self._reader.read(Read.whole(base, old))
+            if not base.checksums:
+                base = replace(base, checksums=engine.checksums([old.data])[0])
+            if isinstance(new := job.new, Chunk):
+                self._reader.read(Read.whole(new, new := np.empty(base.size, np.uint8)))
+            [result] = engine.diff([job._replace(old=old, new=new)], {}, Check.NOTHING, 0)
+            raise_errors([result])
+            if isinstance(result, Diffed) and result.patch is not None:
+                return _Outcome(base, result.chunk, result.patch)
+        return None
+
+    # Storing them
+
+    def _keep(self, drafts: dict[Chunk, _Draft]) -> set[Chunk]:
+        """Adopt all that each recipe references. Keep and return those for which that is valid."""
+        needed = objects_of(draft.base for draft in drafts.values())
+        unseen = dict.fromkeys(each for each in needed if each.digest not in self._is_valid)
+        valid = self._chunks.adopt_valid(self._writer, unseen)
+        self._is_valid |= {each.digest: each in valid for each in unseen}
+        kept = set(drafts)
+        if bad := {each for each in needed if not self._is_valid[each.digest]}:
+            kept = {chunk for chunk in kept if bad.isdisjoint(objects_of([drafts[chunk].base]))}
+        large = []
+        for chunk, draft in drafts.items():
+            if chunk in kept and self._drafts.setdefault(chunk, draft) is draft:
+                new = filter(None, (draft.merged, draft.step))
+                large += [[each] for each in new if len(each.data) > _PACKED_BYTES]
+        self._store_packs(large)
+        return kept
+
+    def finish(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Store the waiting patches in the order of `chunks`, and give those with their recipes."""
+        if not (self._drafts or self._recipes):
+            return chunks
+        drafts = {each: self._drafts.pop(each) for each in chunks if each in self._drafts}
+        # Apart, because a reader that holds the base needs no merged patch.
+        packs = _packed(each.merged for each in drafts.values())
+        self._store_packs(packs + _packed(each.step for each in drafts.values()))
+        for chunk, (base, *new) in drafts.items():
+            if patches := base.patches + tuple(each.placed for each in new if each and each.placed):
+                self._recipes[chunk] = Recipe(base.whole, patches)
+        return [
+            Chunk(each.digest, each.size, each.checksums, self._recipes.get(each))
+            for each in chunks
+        ]
+
+    def _store_packs(self, packs: list[list[_NewPatch]]) -> None:
+        datas = [b"".join(each.data for each in members) for members in packs]
+        for members, pack in zip(packs, self._chunks.add_raw(self._writer, datas), strict=True):
+            start = 0
+            for each in members:
+                each.placed, each.data = Patch(pack, start, len(each.data), each.applies_to), b""
+                start += each.placed.size
+
+
+def _is_full(chunk: Chunk) -> bool:
+    """Whether one more patch would make its recipe too slow to load."""
+    size = sum([patch.size for patch in chunk.patches])
+    return len(chunk.patches) >= MOST_PATCHES or size > _MOST_PATCH_SHARE * chunk.size
+
+
+def _number_bytes(width: int | None) -> int:
+    return width if width in WIDTHS else 1
+
+
+def _sample_of(part: Part) -> Memory:
+    sample = sample_of(part.size)
+    if (memory := part.memory) is not None:
+        return memory[sample]
+    out = np.empty(sample.stop - sample.start, np.uint8)
+    part.source.read_into(out, part.start + sample.start)
+    return out
+
+
+def _packed(new: Iterable[_NewPatch | None]) -> list[list[_NewPatch]]:
+    packs: list[list[_NewPatch]] = []
+    room = 0
+    for each in new:
+        if each is not None and each.placed is None:
+            if len(each.data) > room:
+                packs.append([])
+                room = _PACK_BYTES
+            packs[-1].append(each)
+            room -= len(each.data)
+    return packs

@@ -1,0 +1,122 @@
+"""Stores the chunks of a transaction, through the engine.
+
+In a directory, content that lies in host memory is patched in one batch and written in another.
+Every other part is stored alone, from a private copy: one that must be gathered or fetched from a
+GPU, one whose file needs repair, and any that goes to a bucket or is written under a lease.
+"""
+
+from casstore._backends.base import Writer
+from casstore._backends.directory_writer import DirectoryWriter
+from casstore._engine.jobs import Folder, Write
+from casstore._format import digests
+from casstore._format.chunks import Chunk
+from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.patching import Patcher, Revision
+from casstore._repository.objects.sources import Part
+from casstore._runtime.memory import Memory
+from casstore._runtime.operations import count_dedup_hit
+from casstore._runtime.progress import advance
+
+_ROUND_CHUNKS = 512  # whose small patches wait in memory, and whose files wait in tmp/
+
+
+class ChunkStorer:
+    def __init__(self, chunks: Chunks, writer: Writer) -> None:
+        self._chunks, self._writer = chunks, writer
+        self._patcher = Patcher(chunks, writer)
+        self._claims: dict[str, object] = {}
+        """The digests that this transaction has stored, or that one of its threads is storing."""
+
+    def store(self, parts: list[Part]) -> list[Chunk]:
+        """Store each part, whole or as a patch, unless the store has it already."""
+        chunks = []
+        for first in range(0, len(parts), _ROUND_CHUNKS):
+            chunks += self._store_round(parts[first : first + _ROUND_CHUNKS])
+        return chunks
+
+    def _store_round(self, parts: list[Part]) -> list[Chunk]:
+        promising, stored = self._patcher.survey(parts), dict[Part, Chunk]()
+        batched: dict[Part, Memory] = {}
+        if (target := self._chunks.batch_target(self._writer)) is not None:
+            batched = {part: memory for part in parts if (memory := part.memory) is not None}
+            stored = self._patch_batch({p: each for p, each in batched.items() if p in promising})
+            stored |= self._write_batch(
+                *target, {p: m for p, m in batched.items() if p not in stored}
+            )
+
+        def store_alone(part: Part) -> None:
+            stored[part] = self._store_alone(part, part in promising and part not in batched)
+            if part not in batched:  # the batch has counted its own
+                advance(part.size)
+
+        self._chunks.backend.parallel_map(
+            store_alone, [part for part in parts if part not in stored]
+        )
+        return self._patcher.finish([stored[part] for part in parts])
+
+    def _patch_batch(self, contents: dict[Part, Memory]) -> dict[Part, Chunk]:
+        revisions = {p: Revision(each, p.base, p.width) for p, each in contents.items() if p.base}
+        found = zip(revisions, self._patcher.patch(list(revisions.values())), strict=True)
+        stored = {part: chunk for part, chunk in found if chunk is not None}
+        for chunk in stored.values():
+            self._claim(chunk)
+        advance(sum(part.size for part in stored))
+        return stored
+
+    def _write_batch(
+        self, writer: DirectoryWriter, folder: Folder, contents: dict[Part, Memory]
+    ) -> dict[Part, Chunk]:
+        """Store parts whole, and return the chunks of those for which nothing is left to do."""
+        if not contents:
+            return {}
+        jobs = [
+            Write(
+                memory,
+                part.width,
+                writer.staging.reserve(),
+                part.base.digest if part.base else None,
+            )
+            for part, memory in contents.items()
+        ]
+        results = writer.write_chunks(jobs, folder, compress=self._chunks.compress, counted=True)
+        paths = {}
+        for job, (chunk, suffix) in zip(jobs, results, strict=True):
+            if suffix is None:
+                writer.staging.forget(job.location)
+            elif self._claim(chunk):
+                paths[job.location] = digests.path_of(self._chunks.tree, chunk.digest, suffix)
+        writer.add_written(paths)
+
+        # The engine wrote no file for the others: they equal their base, or have a file already.
+        chunks = {part: chunk for part, (chunk, _) in zip(contents, results, strict=True)}
+        unchanged, found = list[Chunk](), dict[Chunk, Memory]()
+        for (part, chunk), (_, suffix) in zip(chunks.items(), results, strict=True):
+            if chunk.digest in self._claims or chunk in found:
+                if suffix is None:
+                    count_dedup_hit()
+            elif part.base is not None and part.base.patches and part.base == chunk:
+                unchanged.append(part.base)
+            else:
+                found[chunk] = contents[part]
+        for chunk in self._patcher.reuse(unchanged) | self._chunks.adopt_valid(writer, found):
+            self._claim(chunk)
+        return {part: chunk for part, chunk in chunks.items() if chunk.digest in self._claims}
+
+    def _store_alone(self, part: Part, is_promising: bool) -> Chunk:
+        with part.source.chunk(part.start, part.size) as (chunk, data):
+            if not self._claim(chunk):
+                return chunk
+            is_stored, base = False, part.base
+            if base is not None and base.patches and base == chunk:
+                is_stored = bool(self._patcher.reuse([base]))
+            elif base is not None and is_promising and base != chunk:
+                is_stored = any(self._patcher.patch([Revision(data, base, part.width, chunk)]))
+            if not is_stored:
+                self._chunks.add(self._writer, chunk.digest, data.data, part.width)
+        return chunk
+
+    def _claim(self, chunk: Chunk) -> bool:
+        """Tied weights and zeroed moments repeat in a value. The first claim stores them."""
+        if not (is_first := self._claims.setdefault(chunk.digest, claim := object()) is claim):
+            count_dedup_hit()
+        return is_first

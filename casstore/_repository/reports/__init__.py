@@ -1,0 +1,1 @@
+"""Read-only reports on a whole store: `check()`, `stats()`, `casstore du` and `casstore doctor`."""

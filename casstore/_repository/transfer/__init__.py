@@ -1,0 +1,1 @@
+"""Copies values to another name or into another store."""

@@ -1,0 +1,1 @@
+"""Threads, cancellation, progress, locks, and the calls that only some operating systems have."""

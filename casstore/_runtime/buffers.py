@@ -1,0 +1,73 @@
+"""Bounded pools of reusable resources. They cap the memory that all operations use together."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
+from casstore._runtime.memory import Memory, huge_memory
+from casstore._runtime.process import PerProcess
+
+T = TypeVar("T")
+
+BUFFER_BYTES = 8 << 20
+_BUFFERS = 12
+_SECOND_BUFFERS = 8
+
+
+class ResourcePool(Generic[T]):
+    """Lends up to `limit` items, made on demand. A borrower must not borrow a second one.
+
+    It has no lock that a thread could be holding when a signal handler interrupts it.
+    """
+
+    def __init__(self, make: Callable[[], T], limit: int) -> None:
+        self._make = make
+        self._free: list[T] = []
+        self._permits = SimpleQueue[None]()
+        for _ in range(limit):
+            self._permits.put(None)
+
+    @contextmanager
+    def borrow(self) -> Iterator[T]:
+        permit: list[None] = []
+        try:
+            while not permit:
+                try:  # in one call, so that Ctrl-C cannot come between taking and noting it
+                    permit.extend(map(self._permits.get, (True,), (POLL_SECONDS,)))
+                except Empty:
+                    check_cancelled()
+            try:
+                item = self._free.pop()
+            except IndexError:
+                item = self._make()
+            try:
+                yield item
+            finally:
+                self._free.append(item)
+        finally:
+            if permit:
+                self._permits.put(None)
+
+
+def _pool_of_buffers(count: int) -> Callable[[], ResourcePool[Memory]]:
+    return PerProcess(lambda: ResourcePool(partial(huge_memory, BUFFER_BYTES), count))
+
+
+_buffers, _second_buffers = _pool_of_buffers(_BUFFERS), _pool_of_buffers(_SECOND_BUFFERS)
+
+
+@contextmanager
+def scratch(size: int, pool: Callable[[], ResourcePool[Memory]] = _buffers) -> Iterator[Memory]:
+    """Borrow `size` bytes of private memory."""
+    with pool().borrow() as buffer:
+        yield buffer[:size] if size <= BUFFER_BYTES else np.empty(size, np.uint8)
+
+
+def second_scratch(size: int) -> AbstractContextManager[Memory]:
+    """`scratch`, for a thread that may hold one of those already."""
+    return scratch(size, _second_buffers)

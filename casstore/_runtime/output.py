@@ -1,0 +1,84 @@
+"""Writes a file or folder of the user's, outside the store."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, overload
+
+from casstore._runtime import files
+
+
+@overload
+def replacing(path: Path) -> AbstractContextManager[BinaryIO]: ...
+@overload
+def replacing(path: Path, *, folder: Literal[True]) -> AbstractContextManager[Path]: ...
+def replacing(path: Path, *, folder: bool = False) -> AbstractContextManager[Any]:
+    """A file or folder that takes the place of `path` once it is complete and durable.
+
+    A folder takes the place of nothing but an empty one.
+    """
+    return _new_folder(path) if folder else _new_file(path)
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".casstore-{os.urandom(8).hex()}.tmp")
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    target = path.resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise FileExistsError(errno.EEXIST, "Exists, and is not an empty folder", str(path))
+    temporary = _beside(target)
+    try:
+        temporary.mkdir()
+        yield temporary
+        for folder, _, names in os.walk(temporary, topdown=False, onerror=_raise):
+            for name in names:
+                with files.Descriptor(os.path.join(folder, name), os.O_RDONLY) as file:
+                    file.sync()
+            files.sync_path(folder)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.rename(temporary, target)  # fails if that has been filled meanwhile
+    except BaseException as error:
+        shutil.rmtree(temporary, ignore_errors=True)
+        if isinstance(error, OSError) and isinstance(error.filename, str):
+            error.filename = error.filename.replace(str(temporary), str(path))
+        raise
+    with suppress(PermissionError):
+        files.sync_path(str(target.parent))
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[BinaryIO]:
+    mode = path.stat().st_mode if path.exists() else None
+    if mode is not None and not stat.S_ISREG(mode):  # such as /dev/null, or a pipe
+        with path.open("wb") as file:
+            yield file
+        return
+    target = path.resolve()
+    temporary = _beside(target)
+    try:
+        with temporary.open("xb") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), stat.S_IMODE(mode))
+            yield file
+            file.flush()
+            files.sync_descriptor(file.fileno())
+        os.rename(temporary, target)
+    except BaseException as error:
+        files.discard(str(temporary))
+        if isinstance(error, OSError) and error.filename == str(temporary):
+            error.filename = str(path)
+        raise
+    with suppress(PermissionError):
+        files.sync_path(str(target.parent))

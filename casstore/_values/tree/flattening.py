@@ -1,0 +1,272 @@
+"""Turns a caller's value into a tree of nodes and the sources of its tensors. Copies no array."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from casstore._format import dtypes, limits, names, tree
+from casstore._format.dtypes import TensorSpec
+from casstore._format.tree import BYTES, Branch, Node, Path, Scalar, Segment, Tensor, show
+from casstore._repository.objects.sources import MemorySource, Source
+from casstore._runtime.memory import as_memory
+from casstore._values import registry
+from casstore._values.adapters import imported_adapters
+from casstore._values.adapters.base import Adapter
+from casstore._values.adapters.for_numpy import dtype_name
+from casstore._values.registry.base import Classes, Codec, name_of
+from casstore._values.tree.containers import MEMBER, VALUE, Opened, open_container, open_object
+from casstore._values.tree.extent import Extent
+from casstore._values.tree.fields import Children, Record, is_derived, is_made_by_class
+from casstore._values.tree.ties import Found, note_ties
+from casstore.errors import LimitError, UnsupportedValueError
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+_BYTES_IN_JSON = 256
+_DIGEST_BYTES = 32
+_LISTED_REFUSALS = 20
+_LONG_SEQUENCE = 1 << 17
+
+AsRecord = Callable[[Any], bool]
+"""Tells which objects are written as records of one field, the form that 0.1.0 knows."""
+
+
+@dataclass(slots=True)
+class Flattened:
+    """A value as a tree. `sources` has the content of the tensors that are not stored yet."""
+
+    INLINE_BYTES: ClassVar[int] = 64 << 10
+    """A tensor up to this size may lie in the manifest."""
+
+    value: Node
+    meta: Node = None
+    sources: dict[Tensor, Source] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        value: Any,
+        meta: Any = None,
+        root: str = "value",
+        as_record: AsRecord | None = None,
+        *,
+        exact: bool = False,
+        ties: bool = True,
+    ) -> Self:
+        """Flatten a value. Errors call it `root`.
+
+        `exact` refuses what would come back as plain data. `ties` notes what shares memory.
+        """
+        sources: dict[Tensor, Source] = {}
+        flattener = _Flattener(value, root, sources, as_record)
+        if exact:
+            flattener.classes = lambda name: None
+        flattened = cls(flattener.node(value, ()), None, sources)
+        if meta is not None:
+            flattened.meta = (of_meta := _Flattener(meta, "meta", None)).node(meta, ())
+            flattener.refusals += of_meta.refusals
+        if flattener.refusals:
+            raise _refusal(flattener.refusals)
+        if ties and len(sources) > 1:
+            for adapter, arrays in flattener.arrays.items():
+                note_ties(adapter, arrays, root)
+        return flattened
+
+    @classmethod
+    def from_meta_json(cls, item: Any) -> Self:
+        return cls(None, tree.from_json(item, [], 0))
+
+    def meta_json(self) -> Any:
+        return tree.to_json(self.meta, [])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.spec.nbytes for tensor in self.sources)
+
+
+class _Flattener:
+    """Walks one value, and gathers what it must refuse. Without `sources`, arrays are refused."""
+
+    def __init__(
+        self,
+        value: Any,
+        root: str,
+        sources: dict[Tensor, Source] | None,
+        as_record: AsRecord | None = None,
+    ) -> None:
+        self._as_record = as_record
+        self._root = root
+        self._extent = Extent(value, root)
+        self._sources = sources
+        self._adapters = imported_adapters()
+        self._open_records: set[int] = set()
+        self.arrays: dict[Adapter, list[Found]] = defaultdict(list)
+        self.refusals: list[tuple[str, str]] = []
+        self.classes: Classes | None = None
+        """If set, it must find each enum and record that is not registered."""
+
+    def node(self, value: Any, path: Path) -> Node:
+        if (kind := type(value)) in PLAIN_TYPES:
+            if kind is str:
+                self._extent.add(len(value))
+            return value  # type: ignore[no-any-return]
+        if (kind is list or kind is tuple) and len(value) > _LONG_SEQUENCE:
+            self._extent.measure()  # before it is opened, which takes ten times its memory
+        try:
+            if not isinstance(found := self._leaf_or_parts(value, path), Opened):
+                return found
+        except UnsupportedValueError as error:
+            self.refusals.append((show(path, self._root), str(error)))
+            return None
+        except LimitError as error:
+            raise LimitError(f"cannot save {show(path, self._root)}: {error}") from None
+        self._extent.enter(path, len(found.children))
+        if found.kind == "object":
+            return self._object(value, found, path)
+        if found.record is not None:
+            return self._record(value, found, found.record, path)
+        children = {key: self.node(child, (*path, key)) for key, child in found.children.items()}
+        if found.extra is None:
+            return Branch(found.kind, children)
+        sources, self._sources = self._sources, None
+        try:
+            return Branch(found.kind, children, self.node(found.extra, (*path, "_metadata")))
+        finally:
+            self._sources = sources
+
+    def _leaf_or_parts(self, value: Any, path: Path) -> Node | Opened:
+        try:
+            if (leaf := self._leaf(value, path)) is not None:
+                return leaf
+        except UnsupportedValueError:
+            if (codec := registry.codec_of(value)) is None:
+                raise
+            return open_object(value, codec)
+        if (opened := open_container(value)) is None:
+            kind = name_of(type(value)).removeprefix("builtins.")
+            raise UnsupportedValueError(f"{kind} is not supported")
+        is_unknown = opened.codec is None and opened.kind in ("record", "object")
+        if is_unknown and self.classes and self.classes(opened.extra) is not type(value):
+            raise UnsupportedValueError(f"{opened.extra} would come back as plain data")
+        return opened
+
+    def _children(self, children: Children, path: Path) -> dict[Segment, Node]:
+        return {key: self.node(child, (*path, key)) for key, child in children.items()}
+
+    def _object(self, value: Any, opened: Opened, path: Path) -> Branch:
+        as_record = self._as_record is not None and self._as_record(value)
+        if MEMBER in opened.children:  # its name will do where its value is not data
+            children = self._if_data({VALUE: opened.children[VALUE]}, path)
+            if as_record and children:
+                return Branch("record", children, opened.extra)
+            return Branch("object", {MEMBER: opened.children[MEMBER], **children}, opened.extra)
+        outer = self.classes
+        self.classes = (opened.codec and opened.codec.inner_classes) or outer
+        try:
+            children = self._children(opened.children, path)
+        finally:
+            self.classes = outer
+        if as_record and children.keys() != {VALUE}:
+            children = {VALUE: Branch("dict", children)}
+        return Branch("record" if as_record else "object", children, opened.extra)
+
+    def _record(self, value: Any, opened: Opened, record: Record, path: Path) -> Branch:
+        if id(value) in self._open_records:
+            raise LimitError(f"{show(path, self._root)} contains itself")
+        self._open_records.add(id(value))
+        try:
+            children = self._children(record.fields, path)
+            if record.attributes:
+                children |= self._if_data(record.attributes, path)
+        finally:
+            self._open_records.discard(id(value))
+        for name in record.attributes:
+            if name in children or is_derived(value, name):
+                continue
+            # A registered class is rebuilt with no template.
+            if opened.codec or not (name in record.static or is_made_by_class(value, name)):
+                kind = type(record.attributes[name]).__name__
+                warnings.warn(
+                    f"the attribute {name!r} of a {opened.extra} is not saved: this {kind} is not "
+                    "data, and a load will not bring it back",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return Branch("record", children, opened.extra)
+
+    def _if_data(self, attributes: Children, path: Path) -> dict[Segment, Node]:
+        """Flatten those attributes that can be saved whole."""
+        children = {}
+        for name, value in attributes.items():
+            refusals, sources = len(self.refusals), len(self._sources or ())
+            try:
+                node = self.node(value, (*path, name))
+            except LimitError:  # it may only lead back to its owner
+                if self._extent.is_exceeded:
+                    raise
+            else:
+                if len(self.refusals) == refusals:
+                    children[name] = node
+                    continue
+            del self.refusals[refusals:]
+            while self._sources and len(self._sources) > sources:
+                tensor, _ = self._sources.popitem()
+                for arrays in self.arrays.values():
+                    if arrays and arrays[-1][0] is tensor:
+                        arrays.pop()
+        return children
+
+    def _leaf(self, value: Any, path: Path) -> Node | Opened:
+        if type(value) is bytes:
+            if self._sources is None or len(value) <= _BYTES_IN_JSON:
+                self._extent.add(len(value))
+                return value
+            spec = TensorSpec("uint8", (len(value),))
+            return self._tensor(MemorySource(BYTES, spec, {}, as_memory(value)))
+        if type(value) is np.str_:
+            return Scalar("str", names.encode_text(str.__str__(value)))
+        if type(value) is np.bytes_:
+            return Scalar("bytes", bytes(value))
+        if isinstance(value, np.generic):
+            return Scalar(dtype_name(value.dtype), np.asarray(value).tobytes())
+        if isinstance(value, Source):
+            return self._tensor(value)
+        for adapter in self._adapters:
+            if adapter.owns(value):
+                source = adapter.source(value)
+                if self._sources is None and not source.spec.shape:
+                    return open_object(value, _scalar_codec())
+                tensor = self._tensor(source)
+                self.arrays[adapter].append((tensor, path, value))
+                return tensor
+        return None
+
+    def _tensor(self, source: Source) -> Tensor:
+        if self._sources is None:
+            raise UnsupportedValueError("metadata cannot hold arrays, other than scalars")
+        dtypes.check_spec(source.spec)
+        self._extent.add(_DIGEST_BYTES * (source.spec.nbytes // limits.CHUNK_BYTES))
+        tensor = Tensor(source.kind, source.spec, source.traits)
+        self._sources[tensor] = source
+        return tensor
+
+
+def _scalar_codec() -> Codec:
+    from casstore._values.registry.for_numpy import IN_META
+
+    return IN_META
+
+
+def _refusal(refusals: list[tuple[str, str]]) -> UnsupportedValueError:
+    lines = [f"{place}: {cause}" for place, cause in refusals[:_LISTED_REFUSALS]]
+    if len(refusals) == 1:
+        text = f"cannot save {lines[0]}"
+    else:
+        lines += [f"and {rest:,} more"] if (rest := len(refusals) - len(lines)) else []
+        text = "\n  ".join([f"cannot save {len(refusals):,} parts:", *lines])
+    if any(cause.endswith("is not supported") or "come back" in cause for _, cause in refusals):
+        text += "\nTo store a class, call casstore.register(cls, encode=..., decode=...)"
+    return UnsupportedValueError(text)

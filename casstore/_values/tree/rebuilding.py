@@ -1,0 +1,270 @@
+"""Builds the caller's value from a stored tree."""
+
+import warnings
+from collections.abc import Callable
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from casstore._format import names
+from casstore._format.tree import (
+    BYTES,
+    SEQUENCES,
+    Branch,
+    Node,
+    Path,
+    Scalar,
+    Segment,
+    Tensor,
+    arrays_in,
+    show,
+)
+from casstore._values.adapters.for_numpy import numpy_dtype
+from casstore._values.registry.base import Classes
+from casstore._values.tree.containers import (
+    MEMBER,
+    classes_in,
+    classes_within,
+    codec_for,
+    decode,
+    keeps_kinds,
+    make_container,
+    member_of,
+)
+from casstore._values.tree.fields import Record, is_derived, takes_attributes
+from casstore._values.tree.flattening import PLAIN_TYPES
+from casstore._values.tree.requests import (
+    ArrayTemplate,
+    BranchTemplate,
+    ObjectTemplate,
+    OwnKind,
+    Placeholder,
+    Template,
+)
+from casstore._values.tree.selecting import Selected
+from casstore.errors import MismatchError
+
+ArrayFor = Callable[[Tensor], Any]
+
+_WITH_ATTRIBUTES = "torch.Tensor"
+
+
+def rebuild(node: Node, array_for: ArrayFor | None = None, classes: Classes | None = None) -> Any:
+    """The value of a tree. `classes` finds those that are not registered."""
+    if isinstance(node, Branch):
+        inner = classes_within(codec_for(node), classes) if node.kind == "object" else classes
+        children = {key: rebuild(each, array_for, inner) for key, each in node.children.items()}
+        if node.kind == "dict":
+            return children
+        extra = None if node.extra is None else rebuild(node.extra)
+        return make_container(node.kind, children, extra, classes)
+    if isinstance(node, Tensor) and array_for is not None:
+        return array_for(node)
+    if not isinstance(node, Scalar):
+        return node
+    if node.dtype == "str":
+        return np.str_(names.decode_text(node.data))
+    if node.dtype == "bytes":
+        return np.bytes_(node.data)
+    return np.frombuffer(node.data, numpy_dtype(node.dtype))[0]
+
+
+class Assembly:
+    """Pairs a stored tree with a template, which it must fit, and later builds the value."""
+
+    def __init__(
+        self, root: Node, template: Template | None, selected: Selected, argument: str
+    ) -> None:
+        self._root = root
+        self._template = template
+        self._selected = selected
+        self._argument = argument
+        self._unpaired: set[Path] = set()  # where the stored part takes the template's place
+        self.tensors: dict[Tensor, tuple[Path, ArrayTemplate | OwnKind | None]] = {}
+        self._pair(root, template, ())
+
+    def build(self, array_for: ArrayFor) -> Any:
+        return self._build(self._root, self._template, (), array_for, None)
+
+    def stays_on_host(self, tensor: Tensor) -> bool:
+        return tensor.kind == "numpy" and isinstance(self.tensors[tensor][1], OwnKind)
+
+    def _pair(
+        self, node: Node, template: Template | None, path: Path, own: OwnKind | None = None
+    ) -> None:
+        if isinstance(template, ArrayTemplate):
+            is_torch = template.placement.adapter.name == "torch"
+            if is_torch and isinstance(node, Branch) and _is_object(node, _WITH_ATTRIBUTES):
+                for key, child in self._selected.children_of(node, path).items():
+                    self._pair(child, template if key == "data" else None, (*path, key))
+                return
+            if not isinstance(node, Tensor) or node.kind == BYTES:
+                found = (
+                    f"a {node.extra!s}" if isinstance(node, Branch) and node.spec else "no array"
+                )
+                raise self._mismatch(path, f"is an array, but {found} is stored there")
+            if template.spec != (spec := self._selected.spec(node)):
+                raise self._mismatch(path, f"is {template.spec}, but {spec} is stored")
+            self.tensors[node] = path, template
+        elif isinstance(template, BranchTemplate):
+            if template.opened.kind == "object" and not _is_object(node, template.opened.extra):
+                self._unpaired.add(path)
+                self._pair(node, Placeholder(template.value), path, own)
+            else:
+                self._pair_children(node, template, path, own)
+        elif isinstance(template, ObjectTemplate):
+            self._pair_object(node, template, path)
+        elif isinstance(node, Tensor):
+            if template is not None and self._argument == "into" and node.kind != BYTES:
+                raise self._mismatch(path, f"has no array for the stored {node.spec}")
+            self.tensors[node] = path, own
+        elif isinstance(node, Branch):
+            own = own or self._own_kind(node, path)
+            for key, child in self._selected.children_of(node, path).items():
+                self._pair(child, template, (*path, key), own)
+
+    def _own_kind(self, node: Branch, path: Path) -> OwnKind | None:
+        is_decoded = node.kind == "object" and not self._selected.takes_apart(node, path)
+        return OwnKind() if is_decoded and keeps_kinds(codec_for(node)) else None
+
+    def _pair_object(self, node: Node, template: ObjectTemplate, path: Path) -> None:
+        name = template.codec.name
+        if not isinstance(node, Branch) or not _is_object(node, name):
+            raise self._mismatch(path, f"is a {name}, but none is stored there")
+        if self._selected.takes_apart(node, path):
+            raise self._mismatch(path, f"is a {name}, which loads only whole")
+        if template.spec != (spec := self._selected.spec_of_object(node)):
+            raise self._mismatch(path, f"is {template.spec}, but {spec} is stored")
+        self._pair(node, None, path, OwnKind(template.placement))
+
+    def _pair_children(
+        self, node: Node, template: BranchTemplate, path: Path, own: OwnKind | None
+    ) -> None:
+        opened, record = template.opened, template.opened.record
+        if not isinstance(node, Branch) or (opened.kind != "object" and _is_whole(node)):
+            raise self._mismatch(path, "is a container, but no container is stored there")
+        for key in opened.children:
+            if key not in node.children:
+                raise self._mismatch((*path, key), "is not in the stored value")
+        # A dict can take on plain data that its template lacks, such as a step count.
+        can_grow = opened.kind not in ("record", *SEQUENCES)
+        own = own or (OwnKind() if opened.kind == "object" and keeps_kinds(opened.codec) else None)
+        for key, child in self._selected.children_of(node, path).items():
+            partner = template.children.get(key)
+            if record and key not in record.fields and (partner or _is_same_class(node, template)):
+                self._pair_attribute(child, partner, (*path, key), own)
+            elif partner is None and (any(arrays_in(child)) or not can_grow):
+                raise self._mismatch((*path, key), "is missing, but is in the stored value")
+            else:
+                self._pair(child, partner, (*path, key), own)
+        if record is not None:
+            self._warn_of_unsaved(node, template, record, path)
+
+    def _pair_attribute(
+        self, node: Node, template: Template | None, path: Path, own: OwnKind | None
+    ) -> None:
+        """Pair what is no field. A fresh instance often has only a stand-in for it."""
+        try:
+            self._pair(node, template, path, own)
+        except MismatchError:
+            if self._argument == "into" and not isinstance(template, Placeholder):
+                raise
+            self._unpaired.add(path)
+            self._pair(node, None, path, own)
+
+    def _warn_of_unsaved(
+        self, node: Branch, template: BranchTemplate, record: Record, path: Path
+    ) -> None:
+        """Warn of an attribute that is data in the template, and that no save has kept."""
+        for key, value in record.attributes.items():
+            is_data = type(value) in PLAIN_TYPES or type(template.children[key]) is ArrayTemplate
+            is_kept = key in node.children or key in record.static
+            if is_data and not is_kept and not is_derived(template.value, key):
+                place = show((*path, key), self._argument)
+                message = f"{place} is not in the stored value, so keeps what the template has"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _build(
+        self,
+        node: Node,
+        template: Template | None,
+        path: Path,
+        array_for: ArrayFor,
+        classes: Classes | None,
+    ) -> Any:
+        if isinstance(node, Tensor):
+            return array_for(node)
+        if not isinstance(node, Branch):
+            return rebuild(node)
+        if self._unpaired and path in self._unpaired:
+            template = None
+        inner = classes
+        if node.kind == "object":
+            classes = classes or self._classes_of_template
+            inner = classes_within(codec_for(node), classes)
+        templates = template.children if isinstance(template, BranchTemplate) else {}
+        children = {
+            key: self._build(child, templates.get(key), (*path, key), array_for, inner)
+            for key, child in self._selected.children_of(node, path).items()
+        }
+        if isinstance(template, BranchTemplate):
+            return _like(template, node, children)
+        if node.kind in ("record", "object"):
+            if self._selected.takes_apart(node, path):
+                return children
+            if MEMBER in children and template is not None and isinstance(template.value, Enum):
+                return member_of(type(template.value), children)
+        # Part of a list comes back by index, so that every key still leads to its value.
+        partial = node.kind in SEQUENCES and len(children) < len(node.children)
+        kind = "dict" if partial else node.kind
+        value = make_container(kind, children, rebuild(node.extra), classes)
+        if isinstance(template, ObjectTemplate) and self._argument == "into":
+            return self._assigned(template, value, path)
+        return value
+
+    def _assigned(self, template: ObjectTemplate, value: Any, path: Path) -> Any:
+        assert template.codec.assign is not None
+        try:
+            template.codec.assign(template.value, value)
+        except MismatchError as error:
+            raise MismatchError(f"cannot load {show(path, 'into')}: {error}") from None
+        return template.value
+
+    def _classes_of_template(self, name: str) -> type | None:
+        return None if self._template is None else self._known_classes.get(name)
+
+    @cached_property
+    def _known_classes(self) -> dict[str, type]:
+        return classes_in(self._template and self._template.value)
+
+    def _mismatch(self, path: Path, problem: str) -> MismatchError:
+        return MismatchError(f"{show(path, self._argument)} {problem}")
+
+
+def _is_object(node: Node, name: str) -> bool:
+    return isinstance(node, Branch) and node.kind == "object" and node.extra == name
+
+
+def _is_whole(node: Branch) -> bool:
+    """Whether a node is an object whose children are not the program's own items."""
+    codec = codec_for(node)
+    return node.spec is not None or (codec is not None and codec.role == "leaf")
+
+
+def _is_same_class(node: Branch, template: BranchTemplate) -> bool:
+    """Whether the template's class saved the record, perhaps from another module."""
+    stored, own = (str(name).rpartition(".")[2] for name in (node.extra, template.opened.extra))
+    return stored == own and takes_attributes(template.value)
+
+
+def _like(template: BranchTemplate, node: Branch, children: dict[Segment, Any]) -> Any:
+    opened = template.opened
+    children = opened.children | children  # with what keys= left out
+    if opened.record is not None:
+        return opened.record.rebuild(children)
+    if opened.codec is not None:
+        return decode(opened.codec, children)
+    extra = None if node.kind in ("record", "object") else rebuild(node.extra)
+    return make_container(opened.kind, children, extra)

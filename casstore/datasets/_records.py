@@ -1,0 +1,235 @@
+"""Turns an element into a layout and a record, and back. `_format/packs.py` describes both."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from casstore._core import (
+    BYTES,
+    Branch,
+    Chunk,
+    ChunkReader,
+    Flattened,
+    Memory,
+    Node,
+    Objects,
+    Path,
+    Tensor,
+    allocate_on_host,
+    as_memory,
+    codec_for,
+    fill_inline,
+    keeps_kinds,
+    limits,
+    make_container,
+    manifest,
+    numpy_dtype,
+    parse_digest,
+    place_inline,
+    plan,
+    rebuild,
+    tensors_in,
+    tree,
+)
+from casstore.errors import CorruptError
+
+INLINE_BYTES = 1 << 20
+"""Of one element. Its further tensors become ordinary chunks."""
+
+_SMALL_BYTES = 4096
+_ALIGNMENT = 16
+_CHECKSUMS = "checksums"
+_DAMAGED = "the plain data of an element is damaged"
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
+
+Builder = Callable[[bytes, list[Any], Objects], Any]
+
+
+def _is_slot(node: Node) -> bool:
+    if isinstance(node, Branch):
+        return node.kind in ("list", "size", "object") and not any(tensors_in(node))
+    return not isinstance(node, Tensor)
+
+
+def _fits_record(size: int, end: int) -> bool:
+    return size <= _SMALL_BYTES or end + size <= INLINE_BYTES
+
+
+class Element:
+    """A value as a record, with a copy of its small tensors. `large` are still the caller's."""
+
+    def __init__(self, value: Any) -> None:
+        flattened = Flattened.of(value, None, "element", ties=False)
+        self.root = flattened.value
+        end = place_inline(flattened.sources, _fits_record, _ALIGNMENT)
+        self.large = {t: source for t, source in flattened.sources.items() if t.inline_at is None}
+        slots: list[Any] = []
+        self._skeleton, self._inline_bytes = _without_slots(self.root, slots), end
+        text = manifest.encode_json(slots)
+        limits.enforce("the element's plain data and small tensors", end + len(text), 32 << 20)
+        self.record = bytearray(end) + text
+        fill_inline(as_memory(self.record), flattened.sources)
+
+    def layout(self) -> bytes:
+        """Encode the layout, once the large tensors have their chunks."""
+        chunks: list[Chunk] = []
+        for tensor in self.large:  # the one place in a layout that format 1 lets a reader pass over
+            checksums = [chunk.checksums.hex() for chunk in tensor.chunks]
+            tensor.traits = {**tensor.traits, _CHECKSUMS: checksums}
+        node = tree.to_json(self._skeleton, chunks)
+        document = [node, self._inline_bytes, [(chunk.digest, chunk.size) for chunk in chunks]]
+        limits.enforce(
+            "the element's layout", len(text := manifest.encode_json(document)), 16 << 20
+        )
+        return text
+
+
+def _without_slots(node: Node, slots: list[Any]) -> Node:
+    if _is_slot(node):
+        slots.append(tree.to_json(node, []))
+        return None
+    if not isinstance(node, Branch):
+        return node
+    children = {key: _without_slots(child, slots) for key, child in node.children.items()}
+    return Branch(node.kind, children, node.extra)
+
+
+def _untagged(slots: list[Any]) -> list[Any]:
+    try:
+        nodes = [
+            tree.require_plain(tree.from_json(slot, [], 0)) if type(slot) is list else slot
+            for slot in slots
+        ]
+    except (ValueError, TypeError, RecursionError):
+        raise CorruptError(_DAMAGED) from None
+    return list(map(rebuild, nodes))  # an error of the program's own decoder is not damage
+
+
+class Layout:
+    """A layout, parsed once for all the elements that share it."""
+
+    def __init__(self, text: bytes) -> None:
+        with manifest.parsing("the layout of an element"):
+            item, self.inline_bytes, table = manifest.parse_json(text)
+            chunks = [Chunk(parse_digest(digest), int(size)) for digest, size in table]
+            self.root = tree.from_json(item, chunks, self.inline_bytes)
+            for _, tensor in tensors_in(self.root):
+                stored = tensor.traits.pop(_CHECKSUMS, ())
+                for chunk, checksums in zip(tensor.chunks, stored, strict=False):
+                    chunk.checksums = bytes.fromhex(checksums)
+        self.has_chunks = bool(chunks)
+        self.leaves: dict[Path, Tensor | int] = {}
+        """Each tensor, and the number of each slot."""
+        self.branches: dict[Path, Branch] = {}
+        self.objects: dict[Path, Branch] = {}
+        """The objects that hold tensors. Their parts are in neither of the above."""
+        self._slots: dict[Path, int] = {}
+        self._find_leaves(self.root, (), in_object=False)
+        self._builders: dict[str | None, Builder] = {}
+
+    def _find_leaves(self, node: Node, path: Path, *, in_object: bool) -> None:
+        if isinstance(node, Branch):
+            if not in_object:
+                (self.objects if node.kind == "object" else self.branches)[path] = node
+            for key, child in node.children.items():
+                self._find_leaves(child, (*path, key), in_object=in_object or path in self.objects)
+            return
+        if not isinstance(node, Tensor):
+            self._slots[path] = len(self._slots)
+        if not in_object:
+            self.leaves[path] = node if isinstance(node, Tensor) else self._slots[path]
+
+    def slots(self, record: bytes) -> list[Any]:
+        if not self._slots:
+            return []
+        try:
+            slots: list[Any] = _scan(
+                record[self.inline_bytes :].decode("utf-8", "surrogatepass"), 0
+            )[0]
+            if len(slots) != len(self._slots):
+                raise ValueError
+        except (ValueError, TypeError, RecursionError, StopIteration):
+            raise CorruptError(_DAMAGED) from None
+        return _untagged(slots) if list in map(type, slots) else slots
+
+    def slots_of_many(self, texts: list[bytes]) -> list[list[Any]]:
+        """Each slot's values, from what follows the tensors in several records, in one parse."""
+        with manifest.parsing("the plain data of an element"):
+            rows = manifest.parse_json(b"[%b]" % b",".join(texts))
+            columns = [list(column) for column in zip(*rows, strict=True)]
+            if (len(rows), len(columns)) != (len(texts), len(self._slots)):
+                raise ValueError("it does not fit its layout")
+        return [_untagged(each) if list in map(type, each) else each for each in columns]
+
+    def builder(self, framework: str | None) -> Builder:
+        if (build := self._builders.get(framework)) is None:
+            build = self._builders[framework] = self._compile(self.root, (), framework)
+        return build
+
+    def _compile(self, node: Node, path: Path, framework: str | None) -> Builder:
+        if isinstance(node, Tensor):
+            return _tensor_builder(node, framework)
+        if not isinstance(node, Branch):
+            slot = self._slots[path]
+            return lambda record, slots, chunks: slots[slot]
+        if node.kind == "object":
+            return lambda record, slots, chunks: self.object_at(path, framework, record, chunks)
+        parts = [(k, self._compile(v, (*path, k), framework)) for k, v in node.children.items()]
+
+        def build(record: bytes, slots: list[Any], chunks: Objects) -> Any:
+            children = {}
+            for key, part in parts:
+                children[key] = part(record, slots, chunks)
+            if node.kind == "dict":
+                return children
+            return make_container(node.kind, children, rebuild(node.extra))
+
+        return build
+
+    def object_at(self, path: Path, framework: str | None, record: bytes, chunks: Objects) -> Any:
+        """Build an object. Its codec is looked up each time, since it may be registered later."""
+        # From the nodes, because the classes in a slot may depend on the object around it.
+        items = manifest.parse_json(record[self.inline_bytes :])
+        arrays = {}
+
+        def complete(node: Node, at: Path, framework: str | None) -> Node:
+            if isinstance(node, Tensor):
+                arrays[node] = _tensor_builder(node, framework)(record, [], chunks)
+                return node
+            if not isinstance(node, Branch):
+                return tree.from_json(items[self._slots[at]], [], 0)
+            framework = None if keeps_kinds(codec_for(node)) else framework
+            children = {k: complete(v, (*at, k), framework) for k, v in node.children.items()}
+            return Branch(node.kind, children, node.extra)
+
+        return rebuild(complete(self.objects[path], path, framework), arrays.__getitem__)
+
+
+layout_of = functools.lru_cache(maxsize=4096)(Layout)
+
+
+def fill(tensor: Tensor, record: bytes, chunks: Objects, out: Memory) -> None:
+    if tensor.inline_at is None:
+        pieces = plan(tensor, out[:0])
+        ChunkReader(chunks).fill([(piece, out[piece.offset :][: piece.size]) for piece in pieces])
+    else:
+        out[:] = np.frombuffer(record, np.uint8, out.size, tensor.inline_at)
+
+
+def _tensor_builder(tensor: Tensor, framework: str | None) -> Builder:
+    spec, start = tensor.spec, tensor.inline_at
+    kind = BYTES if tensor.kind == BYTES else framework or tensor.kind
+    if start is not None and kind in ("numpy", "cupy"):
+        shape, dtype = spec.shape, numpy_dtype(spec.dtype)
+        return lambda record, slots, chunks: np.ndarray(shape, dtype, record, start).copy()
+
+    def build(record: bytes, slots: list[Any], chunks: Objects) -> Any:
+        memory, finish = allocate_on_host(kind, spec, tensor.traits)
+        fill(tensor, record, chunks, memory)
+        del memory  # with no view left, `bytes` need no copy
+        return finish()
+
+    return build
