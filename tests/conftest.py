@@ -40,8 +40,8 @@ def any_store(request, tmp_path):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Chunks of 4 KiB, so that small arrays take every path that large ones do."""
-    monkeypatch.setattr("casstore._repository.Transaction.CHUNK_BYTES", 4096)
-    monkeypatch.setattr("casstore._values.Flattened.INLINE_BYTES", 256)
+    monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 4096)
+    monkeypatch.setattr("casstore._core.Flattened.INLINE_BYTES", 256)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -98,7 +98,7 @@ def test_what_cannot_be_meant_is_refused(store, options):
 
 
 def test_chunks_that_start_in_mid_page_are_copied(store, monkeypatch):
-    monkeypatch.setattr("casstore._repository.Transaction.CHUNK_BYTES", 100_000)
+    monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 100_000)
     store.save("v", weights(99_000))
     assert_same(found := store.load("v", mmap=True), weights(99_000))
     assert found.flags.owndata

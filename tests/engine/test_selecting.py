@@ -89,8 +89,8 @@ def test_a_slice_equals_numpys_and_needs_only_the_chunks_it_touches(
     array = positions.astype(dtype)
     store = Store(tmp_path_factory.getbasetemp() / "slices", durable=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("casstore._repository.Transaction.CHUNK_BYTES", chunk)
-        patch.setattr("casstore._values.Flattened.INLINE_BYTES", 0)
+        patch.setattr("casstore._core.Transaction.CHUNK_BYTES", chunk)
+        patch.setattr("casstore._core.Flattened.INLINE_BYTES", 0)
         patch.setattr("casstore._values.saving._TINY_BYTES", 8)
         store.save("v", array)
         opened, real = set(), store._repository.chunks.open

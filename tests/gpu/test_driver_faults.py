@@ -21,7 +21,7 @@ CHUNKS = 200
 
 @pytest.fixture(autouse=True)
 def value(store, cupy, monkeypatch):
-    monkeypatch.setattr("casstore._repository.Transaction.CHUNK_BYTES", 32 << 10)
+    monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 32 << 10)
     monkeypatch.setattr("casstore._gpu.window.MAX_FILES", 8)
     store.save("m", value := weights(CHUNKS * 8192))
     store.load("m", device="cuda:0")

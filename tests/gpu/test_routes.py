@@ -25,7 +25,7 @@ def kvikio(store, cupy, monkeypatch):
     """As it is when a program starts."""
     import kvikio.defaults
 
-    monkeypatch.setattr("casstore._repository.Transaction.CHUNK_BYTES", 32 << 10)
+    monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 32 << 10)
     monkeypatch.setattr(routes, "_NVIDIA_FS", os.path.join(store.location, "no such device"))
     store.save("v", VALUE)
     for name in ("copies_started", "files_registered", "cufile_reads", "stalls"):

@@ -178,7 +178,7 @@ def repeatable(folder):
             patch.object(locks, "changing_name", lambda *_: ExitStack()),
             patch.object(Backoff, "sleep", lambda _: None),
             patch("time.time_ns", lambda: 0),
-            patch("casstore._values.Flattened.INLINE_BYTES", 0),
+            patch("casstore._core.Flattened.INLINE_BYTES", 0),
             patch.object(Actor, "folder", str(Path(folder))),
         ):
             stack.enter_context(each)

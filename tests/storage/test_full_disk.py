@@ -94,7 +94,7 @@ def test_a_push_holds_only_the_blobs_that_are_on_their_way(store, bucket, disk, 
     digests = sorted(store.put(noise(9 * MIB, seed)) for seed in range(2))
     fill(disk, inodes=False)
     monkeypatch.setattr("casstore._backends.bucket.spilling.MAX_MEMORY_BYTES", 10 * MIB)
-    monkeypatch.setattr("casstore._repository.repository.REMOTE_CONCURRENCY", 1)
+    monkeypatch.setattr("casstore._backends.bucket.backend.Bucket.concurrency", 1)
     store.push(bucket.location)
     assert Store(bucket.location).digests() == digests
 

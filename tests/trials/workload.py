@@ -49,8 +49,8 @@ class Step:
 def scaled_down() -> Iterator[None]:
     """Small sizes then take the paths of large ones."""
     with (
-        patch("casstore._repository.Transaction.CHUNK_BYTES", CHUNK_BYTES),
-        patch("casstore._values.Flattened.INLINE_BYTES", 1024),
+        patch("casstore._core.Transaction.CHUNK_BYTES", CHUNK_BYTES),
+        patch("casstore._core.Flattened.INLINE_BYTES", 1024),
         patch("casstore._repository.blobs.BATCH_BYTES", 128 << 10),
         patch("casstore._backends.directory_writer._BULK_FILES", 4),
         patch("casstore._repository.generations._CHUNKS_PER_SEGMENT", 1),
