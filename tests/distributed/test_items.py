@@ -148,7 +148,7 @@ def test_items_that_are_not_tensors(store):
 
 def test_records_and_enums_load_once_the_program_allows_their_classes(store):
     save({"progress": Progress(Phase.DECAY, Point(1, 2))}, store)
-    assert store.load("c") == {"progress": {"phase": {"value": 2}, "best": {"x": 1, "y": 2}}}
+    assert store.load("c") == {"progress": {"phase": 2, "best": {"x": 1, "y": 2}}}
     with fails_with(UnsupportedValueError, "test_items.Phase. Allow that class"):
         load({"progress": None}, store)
     with torch.serialization.safe_globals([Phase, Point, Progress]):
@@ -157,6 +157,59 @@ def test_records_and_enums_load_once_the_program_allows_their_classes(store):
         save_node(store, Branch("record", {"z": 1}, f"{__name__}.Point"))
         with fails_with(MismatchError, "Point has not the fields ['z']"):
             load({"item": None}, store)
+
+
+def test_items_are_written_as_in_any_other_value(store):
+    options = Namespace(out=Path("/a"), seen={4}, phase=Phase.DECAY)
+    save(state := {"item": (options, torch.half, *BUILT_IN)}, store)
+    store.save("plain", state)
+    written = [Flattened(None, store._repository.find(name).value) for name in ("c", "plain")]
+    assert written[0].meta_json() == written[1].meta_json()
+
+
+def old_record(name, node):
+    return ["record", [node], ["value"], name]
+
+
+OLD_SET = old_record("builtins.set", ["list", [4]])
+OLD_PATH = old_record("pathlib.PosixPath", "/a")
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (OLD_SET, {4}),
+        (OLD_PATH, Path("/a")),
+        (old_record("builtins.frozenset", ["list", ["a"]]), frozenset("a")),
+        (old_record("builtins.bytearray", ["bytes", "YWJj"]), bytearray(b"abc")),
+        (old_record("builtins.complex", ["list", [1.0, 2.0]]), 1 + 2j),
+        (old_record("builtins.range", ["list", [1, 9, 2]]), range(1, 9, 2)),
+        (old_record("datetime.timedelta", ["list", [1, 2, 3]]), timedelta(1, 2, 3)),
+        (old_record("io.BytesIO", ["bytes", "YWJj"]), io.BytesIO(b"abc")),
+        (old_record("torch.device", "cuda:1"), torch.device("cuda:1")),
+        (old_record("torch.dtype", "float16"), torch.half),
+        (old_record(f"{__name__}.Phase", 2), Phase.DECAY),
+        (
+            old_record("argparse.Namespace", ["dict", [OLD_PATH, OLD_SET], ["out", "seen"], None]),
+            Namespace(out=Path("/a"), seen={4}),
+        ),
+        (old_record("argparse.Namespace", ["dict", [1], ["value"], None]), Namespace(value=1)),
+        (old_record("argparse.Namespace", ["dict", [], [], None]), Namespace()),
+    ],
+    ids=lambda argument: type(argument).__name__,
+)
+def test_items_that_0_1_and_0_2_wrote_as_records_still_load(store, stored, expected):
+    save_node(store, Flattened.from_meta_json(stored).meta)
+    with torch.serialization.safe_globals([Phase]):
+        results = [load({"item": None}, store)["item"]]
+    register(Phase)
+    results.append(store.load("c")["item"])
+    for result in results:
+        assert type(result) is type(expected)
+        if isinstance(expected, io.BytesIO):
+            assert result.getvalue() == expected.getvalue()
+        else:
+            assert result == expected
 
 
 def test_registered_classes_need_no_leave_from_torch(store):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -30,9 +29,6 @@ _DIGEST_BYTES = 32
 _LISTED_REFUSALS = 20
 _LONG_SEQUENCE = 1 << 17
 
-AsRecord = Callable[[Any], bool]
-"""Tells which objects are written as records of one field, the form that 0.1.0 knows."""
-
 
 @dataclass(slots=True)
 class Flattened:
@@ -51,7 +47,6 @@ class Flattened:
         value: Any,
         meta: Any = None,
         root: str = "value",
-        as_record: AsRecord | None = None,
         *,
         exact: bool = False,
         ties: bool = True,
@@ -61,7 +56,7 @@ class Flattened:
         `exact` refuses what would come back as plain data. `ties` notes what shares memory.
         """
         sources: dict[Tensor, Source] = {}
-        flattener = _Flattener(value, root, sources, as_record)
+        flattener = _Flattener(value, root, sources)
         if exact:
             flattener.classes = lambda name: None
         flattened = cls(flattener.node(value, ()), None, sources)
@@ -90,14 +85,7 @@ class Flattened:
 class _Flattener:
     """Walks one value, and gathers what it must refuse. Without `sources`, arrays are refused."""
 
-    def __init__(
-        self,
-        value: Any,
-        root: str,
-        sources: dict[Tensor, Source] | None,
-        as_record: AsRecord | None = None,
-    ) -> None:
-        self._as_record = as_record
+    def __init__(self, value: Any, root: str, sources: dict[Tensor, Source] | None) -> None:
         self._root = root
         self._extent = Extent(value, root)
         self._sources = sources
@@ -125,7 +113,7 @@ class _Flattener:
             raise LimitError(f"cannot save {show(path, self._root)}: {error}") from None
         self._extent.enter(path, len(found.children))
         if found.kind == "object":
-            return self._object(value, found, path)
+            return self._object(found, path)
         if found.record is not None:
             return self._record(value, found, found.record, path)
         children = {key: self.node(child, (*path, key)) for key, child in found.children.items()}
@@ -156,12 +144,9 @@ class _Flattener:
     def _children(self, children: Children, path: Path) -> dict[Segment, Node]:
         return {key: self.node(child, (*path, key)) for key, child in children.items()}
 
-    def _object(self, value: Any, opened: Opened, path: Path) -> Branch:
-        as_record = self._as_record is not None and self._as_record(value)
+    def _object(self, opened: Opened, path: Path) -> Branch:
         if MEMBER in opened.children:  # its name will do where its value is not data
             children = self._if_data({VALUE: opened.children[VALUE]}, path)
-            if as_record and children:
-                return Branch("record", children, opened.extra)
             return Branch("object", {MEMBER: opened.children[MEMBER], **children}, opened.extra)
         outer = self.classes
         self.classes = (opened.codec and opened.codec.inner_classes) or outer
@@ -169,9 +154,7 @@ class _Flattener:
             children = self._children(opened.children, path)
         finally:
             self.classes = outer
-        if as_record and children.keys() != {VALUE}:
-            children = {VALUE: Branch("dict", children)}
-        return Branch("record" if as_record else "object", children, opened.extra)
+        return Branch("object", children, opened.extra)
 
     def _record(self, value: Any, opened: Opened, record: Record, path: Path) -> Branch:
         if id(value) in self._open_records:

@@ -1,5 +1,6 @@
 """A load: the ranks agree on one version, and each reads its chunks straight into its tensors."""
 
+import io
 from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,21 +25,27 @@ from casstore._core import (
     Tensor,
     load_tree,
     optional_module,
+    rebuild,
     tensors_in,
 )
 from casstore.errors import (
     CasStoreError,
     ConflictError,
+    CorruptError,
     MismatchError,
     NotFoundError,
     UnsupportedValueError,
 )
-from casstore.integrations._dcp import layout, objects
-from casstore.integrations._dcp.objects import TORCH_DTYPES
+from casstore.integrations._dcp import layout
 from casstore.integrations._dcp.shards import Sharded, box_at
 from casstore.store import Key
 
 SPARE_BYTES = 256 << 20
+_TORCH_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
 
 
 class Seen(NamedTuple):
@@ -109,7 +116,7 @@ def _dropped() -> CasStoreError:
 def _describe(key: str, item: Sharded | Node) -> TensorStorageMetadata | BytesStorageMetadata:
     if not isinstance(item, Sharded):
         return BytesStorageMetadata()
-    if (dtype := TORCH_DTYPES.get(item.spec.dtype)) is None:
+    if (dtype := _TORCH_DTYPES.get(item.spec.dtype)) is None:
         raise UnsupportedValueError(f"cannot load {key}: torch has no {item.spec.dtype}")
     chunks = [
         ChunkStorageMetadata(torch.Size(shard.offset), torch.Size(shard.spec.shape))
@@ -169,12 +176,19 @@ class Reader:
             raise NotFoundError(f"{self._checkpoint.seen.name!r} has no plain item {key!r}")
         value = self._value_of(key, node)
         # The planner unpickles this, so it is made here, of plain data, and never from the store.
-        self._planner.load_bytes(item, objects.serialized(value, node))
+        stream = io.BytesIO()
+        # Protocol 2 drops the `fold` of a time, but is the only one that `weights_only` reads.
+        torch.save(value, stream, pickle_protocol=4 if _contains_time(node) else 2)
+        stream.seek(0)
+        self._planner.load_bytes(item, stream)
 
     def _value_of(self, key: str, node: Node) -> Any:
         tensors = [tensor for _, tensor in tensors_in(node)]
         arrays = dict(zip(tensors, self._load(tensors, Request()), strict=True))
-        return objects.from_node(node, key, arrays)
+        try:
+            return rebuild(node, arrays.__getitem__, _allowed_class)
+        except (CorruptError, MismatchError, UnsupportedValueError) as error:
+            raise type(error)(f"cannot load {key}: {error}") from None
 
     def _read_tensor_object(self, item: ReadItem, stored: Branch) -> None:
         """Load a sparse, quantized or subclassed shard whole, and let torch copy it."""
@@ -217,7 +231,7 @@ class Reader:
 
     def _resolve(self, item: ReadItem, stored: Tensor) -> _Fill:
         target, lengths = self._target(item).detach(), item.lengths
-        dtype = TORCH_DTYPES[stored.spec.dtype]
+        dtype = _TORCH_DTYPES[stored.spec.dtype]
         reachable = target.is_cpu or (target.is_cuda and optional_module("cupy") is not None)
         is_plain = type(target) is torch.Tensor and target.layout == torch.strided
         if reachable and is_plain and target.dtype == dtype and target.is_contiguous():
@@ -242,3 +256,21 @@ class Reader:
     def _load(self, tensors: list[Tensor], request: Request) -> Any:
         root = Branch("list", dict(enumerate(tensors)))
         return load_tree(self._checkpoint.snapshot, root, request)
+
+
+def _allowed_class(name: str) -> type:
+    """Find a class among torch's safe globals, or raise: plain data must not replace an object."""
+    for cls in torch.serialization.get_safe_globals():
+        if isinstance(cls, type) and f"{cls.__module__}.{cls.__qualname__}" == name:
+            return cls
+    raise UnsupportedValueError(
+        f"it holds a {name}. Allow that class with casstore.register "
+        "or torch.serialization.add_safe_globals"
+    )
+
+
+def _contains_time(node: Node) -> bool:
+    if not isinstance(node, Branch):
+        return False
+    is_time = node.extra in ("datetime.datetime", "datetime.time")
+    return is_time or any(map(_contains_time, node.children.values()))

@@ -32,7 +32,7 @@ from casstore._core import (
     tensors_in,
 )
 from casstore.errors import ConflictError, CorruptError, MismatchError, UnsupportedValueError
-from casstore.integrations._dcp import layout, objects, shards
+from casstore.integrations._dcp import layout, shards
 from casstore.integrations._dcp.shards import Shard, Sharded
 
 BATCH_BYTES = 1 << 30  # gc waits for a batch, and the disk idles between two
@@ -154,7 +154,7 @@ def _resolves_as_is(planner: SavePlanner) -> bool:
 def _resolve(item: WriteItem, planner: SavePlanner) -> Flattened:
     key = item.index.fqn
     if item.tensor_data is None:
-        return objects.flatten(_object_of(item, planner), key)
+        return Flattened.of(_object_of(item, planner), None, key)
     if not isinstance(data := planner.resolve_data(item), torch.Tensor):
         raise UnsupportedValueError(f"the planner gave a {type(data).__name__} for tensor {key!r}")
     if data.shape != (planned := item.tensor_data.chunk.sizes):
@@ -171,7 +171,8 @@ def _object_of(item: WriteItem, planner: Any) -> Any:
     data = planner.resolve_data(item)
     with suppress(AttributeError, ValueError):  # the planner has no such object to look up
         original = planner.lookup_object(item.index)
-        if objects.serialized(original).getvalue() == data.getvalue():
+        torch.save(original, stream := io.BytesIO())
+        if stream.getvalue() == data.getvalue():
             return original
     try:
         return torch.load(io.BytesIO(data.getvalue()), "cpu", weights_only=True)
