@@ -1,4 +1,4 @@
-"""Turns a caller's value into a tree of nodes and the sources of its tensors. Copies no array."""
+"""Converts a value into a tree of nodes and the sources of its tensors, copying no array."""
 
 import warnings
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Flattened:
     """A value as a tree. `sources` has the content of the tensors that are not stored yet."""
 
     INLINE_BYTES: ClassVar[int] = 64 << 10
-    """A tensor up to this size may lie in the manifest."""
+    """The largest tensor that may be stored inline, in the manifest."""
 
     value: Node
     meta: Node = None
@@ -51,9 +51,10 @@ class Flattened:
         exact: bool = False,
         ties: bool = True,
     ) -> Self:
-        """Flatten a value. Errors call it `root`.
+        """Flatten a value and its metadata. Error messages refer to the value as `root`.
 
-        `exact` refuses what would come back as plain data. `ties` notes what shares memory.
+        With `exact`, refuse objects that a load would return as plain data. With `ties`, record
+        which arrays share memory.
         """
         sources: dict[Tensor, Source] = {}
         flattener = _Flattener(value, root, sources)
@@ -61,10 +62,11 @@ class Flattened:
             flattener.classes = lambda name: None
         flattened = cls(flattener.node(value, ()), None, sources)
         if meta is not None:
-            flattened.meta = (of_meta := _Flattener(meta, "meta", None)).node(meta, ())
-            flattener.refusals += of_meta.refusals
+            meta_flattener = _Flattener(meta, "meta", None)
+            flattened.meta = meta_flattener.node(meta, ())
+            flattener.refusals += meta_flattener.refusals
         if flattener.refusals:
-            raise _refusal(flattener.refusals)
+            raise _unsupported_error(flattener.refusals)
         if ties and len(sources) > 1:
             for adapter, arrays in flattener.arrays.items():
                 note_ties(adapter, arrays, root)
@@ -83,18 +85,21 @@ class Flattened:
 
 
 class _Flattener:
-    """Walks one value, and gathers what it must refuse. Without `sources`, arrays are refused."""
+    """Walks one value, and collects the location and reason of each part that cannot be saved.
+
+    `sources` is None for metadata, which cannot contain arrays.
+    """
 
     def __init__(self, value: Any, root: str, sources: dict[Tensor, Source] | None) -> None:
         self._root = root
         self._extent = Extent(value, root)
         self._sources = sources
         self._adapters = imported_adapters()
-        self._open_records: set[int] = set()
+        self._enclosing_records: set[int] = set()
         self.arrays: dict[Adapter, list[Found]] = defaultdict(list)
         self.refusals: list[tuple[str, str]] = []
         self.classes: Classes | None = None
-        """If set, it must find each enum and record that is not registered."""
+        """If set, an unregistered enum or record is refused unless this finds its class."""
 
     def node(self, value: Any, path: Path) -> Node:
         if (kind := type(value)) in PLAIN_TYPES:
@@ -102,26 +107,27 @@ class _Flattener:
                 self._extent.add(len(value))
             return value  # type: ignore[no-any-return]
         if (kind is list or kind is tuple) and len(value) > _LONG_SEQUENCE:
-            self._extent.measure()  # before it is opened, which takes ten times its memory
+            self._extent.measure()  # first, because opening a sequence takes ten times its memory
         try:
-            if not isinstance(found := self._leaf_or_parts(value, path), Opened):
-                return found
+            opened = self._leaf_or_parts(value, path)
+            if not isinstance(opened, Opened):
+                return opened
         except UnsupportedValueError as error:
             self.refusals.append((show(path, self._root), str(error)))
             return None
         except LimitError as error:
             raise LimitError(f"cannot save {show(path, self._root)}: {error}") from None
-        self._extent.enter(path, len(found.children))
-        if found.kind == "object":
-            return self._object(found, path)
-        if found.record is not None:
-            return self._record(value, found, found.record, path)
-        children = {key: self.node(child, (*path, key)) for key, child in found.children.items()}
-        if found.extra is None:
-            return Branch(found.kind, children)
+        self._extent.enter(path, len(opened.children))
+        if opened.kind == "object":
+            return self._object(opened, path)
+        if opened.record is not None:
+            return self._record(value, opened, opened.record, path)
+        children = {key: self.node(child, (*path, key)) for key, child in opened.children.items()}
+        if opened.extra is None:
+            return Branch(opened.kind, children)
         sources, self._sources = self._sources, None
         try:
-            return Branch(found.kind, children, self.node(found.extra, (*path, "_metadata")))
+            return Branch(opened.kind, children, self.node(opened.extra, (*path, "_metadata")))
         finally:
             self._sources = sources
 
@@ -136,8 +142,8 @@ class _Flattener:
         if (opened := open_container(value)) is None:
             kind = name_of(type(value)).removeprefix("builtins.")
             raise UnsupportedValueError(f"{kind} is not supported")
-        is_unknown = opened.codec is None and opened.kind in ("record", "object")
-        if is_unknown and self.classes and self.classes(opened.extra) is not type(value):
+        is_unregistered = opened.codec is None and opened.kind in ("record", "object")
+        if is_unregistered and self.classes and self.classes(opened.extra) is not type(value):
             raise UnsupportedValueError(f"{opened.extra} would come back as plain data")
         return opened
 
@@ -145,8 +151,8 @@ class _Flattener:
         return {key: self.node(child, (*path, key)) for key, child in children.items()}
 
     def _object(self, opened: Opened, path: Path) -> Branch:
-        if MEMBER in opened.children:  # its name will do where its value is not data
-            children = self._if_data({VALUE: opened.children[VALUE]}, path)
+        if MEMBER in opened.children:  # an enum: its name is enough if its value cannot be saved
+            children = self._savable({VALUE: opened.children[VALUE]}, path)
             return Branch("object", {MEMBER: opened.children[MEMBER], **children}, opened.extra)
         outer = self.classes
         self.classes = (opened.codec and opened.codec.inner_classes) or outer
@@ -157,45 +163,46 @@ class _Flattener:
         return Branch("object", children, opened.extra)
 
     def _record(self, value: Any, opened: Opened, record: Record, path: Path) -> Branch:
-        if id(value) in self._open_records:
+        if id(value) in self._enclosing_records:
             raise LimitError(f"{show(path, self._root)} contains itself")
-        self._open_records.add(id(value))
+        self._enclosing_records.add(id(value))
         try:
             children = self._children(record.fields, path)
             if record.attributes:
-                children |= self._if_data(record.attributes, path)
+                children |= self._savable(record.attributes, path)
         finally:
-            self._open_records.discard(id(value))
+            self._enclosing_records.discard(id(value))
         for name in record.attributes:
             if name in children or is_derived(value, name):
                 continue
-            # A registered class is rebuilt with no template.
+            # A registered class is rebuilt without a template, so it always loses the attribute.
             if opened.codec or not (name in record.static or is_made_by_class(value, name)):
                 kind = type(record.attributes[name]).__name__
                 warnings.warn(
                     f"the attribute {name!r} of a {opened.extra} is not saved: this {kind} is not "
-                    "data, and a load will not bring it back",
+                    "data, so a load will not restore it",
                     RuntimeWarning,
                     stacklevel=2,
                 )
         return Branch("record", children, opened.extra)
 
-    def _if_data(self, attributes: Children, path: Path) -> dict[Segment, Node]:
-        """Flatten those attributes that can be saved whole."""
+    def _savable(self, attributes: Children, path: Path) -> dict[Segment, Node]:
+        """Flatten the attributes that can be saved completely, and skip the others."""
         children = {}
         for name, value in attributes.items():
-            refusals, sources = len(self.refusals), len(self._sources or ())
+            refusal_count, source_count = len(self.refusals), len(self._sources or ())
             try:
                 node = self.node(value, (*path, name))
-            except LimitError:  # it may only lead back to its owner
+            except LimitError:  # an attribute that refers back to its owner is skipped
                 if self._extent.is_exceeded:
                     raise
             else:
-                if len(self.refusals) == refusals:
+                if len(self.refusals) == refusal_count:
                     children[name] = node
                     continue
-            del self.refusals[refusals:]
-            while self._sources and len(self._sources) > sources:
+            # Undo what the skipped attribute has added.
+            del self.refusals[refusal_count:]
+            while self._sources and len(self._sources) > source_count:
                 tensor, _ = self._sources.popitem()
                 for arrays in self.arrays.values():
                     if arrays and arrays[-1][0] is tensor:
@@ -203,6 +210,7 @@ class _Flattener:
         return children
 
     def _leaf(self, value: Any, path: Path) -> Node | Opened:
+        """Flatten bytes, a NumPy scalar or an array. Return None for any other value."""
         if type(value) is bytes:
             if self._sources is None or len(value) <= _BYTES_IN_JSON:
                 self._extent.add(len(value))
@@ -243,12 +251,13 @@ def _scalar_codec() -> Codec:
     return IN_META
 
 
-def _refusal(refusals: list[tuple[str, str]]) -> UnsupportedValueError:
+def _unsupported_error(refusals: list[tuple[str, str]]) -> UnsupportedValueError:
     lines = [f"{place}: {cause}" for place, cause in refusals[:_LISTED_REFUSALS]]
     if len(refusals) == 1:
         text = f"cannot save {lines[0]}"
     else:
-        lines += [f"and {rest:,} more"] if (rest := len(refusals) - len(lines)) else []
+        if len(refusals) > _LISTED_REFUSALS:
+            lines.append(f"and {len(refusals) - _LISTED_REFUSALS:,} more")
         text = "\n  ".join([f"cannot save {len(refusals):,} parts:", *lines])
     if any(cause.endswith("is not supported") or "come back" in cause for _, cause in refusals):
         text += "\nTo store a class, call casstore.register(cls, encode=..., decode=...)"
