@@ -1,3 +1,3 @@
-"""casstore inside other libraries. Each module imports the one library that it serves."""
+"""Integrations with other libraries. Each module imports only the library that it supports."""
 
 __all__: list[str] = []

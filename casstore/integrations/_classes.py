@@ -1,6 +1,6 @@
-"""Loads that give enums and records back as such, as `torch.load` would.
+"""Loads enums and records as instances of their classes, as `torch.load` would.
 
-Their classes are looked for among what the program has imported. Nothing is imported or called.
+The classes are looked up in the modules that the program has imported. No module is imported here.
 """
 
 import inspect
@@ -17,12 +17,12 @@ def load_with_classes(snapshot: Snapshot, node: Node, request: Request) -> Any:
     return rebuild(node, dict(zip(tensors, arrays, strict=True)).__getitem__, _class_named)
 
 
-def imported(name: str) -> Any:
-    """What a dotted name means, if the program has imported it. Otherwise None."""
+def find_imported(name: str) -> Any:
+    """Return the object with this dotted name, or None if its module has not been imported."""
     parts = name.split(".")
     for split in range(len(parts) - 1, 0, -1):
         found = sys.modules.get(".".join(parts[:split]))
-        for part in parts[split:]:  # not by `getattr`, which makes a lazy module import
+        for part in parts[split:]:  # `getattr` on a lazy module would trigger an import
             found = getattr(found, "__dict__", {}).get(part)
         if found is not None:
             return found
@@ -30,9 +30,9 @@ def imported(name: str) -> Any:
 
 
 def _class_named(name: str) -> type:
-    if not inspect.isclass(found := imported(name)):
+    if not inspect.isclass(cls := find_imported(name)):
         raise UnsupportedValueError(
             f"the checkpoint holds a {name}: import its module, or pass the class to "
             f"casstore.register with name={name!r}"
         )
-    return found
+    return cls

@@ -1,4 +1,4 @@
-"""Lightning's checkpoints in a store."""
+"""Saves and loads Lightning's checkpoints in a store."""
 
 import os
 from functools import partial
@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 class CheckpointIO(Plugin):
-    """Keeps a Trainer's checkpoints in `store`: pass it in `plugins=`.
+    """A plug-in that saves a Trainer's checkpoints in `store`. Pass it in `plugins=`.
 
-    A checkpoint's name is its absolute path, where a small file points to it. `ModelCheckpoint`
-    saves in the background. `deltas=True` stores each as patches against the one before. A version
-    of Lightning whose hooks have moved raises `RuntimeError`.
+    A checkpoint's name is its absolute path, and a small pointer file is written at that path.
+    `ModelCheckpoint` saves in the background. With `deltas=True`, each checkpoint is stored as
+    patches against the previous one. An unsupported version of Lightning raises `RuntimeError`.
     """
 
     def __init__(self, store: Store, *, deltas: bool = False) -> None:
@@ -36,7 +36,7 @@ class CheckpointIO(Plugin):
 def load_from_checkpoint(
     cls: type[T], store: Store, path: str | os.PathLike[str], /, **options: Any
 ) -> T:
-    """`cls.load_from_checkpoint(path, **options)` for a checkpoint in `store`.
+    """Call `cls.load_from_checkpoint(path, **options)` for a checkpoint in `store`.
 
     `cls` is a `LightningModule` or a `LightningDataModule`. `path` may also be a name in the store.
     """

@@ -1,4 +1,4 @@
-"""A store as the storage of `torch.distributed.checkpoint`."""
+"""A storage writer and reader for `torch.distributed.checkpoint` (DCP)."""
 
 import os
 import uuid
@@ -13,6 +13,7 @@ from torch.futures import Future
 
 from casstore import AsyncStore, Store
 from casstore._core import Repository, check_name
+from casstore._repository.ordering import Ticket
 from casstore.errors import CasStoreError
 from casstore.integrations._dcp import reading, writing
 from casstore.integrations._dcp.reading import Checkpoint
@@ -23,9 +24,9 @@ T = TypeVar("T")
 _Id = str | os.PathLike[str]
 
 
-class _Named:
+class _Storage:
     def __init__(self, store: Store | AsyncStore, name: str) -> None:
-        Repository.of(store)
+        Repository.of(store)  # raises TypeError for anything but a store
         self._store = store
         self._name = check_name(name)
 
@@ -39,7 +40,7 @@ class _Named:
         return self._name
 
     def reset(self, checkpoint_id: _Id | None = None) -> None:
-        """Take `checkpoint_id`, if given, as the name for this call of DCP and later ones."""
+        """Use `checkpoint_id`, if given, as the name for this DCP call and for later calls."""
         if checkpoint_id is not None:
             self._name = _name_of(checkpoint_id)
 
@@ -52,11 +53,12 @@ class _Named:
         return True
 
 
-class StorageWriter(_Named, storage.StorageWriter):
-    """Writes for `dcp.save` and `dcp.async_save`. Every rank passes the same store and name.
+class StorageWriter(_Storage, storage.StorageWriter):
+    """The storage writer for `dcp.save` and `dcp.async_save`.
 
-    Each rank writes its own shards, and the coordinator then replaces the name atomically. With
-    `overwrite=False`, a name that exists is a `ConflictError`. `base` is as for `Store.save`.
+    Every rank passes the same store and name. Each rank writes its own shards, and the coordinator
+    then replaces the name atomically. With `overwrite=False`, the save raises `ConflictError` if
+    the name exists. `base` names a checkpoint to store patches against, as in `Store.save`.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class StorageWriter(_Named, storage.StorageWriter):
         super().__init__(store, name)
         self._overwrite = overwrite
         self._base = None if base is None else check_name(base)
-        self._ticket: Any = None
+        self._ticket: Ticket | None = None
         self._repository.require_writable()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,24 +87,24 @@ class StorageWriter(_Named, storage.StorageWriter):
         if has_peers and not kwargs.get("use_collectives", True):
             raise ValueError(
                 "use_collectives=False is not supported with several ranks: "
-                "no rank would know when the checkpoint is whole"
+                "no rank would know when the checkpoint is complete"
             )
-        if self._ticket is not None:  # of a save that failed
+        if self._ticket is not None:  # left by a save that failed
             self._ticket.close()
-        # This is the first that DCP tells of a save, so a write that comes later must win.
+        # This is DCP's first call for a save. Take the ticket now, so that later writes win.
         self._ticket = self._repository.ticket(self._name, lengthy=True) if is_coordinator else None
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        # Again at the commit; this one saves work.
-        self._repository.manifests.check_condition(self._name, self._overwrite)
+        # Fail before any shard is written. The commit checks the condition again.
+        self._repository.check_condition(self._name, self._overwrite)
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
-        names = self._name, self._base
-        return _done(writing.write_items(self._repository, *names, plan.items, planner))
+        results = writing.write_items(self._repository, self._name, self._base, plan.items, planner)
+        return _done(results)
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
         ticket, self._ticket = self._ticket, None
@@ -111,10 +113,10 @@ class StorageWriter(_Named, storage.StorageWriter):
             self._repository.write(ticket, commit)
 
 
-class StorageReader(_Named, storage.StorageReader):
-    """Reads a checkpoint, or a state dict that `Store.save` wrote, for `dcp.load`.
+class StorageReader(_Storage, storage.StorageReader):
+    """The storage reader for `dcp.load`. It also reads a state dict that `Store.save` wrote.
 
-    All ranks read one version of the name, even if it is replaced meanwhile.
+    All ranks read the same version of the name, even if the name is replaced during the load.
     """
 
     _checkpoint: Checkpoint | None = None
@@ -126,12 +128,12 @@ class StorageReader(_Named, storage.StorageReader):
         super().reset(checkpoint_id)
         self._checkpoint = None
 
-    # With `kwargs`, a rank that failed here would try again alone, and leave the others waiting.
+    # Do not accept `kwargs`: DCP would then retry on a failed rank alone, while the others wait.
     def read_metadata(self) -> Metadata:
         self._checkpoint = Checkpoint(self._repository.snapshot(self._name))
         metadata = self._checkpoint.metadata()
         metadata.storage_meta = StorageMeta(
-            self._name, save_id=self._checkpoint.seen.version, load_id=str(uuid.uuid4())
+            self._name, save_id=self._checkpoint.id.version, load_id=str(uuid.uuid4())
         )
         return metadata
 
@@ -141,14 +143,16 @@ class StorageReader(_Named, storage.StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=self._opened().seen)
+        return replace(plan, storage_data=self._opened().id)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        verdicts = reading.agree(self._opened(), [plan.storage_data for plan in plans])
-        return [replace(plan, storage_data=v) for plan, v in zip(plans, verdicts, strict=True)]
+        choices = reading.choose_versions(self._opened(), [plan.storage_data for plan in plans])
+        return [
+            replace(plan, storage_data=choice) for plan, choice in zip(plans, choices, strict=True)
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        checkpoint = reading.follow(self._repository, self._opened(), plan.storage_data)
+        checkpoint = reading.open_chosen(self._repository, self._opened(), plan.storage_data)
         reading.Reader(checkpoint, planner).read(plan.items)
         return _done(None)
 

@@ -1,4 +1,4 @@
-"""The checkpoints of transformers' Trainer in a store, and models and tokenizers from one."""
+"""Saves the checkpoints of transformers' Trainer in a store, and loads models from a store."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch
 from casstore import Store
 from casstore._core import Repository
 from casstore.checkpoints import Checkpoints
-from casstore.integrations._hooks import Hook, require
+from casstore.integrations._hooks import Hook, require_hooks
 from casstore.store import Location, blocking_of
 
 if TYPE_CHECKING:
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 
 __all__ = ["attach", "from_pretrained"]
 
-_LABEL = "casstore:"
+_LABEL_PREFIX = "casstore:"
 _TRAINER, _MODELS = "transformers:Trainer", "transformers.modeling_utils"
-_LOADING = [
+_LOADING_HOOKS = [
     Hook(f"{_MODELS}:safe_open", used_by=f"{_MODELS}:PreTrainedModel"),
     Hook("transformers.integrations.accelerate:safe_open"),
     Hook("safetensors.torch:safe_open", used_by="safetensors.torch:load_file"),
 ]
-_TRAINING = [
-    *_LOADING,
+_TRAINING_HOOKS = [
+    *_LOADING_HOOKS,
     Hook(f"{_TRAINER}.train", ("self", "resume_from_checkpoint", "trial")),
     *(
         Hook(f"{_TRAINER}.{method}", used_by=_TRAINER)
@@ -43,7 +43,7 @@ _TRAINING = [
     Hook("torch:save", used_by=f"{_TRAINER}._save_optimizer_and_scheduler"),
     Hook("torch:load", used_by=f"{_TRAINER}._load_optimizer_and_scheduler"),
 ]
-_PEFT = [Hook("peft.peft_model:safe_save_file", used_by="peft:PeftModel.save_pretrained")]
+_PEFT_HOOKS = [Hook("peft.peft_model:safe_save_file", used_by="peft:PeftModel.save_pretrained")]
 
 
 def attach(
@@ -54,29 +54,29 @@ def attach(
     deltas: bool = False,
     mirror: Store | Location | None = None,
 ) -> Checkpoints:
-    """Keep the trainer's checkpoints as `name/<step>`, saved in the background. Gives that run.
+    """Make the trainer save its checkpoints as `name/<step>`, in the background. Return the run.
 
-    Every rank calls it, before `train()`. `deltas` and `mirror` are as for `Checkpoints`. A trainer
-    that would save some other way raises `ValueError`, and a version of transformers whose hooks
-    have moved `RuntimeError`.
+    Call this on every rank, before `train()`. `deltas` and `mirror` are passed to `Checkpoints`.
+    A trainer that writes its own files, such as one with FSDP, raises `ValueError`. An unsupported
+    version of transformers raises `RuntimeError`.
     """
     from transformers import Trainer
 
-    from casstore.integrations._transformers.attachment import Attachment
     from casstore.integrations._transformers.retention import TrainerCheckpoints
+    from casstore.integrations._transformers.trainer import StoreCallback
 
     if not isinstance(trainer, Trainer):
         raise TypeError(f"expected a transformers Trainer, not {type(trainer).__name__}")
     store = blocking_of(store)
     Repository.of(store).require_writable()
-    require("transformers", _TRAINING)
+    require_hooks("transformers", _TRAINING_HOOKS)
     if "peft" in sys.modules:
-        require("peft", _PEFT)
-    if any(isinstance(each, Attachment) for each in trainer.callback_handler.callbacks):
-        raise ValueError("this trainer is attached already")
+        require_hooks("peft", _PEFT_HOOKS)
+    if any(isinstance(callback, StoreCallback) for callback in trainer.callback_handler.callbacks):
+        raise ValueError("this trainer is attached already: call attach only once")
     _refuse_other_ways_to_save(trainer)
     run = TrainerCheckpoints(store, name, trainer.args, deltas, mirror)
-    Attachment(trainer, store, run)
+    StoreCallback(trainer, store, run)
     return run
 
 
@@ -101,58 +101,67 @@ def _refuse_other_ways_to_save(trainer: Any) -> None:
 
 
 def from_pretrained(cls: Any, store: Store, name: str, /, **options: Any) -> Any:
-    """`cls.from_pretrained(folder, **options)` for a Trainer's checkpoint or an imported folder.
+    """Call `cls.from_pretrained(folder, **options)` for a stored checkpoint or imported folder.
 
-    `cls` is that of a model, tokenizer, processor or config. Each weight is read from the store,
-    checked, as the model takes it. An adapter's base model is loaded too.
+    `cls` is the class of a model, tokenizer, processor or config. Each weight is read from the
+    store and verified when the model requests it. An adapter's base model is loaded too.
     """
     if not callable(getattr(cls, "from_pretrained", None)):
         raise TypeError(f"expected a class that has from_pretrained, not {cls!r}")
     store = blocking_of(store)
-    require("transformers", _LOADING)
-    options.pop("disable_mmap", None)  # it would open the placeholders, and nothing is mapped
+    require_hooks("transformers", _LOADING_HOOKS)
+    options.pop(
+        "disable_mmap", None
+    )  # it would read the placeholders, and no file is mapped anyway
     root = Path(tempfile.mkdtemp(prefix="casstore-"))
-    with ExitStack() as removal, ExitStack() as mounts:
+    with ExitStack() as removal, ExitStack() as open_folders:
         removal.callback(shutil.rmtree, root, ignore_errors=True)
         labels: dict[str, str] = {}
-        result = cls.from_pretrained(_mount(store, name, root, mounts, labels), **options)
+        result = cls.from_pretrained(
+            _open_folder(store, name, root, open_folders, labels), **options
+        )
         loaded = result[0] if isinstance(result, tuple) else result
         if isinstance(loaded, torch.nn.Module):
             _finish_model(loaded, labels)
-        elif not isinstance(loaded, dict):  # a tokenizer copies some of its files when it is saved
+        elif not isinstance(loaded, dict):  # keep the folder: a tokenizer copies from it when saved
             weakref.finalize(loaded, _remove, root, os.getpid())
             removal.pop_all()
     return result
 
 
-def _mount(store: Store, name: str, root: Path, mounts: ExitStack, labels: dict[str, str]) -> str:
-    """Mount a name, and its base if it is an adapter for a model from this store."""
-    from casstore.integrations._transformers.mounting import Mount
+def _open_folder(
+    store: Store, name: str, root: Path, open_folders: ExitStack, labels: dict[str, str]
+) -> str:
+    """Open a name as a virtual folder, and return its path. Also open an adapter's stored base.
 
-    mount = Mount(store, name, root / f"folder{len(labels)}")
-    mounts.enter_context(mount.active())
-    labels[str(mount.folder)] = _LABEL + name
-    for path in mount.folder.rglob("adapter_config.json"):
+    `labels` maps the path of each open folder to "casstore:<name>".
+    """
+    from casstore.integrations._transformers.loading import VirtualFolder
+
+    virtual = VirtualFolder(store, name, root / f"folder{len(labels)}")
+    open_folders.enter_context(virtual.active())
+    labels[str(virtual.path)] = _LABEL_PREFIX + name
+    for path in virtual.path.rglob("adapter_config.json"):
         config = json.loads(path.read_bytes())
         base = config.get("base_model_name_or_path") or ""
-        if base.startswith(_LABEL) and base not in labels.values():
-            _mount(store, base.removeprefix(_LABEL), root, mounts, labels)
+        if base.startswith(_LABEL_PREFIX) and base not in labels.values():
+            _open_folder(store, base.removeprefix(_LABEL_PREFIX), root, open_folders, labels)
         for folder in (folder for folder, label in labels.items() if label == base):
             path.write_text(json.dumps(config | {"base_model_name_or_path": folder}))
-    return str(mount.folder)
+    return str(virtual.path)
 
 
 def _finish_model(model: Any, labels: dict[str, str]) -> None:
-    """Put stored names in the place of the temporary folders, which are about to go."""
+    """Replace the temporary paths that a model has recorded with their stored names."""
     if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
-        raise ValueError("offloading to disk needs the model's own files: export its folder")
-    configs = [vars(each).get("config") for each in model.modules()]
+        raise ValueError("offloading to disk needs real files: export the model's folder first")
+    configs = [vars(module).get("config") for module in model.modules()]
     for owner in (*model.modules(), *configs, *getattr(model, "peft_config", {}).values()):
         for key in ("name_or_path", "_name_or_path", "base_model_name_or_path"):
             if (path := getattr(owner, "__dict__", {}).get(key)) in labels:
                 setattr(owner, key, labels[path])
 
 
-def _remove(root: Path, owner: int) -> None:
-    if os.getpid() == owner:  # not in a forked worker of a data loader
+def _remove(root: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # not in a forked worker of a data loader
         shutil.rmtree(root, ignore_errors=True)

@@ -69,12 +69,12 @@ def test_tensors_of_every_kind(any_store, small_chunks):
     assert_same(load(blank(state), any_store), state)
 
 
-@pytest.mark.parametrize("spare_bytes", [1, reading.SPARE_BYTES])
-def test_targets_that_cannot_take_the_bytes_as_they_are(store, monkeypatch, spare_bytes):
+@pytest.mark.parametrize("temporary_bytes", [1, reading.TEMPORARY_BYTES])
+def test_targets_that_cannot_take_the_bytes_as_they_are(store, monkeypatch, temporary_bytes):
     class Subclass(torch.Tensor):
         pass
 
-    monkeypatch.setattr(reading, "SPARE_BYTES", spare_bytes)
+    monkeypatch.setattr(reading, "TEMPORARY_BYTES", temporary_bytes)
     weight, tied = random(300, 200), torch.zeros(300, 200)
     targets = {
         "half": torch.zeros(300, 200, dtype=torch.float16),
@@ -438,7 +438,7 @@ def test_values_that_store_save_wrote(store):
     [
         (None, "there is no value named 'c'"),
         ([1], "'c' is not a state dict"),
-        ({"a.b": 1, "a": {"b": 2}}, "is not the only item that DCP calls 'a.b'"),
+        ({"a.b": 1, "a": {"b": 2}}, "has the same DCP key, 'a.b', as another item"),
     ],
 )
 def test_what_is_no_checkpoint_is_named(store, value, text):

@@ -54,7 +54,7 @@ def save_with_pauses(store, points):
         case "first chunk":  # inside the collection lock
             pause_after(Transaction, "put")
         case "first batch":
-            pause_after(writing, "_store")
+            pause_after(writing, "_store_batch")
         case "planning":
             write_data = writer.write_data
             writer.write_data = lambda *arguments: (pause(), write_data(*arguments))[1]

@@ -381,7 +381,7 @@ def test_what_cannot_be_saved_is_refused_before_the_first_epoch(store, tmp_path)
     (logger := CSVLogger(tmp_path))._log_model = True  # as those of W&B and MLflow keep it
     with pytest.raises(ValueError, match="would upload the pointers"):
         fit(trainer_for(store, tmp_path / "out", logger=logger), model)
-    with pytest.raises(ValueError, match="no local path"):
+    with pytest.raises(ValueError, match="not a local path"):
         fit(trainer_for(store, "memory://out"), model)
     assert model.epochs == []
 

@@ -1,1 +1,1 @@
-"""What `casstore.integrations.torch` is made of."""
+"""The implementation of `casstore.integrations.torch`."""

@@ -1,4 +1,4 @@
-"""Converts between DCP's items, which go by dotted keys, and the tree of an ordinary value."""
+"""Converts between DCP's flat items, which have dotted keys, and the tree of a stored value."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from casstore._core import (
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._dcp.shards import Sharded, is_sharded, is_tensor_object, split
 
-_MARK = "torch.distributed.checkpoint"
+_META_KEY = "torch.distributed.checkpoint"
 _MAPPINGS = ("dict", "ordered_dict", "counter")
 
 
@@ -28,34 +28,36 @@ class Items(NamedTuple):
 
 
 def to_trees(nodes: dict[str, Node], planner_data: Any) -> tuple[Node, Node]:
-    """Build the value and its meta, with the state dict's nesting if that loses nothing."""
+    """Return the trees of the value and its metadata. Restore the nesting if that is lossless."""
     if _are_paths(planner_data, nodes):
         nested = _nest([(path, nodes[key]) for key, path in planner_data.items()], 0)
         if {_dotted(path): path for path, _ in _walk(nested, (), _is_torch)} == planner_data:
-            return nested, Flattened.of(None, {_MARK: {"nested": True}}).meta
-    meta = {_MARK: {"nested": False, "planner_data": planner_data}}
+            return nested, Flattened.of(None, {_META_KEY: {"nested": True}}).meta
+    meta = {_META_KEY: {"nested": False, "planner_data": planner_data}}
     return Branch("dict", dict(nodes.items())), Flattened.of(None, meta).meta
 
 
 def items_of(snapshot: Snapshot) -> Items:
+    """Return the items of a checkpoint, or of a dict that `Store.save` wrote."""
     manifest = snapshot.manifest
     root, meta = manifest.value, rebuild(manifest.meta)
     if not _is_mapping(root):
         raise UnsupportedValueError(f"{manifest.name!r} is not a state dict: it is not a dict")
     assert isinstance(root, Branch)
-    mark = meta.get(_MARK) if isinstance(meta, dict) else None
-    # To DCP, a NumPy array is no tensor. But an imported model may consist of nothing else.
-    only_torch = mark is not None or any(_is_torch(tensor) for _, tensor in tensors_in(root))
+    dcp_meta = meta.get(_META_KEY) if isinstance(meta, dict) else None
+    # DCP does not treat NumPy arrays as tensors, but an imported model may contain only those.
+    only_torch = dcp_meta is not None or any(_is_torch(tensor) for _, tensor in tensors_in(root))
     is_tensor = _is_torch if only_torch else _is_array
     with parsing(f"the meta of {manifest.name!r}"):
-        nested = mark is None or mark["nested"]
-        planner_data = {} if mark is None or nested else mark["planner_data"]
-    found = _walk(root, (), is_tensor) if nested else (((k,), v) for k, v in root.children.items())
+        nested = dcp_meta is None or dcp_meta["nested"]
+        planner_data = {} if dcp_meta is None or nested else dcp_meta["planner_data"]
+    top_level = (((key,), node) for key, node in root.children.items())
     by_key: dict[str, Sharded | Node] = {}
-    for path, node in found:
+    for path, node in _walk(root, (), is_tensor) if nested else top_level:
         if (key := _dotted(path)) in by_key:
             raise UnsupportedValueError(
-                f"{show(path)} in {manifest.name!r} is not the only item that DCP calls {key!r}"
+                f"{show(path)} in {manifest.name!r} has the same DCP key, {key!r}, as another "
+                "item: rename one of them"
             )
         by_key[key] = split(key, node) if is_tensor(node) else node
         if nested:
@@ -82,8 +84,8 @@ def _is_array(node: Node) -> bool:
 
 
 def _walk(node: Node, path: Path, is_tensor: Callable[[Node], bool]) -> Iterator[tuple[Path, Node]]:
-    """The items that DCP's default planner finds."""
-    if isinstance(node, Branch) and _is_opened(node, is_tensor):
+    """Yield the paths and items that DCP's default planner would find."""
+    if isinstance(node, Branch) and _is_flattened(node, is_tensor):
         for segment, child in node.children.items():
             step = segment if node.kind == "list" else str(segment)
             yield from _walk(child, (*path, step), is_tensor)
@@ -91,16 +93,16 @@ def _walk(node: Node, path: Path, is_tensor: Callable[[Node], bool]) -> Iterator
         yield path, node
 
 
-def _is_opened(node: Node, is_tensor: Callable[[Node], bool]) -> bool:
+def _is_flattened(node: Node, is_tensor: Callable[[Node], bool]) -> bool:
     if isinstance(node, Branch) and node.kind == "list":
         return any(
-            is_tensor(each) or _is_opened(each, is_tensor) for each in node.children.values()
+            is_tensor(child) or _is_flattened(child, is_tensor) for child in node.children.values()
         )
     return _is_mapping(node)
 
 
 def _are_paths(planner_data: Any, nodes: dict[str, Node]) -> bool:
-    """Whether it is what the default planner makes: where each item lies in the state dict."""
+    """Return whether `planner_data` maps each key to its path, as the default planner's does."""
     return (
         isinstance(planner_data, dict)
         and planner_data.keys() == nodes.keys()
@@ -119,7 +121,7 @@ def _nest(items: list[tuple[Path, Node]], depth: int) -> Node:
         groups.setdefault(path[depth], []).append((path, node))
     indexes = [step for step in groups if isinstance(step, int)]
     if depth and len(indexes) == len(groups) > 0:
-        # An element of a list has no item if it is an empty dict.
+        # DCP drops empty dicts, so a gap among the indexes stands for an empty dict.
         steps = range(max(indexes) + 1)
-        return Branch("list", {at: _nest(groups.get(at, []), depth + 1) for at in steps})
+        return Branch("list", {step: _nest(groups.get(step, []), depth + 1) for step in steps})
     return Branch("dict", {step: _nest(group, depth + 1) for step, group in groups.items()})

@@ -1,4 +1,4 @@
-"""A load: the ranks agree on one version, and each reads its chunks straight into its tensors."""
+"""Loads a checkpoint: the ranks agree on one version, and each reads into its own tensors."""
 
 import io
 from copy import copy
@@ -28,6 +28,7 @@ from casstore._core import (
     rebuild,
     tensors_in,
 )
+from casstore._repository.manifests import Stored
 from casstore.errors import (
     CasStoreError,
     ConflictError,
@@ -37,10 +38,10 @@ from casstore.errors import (
     UnsupportedValueError,
 )
 from casstore.integrations._dcp import layout
-from casstore.integrations._dcp.shards import Sharded, box_at
+from casstore.integrations._dcp.shards import Sharded, slices_of
 from casstore.store import Key
 
-SPARE_BYTES = 256 << 20
+TEMPORARY_BYTES = 256 << 20
 _TORCH_DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -48,23 +49,19 @@ _TORCH_DTYPES = {
 }
 
 
-class Seen(NamedTuple):
+class CheckpointId(NamedTuple):
+    """The name and version that a rank has opened."""
+
     name: str
     version: str
 
 
-class Replacement(NamedTuple):
-    """The coordinator's version, for a rank that has seen another."""
-
-    stored: Any
-
-
 class Checkpoint:
-    """One version of a name, as DCP's items."""
+    """One version of a name, presented as DCP's items."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.seen = Seen(snapshot.name, snapshot.version)
+        self.id = CheckpointId(snapshot.name, snapshot.version)
 
     @cached_property
     def items(self) -> layout.Items:
@@ -75,41 +72,46 @@ class Checkpoint:
         return Metadata(described, self.items.planner_data)
 
 
-def agree(coordinators: Checkpoint, seen: list[object]) -> list[Seen | Replacement]:
-    """For each rank, what it has seen if it may go on with that, or else what to read instead."""
-    verdicts: list[Seen | Replacement] = []
-    versions = dict([coordinators.seen])
-    for each in seen:
-        if not isinstance(each, Seen):
-            raise _dropped()
-        if versions.setdefault(each.name, each.version) == each.version:
-            verdicts.append(each)
-        elif each.name == coordinators.seen.name:
-            verdicts.append(Replacement(coordinators.snapshot.stored))
+def choose_versions(coordinator: Checkpoint, opened: list[object]) -> list[CheckpointId | Stored]:
+    """Decide, on the coordinator, which version each rank reads.
+
+    A rank that opened the agreed version gets its own id back. A rank that opened a different
+    version of the coordinator's name gets the coordinator's manifest.
+    """
+    choices: list[CheckpointId | Stored] = []
+    versions = {coordinator.id.name: coordinator.id.version}
+    for rank_id in opened:
+        if not isinstance(rank_id, CheckpointId):
+            raise _storage_data_error()
+        if versions.setdefault(rank_id.name, rank_id.version) == rank_id.version:
+            choices.append(rank_id)
+        elif rank_id.name == coordinator.id.name:
+            choices.append(coordinator.snapshot.stored)
         else:
-            raise _replaced(each.name)
-    return verdicts
+            raise _replaced_error(rank_id.name)
+    return choices
 
 
-def follow(repository: Repository, own: Checkpoint, verdict: object) -> Checkpoint:
-    if isinstance(verdict, Replacement):
-        agreed = Checkpoint(repository.snapshot_of(verdict.stored))
-        # This rank's plan is for its own version, and fits only one with the same shards.
-        if agreed.metadata() != own.metadata():
-            raise _replaced(own.seen.name)
-        return agreed
-    if verdict != own.seen:
-        raise _dropped()
+def open_chosen(repository: Repository, own: Checkpoint, choice: object) -> Checkpoint:
+    """Return the checkpoint that `choose_versions` chose for this rank."""
+    if isinstance(choice, Stored):
+        chosen = Checkpoint(repository.snapshot_of(choice))
+        # This rank made its plan for its own version, so the items and shards must be the same.
+        if chosen.metadata() != own.metadata():
+            raise _replaced_error(own.id.name)
+        return chosen
+    if choice != own.id:
+        raise _storage_data_error()
     return own
 
 
-def _replaced(name: str) -> ConflictError:
+def _replaced_error(name: str) -> ConflictError:
     return ConflictError(f"{name!r} was replaced while the ranks opened it: load it again")
 
 
-def _dropped() -> CasStoreError:
+def _storage_data_error() -> CasStoreError:
     return CasStoreError(
-        "the planner must keep each plan's storage_data, by which the ranks agree on a version"
+        "the planner must keep each plan's storage_data, which the ranks use to agree on a version"
     )
 
 
@@ -125,12 +127,12 @@ def _describe(key: str, item: Sharded | Node) -> TensorStorageMetadata | BytesSt
     return TensorStorageMetadata(TensorProperties(dtype), torch.Size(item.spec.shape), chunks)
 
 
-class _Fill(NamedTuple):
+class _TensorRead(NamedTuple):
     item: ReadItem
     stored: Tensor
     target: torch.Tensor
     buffer: torch.Tensor
-    """The target, or a spare if the stored bytes cannot go into it as they are."""
+    """The target, or a temporary tensor if the stored bytes cannot be read directly into it."""
 
 
 class Reader:
@@ -145,37 +147,38 @@ class Reader:
         }
 
     def read(self, items: list[ReadItem]) -> None:
-        """Read a rank's items. It cannot start again alone: the others have read this version."""
+        """Read one rank's items. Never retry on a newer version: the other ranks read this one."""
         self._read_tensors([item for item in items if item.type == LoadItemType.TENSOR])
         for item in items:
             if item.type == LoadItemType.BYTE_IO:
                 self._read_object(item)
 
     def _read_tensors(self, items: list[ReadItem]) -> None:
-        # A planner that acts on a commit may lend the same buffer for every item.
+        # A planner that overrides `commit_tensor` may return the same buffer for every item.
         commit = getattr(self._planner.commit_tensor, "__func__", None)
         one_by_one = commit is not DefaultLoadPlanner.commit_tensor
-        batch: list[_Fill] = []
-        spare_bytes = 0
+        batch: list[_TensorRead] = []
+        temporary_bytes = 0
         for item in items:
             if isinstance(stored := self._stored(item), Branch):
                 self._read_tensor_object(item, stored)
                 continue
-            batch.append(fill := self._resolve(item, stored))
-            if fill.buffer is not fill.target:
-                spare_bytes += fill.buffer.nbytes
-            if one_by_one or spare_bytes >= SPARE_BYTES:
-                self._fill(batch)
-                batch, spare_bytes = [], 0
+            read = self._prepare(item, stored)
+            batch.append(read)
+            if read.buffer is not read.target:
+                temporary_bytes += read.buffer.nbytes
+            if one_by_one or temporary_bytes >= TEMPORARY_BYTES:
+                self._read_batch(batch)
+                batch, temporary_bytes = [], 0
         if batch:
-            self._fill(batch)
+            self._read_batch(batch)
 
     def _read_object(self, item: ReadItem) -> None:
         key, by_key = item.storage_index.fqn, self._checkpoint.items.by_key
         if key not in by_key or isinstance(node := by_key[key], Sharded):
-            raise NotFoundError(f"{self._checkpoint.seen.name!r} has no plain item {key!r}")
+            raise NotFoundError(f"{self._checkpoint.id.name!r} has no non-tensor item {key!r}")
         value = self._value_of(key, node)
-        # The planner unpickles this, so it is made here, of plain data, and never from the store.
+        # The planner unpickles these bytes, so they are made here and never come from the store.
         stream = io.BytesIO()
         # Protocol 2 drops the `fold` of a time, but is the only one that `weights_only` reads.
         torch.save(value, stream, pickle_protocol=4 if _contains_time(node) else 2)
@@ -195,7 +198,7 @@ class Reader:
         key, target = item.storage_index.fqn, self._target(item)
         value = self._value_of(key, stored)
         try:
-            # Not into a detached target, which would keep its own indices or scales.
+            # Do not detach the target: its indices or scales would then stay unchanged.
             with torch.no_grad():
                 for axis, size in enumerate(item.lengths):
                     if size != value.shape[axis]:
@@ -214,7 +217,7 @@ class Reader:
         offset = tuple(item.storage_index.offset or (0,) * len(item.lengths))
         if (stored := self._shards.get((key, offset))) is None:
             raise NotFoundError(
-                f"{self._checkpoint.seen.name!r} has no shard of {key!r} at {list(offset)}"
+                f"{self._checkpoint.id.name!r} has no shard of {key!r} at {list(offset)}"
             )
         return stored
 
@@ -223,31 +226,32 @@ class Reader:
         target = self._planner.resolve_tensor(item)
         if target.shape != lengths:
             raise MismatchError(
-                f"{list(lengths)} of {key!r} is to be read, into the shape {list(target.shape)}"
+                f"cannot load {key}: the plan reads the shape {list(lengths)}, but the target has "
+                f"the shape {list(target.shape)}"
             )
         if target.is_meta:
             raise MismatchError(f"cannot load {key}: a tensor on the meta device has no memory")
         return target
 
-    def _resolve(self, item: ReadItem, stored: Tensor) -> _Fill:
+    def _prepare(self, item: ReadItem, stored: Tensor) -> _TensorRead:
         target, lengths = self._target(item).detach(), item.lengths
         dtype = _TORCH_DTYPES[stored.spec.dtype]
-        reachable = target.is_cpu or (target.is_cuda and optional_module("cupy") is not None)
+        is_supported = target.is_cpu or (target.is_cuda and optional_module("cupy") is not None)
         is_plain = type(target) is torch.Tensor and target.layout == torch.strided
-        if reachable and is_plain and target.dtype == dtype and target.is_contiguous():
-            return _Fill(item, stored, target, target)
-        spare = torch.empty(lengths, dtype=dtype, device=target.device if reachable else "cpu")
-        return _Fill(item, stored, target, spare)
+        if is_supported and is_plain and target.dtype == dtype and target.is_contiguous():
+            return _TensorRead(item, stored, target, target)
+        buffer = torch.empty(lengths, dtype=dtype, device=target.device if is_supported else "cpu")
+        return _TensorRead(item, stored, target, buffer)
 
-    def _fill(self, batch: list[_Fill]) -> None:
+    def _read_batch(self, batch: list[_TensorRead]) -> None:
         slices: dict[Key, Any] = {
-            position: box_at(item.storage_offsets, item.lengths)
+            position: slices_of(item.storage_offsets, item.lengths)
             for position, (item, stored, _, _) in enumerate(batch)
             if item.lengths != stored.spec.shape
         }
-        request = Request(slices=slices, into=[fill.buffer for fill in batch])
-        # Copies, because a load gives each node one target, and a shard may have several.
-        self._load([copy(fill.stored) for fill in batch], request)
+        request = Request(slices=slices, into=[read.buffer for read in batch])
+        # Copy the nodes: a load has one target for each node, but a shard may fill several.
+        self._load([copy(read.stored) for read in batch], request)
         for item, _, target, buffer in batch:
             if buffer is not target:
                 target.copy_(buffer)

@@ -1,7 +1,7 @@
-"""The shards of one tensor, as one node."""
+"""Joins the shards of a tensor into one node of the stored tree, and splits them again."""
 
 import math
-from typing import NamedTuple, TypeGuard, cast
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _SHARDED = "casstore.Sharded"
 class Shard(NamedTuple):
     offset: Shape
     tensor: Tensor | Branch
-    """A branch is an object that stands for a tensor, such as a quantized one."""
+    """A `Branch` is a tensor that is stored as an object, such as a quantized tensor."""
 
     @property
     def spec(self) -> TensorSpec:
@@ -29,9 +29,10 @@ class Sharded(NamedTuple):
     spec: TensorSpec
     shards: list[Shard]
 
-    def is_whole(self) -> bool:
-        """Whether the shards cover the tensor. Planners rule out overlaps, but not always gaps."""
-        return sum(math.prod(each.spec.shape) for each in self.shards) >= math.prod(self.spec.shape)
+    def is_complete(self) -> bool:
+        """Return whether the shards cover the tensor. Planners prevent overlaps, but not gaps."""
+        covered = sum(math.prod(shard.spec.shape) for shard in self.shards)
+        return covered >= math.prod(self.spec.shape)
 
     def is_consistent(self) -> bool:
         dtype, shape = self.spec.dtype, self.spec.shape
@@ -39,42 +40,43 @@ class Sharded(NamedTuple):
             shard.spec.dtype == dtype
             and len(shard.offset) == len(shard.spec.shape) == len(shape)
             and all(
-                0 <= at <= dim - size
-                for at, size, dim in zip(shard.offset, shard.spec.shape, shape, strict=True)
+                0 <= start <= dim - size
+                for start, size, dim in zip(shard.offset, shard.spec.shape, shape, strict=True)
             )
             for shard in self.shards
         )
 
 
-def join(key: str, sharded: Sharded, small: dict[Tensor, Memory]) -> Node:
-    """Join shards into one ordinary tensor, unless that would take cutting their chunks anew.
+def join(key: str, sharded: Sharded, inline: dict[Tensor, Memory]) -> Node:
+    """Join shards into one ordinary tensor, or into a record if they would need new chunks.
 
-    `small` has the content of the tensors without chunks, and gets that of a tensor made of them.
+    `inline` has the content of the shards that have no chunks. If such shards are joined, the
+    content of the new tensor is added to `inline`.
     """
     if not sharded.is_consistent():
         raise MismatchError(f"the shards of {key!r} do not fit a tensor of {sharded.spec}")
-    if not sharded.is_whole():
+    if not sharded.is_complete():
         raise MismatchError(
             f"the shards of {key!r} do not cover it: all ranks that hold one must save together"
         )
     shards = sorted(sharded.shards, key=lambda shard: shard.offset)
     whole = Tensor("torch", sharded.spec)
-    dense = [(at, tensor) for at, tensor in shards if isinstance(tensor, Tensor)]
+    dense = [(offset, tensor) for offset, tensor in shards if isinstance(tensor, Tensor)]
     if len(dense) < len(shards):
         if len(shards) == 1:
             return shards[0].tensor
     elif not any(tensor.chunks for _, tensor in dense):
-        small[whole] = _paste(sharded.spec, dense, small)
+        inline[whole] = _assemble(sharded.spec, dense, inline)
         return whole
-    elif _lie_end_to_end(sharded.spec.shape, dense):
+    elif _are_consecutive(sharded.spec.shape, dense):
         whole.chunks = [chunk for _, tensor in dense for chunk in tensor.chunks]
         return whole
-    fields: list[tuple[str, Node]] = [
-        ("shape", _sequence("tuple", list(sharded.spec.shape))),
-        ("offsets", _sequence("list", [_sequence("tuple", list(at)) for at, _ in shards])),
-        ("shards", _sequence("list", [tensor for _, tensor in shards])),
-    ]
-    return Branch("record", dict(fields), _SHARDED)
+    fields: dict[str | int, Node] = {
+        "shape": _sequence("tuple", list(sharded.spec.shape)),
+        "offsets": _sequence("list", [_sequence("tuple", list(offset)) for offset, _ in shards]),
+        "shards": _sequence("list", [tensor for _, tensor in shards]),
+    }
+    return Branch("record", fields, _SHARDED)
 
 
 def is_sharded(node: Node) -> bool:
@@ -82,13 +84,14 @@ def is_sharded(node: Node) -> bool:
 
 
 def is_tensor_object(node: Node) -> TypeGuard[Branch]:
-    """Whether a node is an object that DCP takes for a tensor."""
-    is_array = isinstance(node, Branch) and node.spec is not None
-    return is_array and not str(cast(Branch, node).extra).startswith("numpy.")
+    """Return whether a node is a torch tensor that is stored as an object, such as a sparse one."""
+    if not isinstance(node, Branch) or node.spec is None:
+        return False
+    return not str(node.extra).startswith("numpy.")
 
 
 def split(key: str, node: Node) -> Sharded:
-    """Undo `join`. An ordinary tensor is one shard."""
+    """Return the shards of a node that `join` made. An ordinary tensor is a single shard."""
     if isinstance(node, Tensor | Branch) and node.spec is not None:
         return Sharded(node.spec, [Shard((0,) * len(node.spec.shape), node)])
     assert isinstance(node, Branch)
@@ -100,33 +103,33 @@ def split(key: str, node: Node) -> Sharded:
     ]
     if shards:
         spec = TensorSpec(shards[0].spec.dtype, _shape(node.children.get("shape")))
-        if (sharded := Sharded(spec, shards)).is_consistent() and sharded.is_whole():
+        if (sharded := Sharded(spec, shards)).is_consistent() and sharded.is_complete():
             return sharded
     raise CorruptError(f"the stored shards of {key!r} do not make up a tensor")
 
 
-def box_at(offset: Shape, sizes: Shape) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(offset, sizes, strict=True))
+def slices_of(offset: Shape, sizes: Shape) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))
 
 
-def _paste(
-    spec: TensorSpec, shards: list[tuple[Shape, Tensor]], small: dict[Tensor, Memory]
+def _assemble(
+    spec: TensorSpec, shards: list[tuple[Shape, Tensor]], inline: dict[Tensor, Memory]
 ) -> Memory:
     item = np.dtype(f"V{ITEM_BYTES[spec.dtype]}")
     whole = np.zeros(spec.shape or 1, item)
     for offset, tensor in shards:
         sizes = tensor.spec.shape
-        whole[box_at(offset, sizes)] = small[tensor].view(item).reshape(sizes)
+        whole[slices_of(offset, sizes)] = inline[tensor].view(item).reshape(sizes)
     return whole.reshape(-1).view(np.uint8)
 
 
-def _lie_end_to_end(shape: Shape, shards: list[tuple[Shape, Tensor]]) -> bool:
-    """Whether each shard is the next run of the tensor's elements in C order."""
+def _are_consecutive(shape: Shape, shards: list[tuple[Shape, Tensor]]) -> bool:
+    """Return whether the shards, in order, are consecutive ranges of the tensor in C order."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     end = 0
     for offset, tensor in shards:
         sizes = tensor.spec.shape
-        first = sum(at * stride for at, stride in zip(offset, strides, strict=True))
+        first = sum(start * stride for start, stride in zip(offset, strides, strict=True))
         span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         if first != end or span != math.prod(sizes):
             return False

@@ -1,4 +1,4 @@
-"""A save: each rank stores and pins its chunks, and the coordinator commits one manifest."""
+"""Saves a checkpoint: each rank stores and pins its chunks, and the coordinator commits them."""
 
 import io
 import math
@@ -19,6 +19,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from casstore import TensorSpec
 from casstore._core import (
     ITEM_BYTES,
+    Branch,
+    Chunk,
     Flattened,
     Memory,
     MemorySource,
@@ -31,27 +33,29 @@ from casstore._core import (
     save,
     tensors_in,
 )
+from casstore._repository.objects.sources import Source
+from casstore._repository.pending import PendingChunks
 from casstore.errors import ConflictError, CorruptError, MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import layout, shards
 from casstore.integrations._dcp.shards import Shard, Sharded
 
-BATCH_BYTES = 1 << 30  # gc waits for a batch, and the disk idles between two
-_TRANSFORMED_BATCH_BYTES = 256 << 20  # a planner may allocate what it resolves
+BATCH_BYTES = 1 << 30  # a larger batch blocks gc for longer, and a smaller one idles the disk more
+_TRANSFORMED_BATCH_BYTES = 256 << 20  # a custom planner may allocate a copy of each tensor
 
 
 @dataclass(slots=True)
-class Written:
-    """What the coordinator learns of one item."""
+class WrittenItem:
+    """What a rank reports to the coordinator about one item."""
 
     name: str
     node: Node
-    small: dict[Tensor, Memory]
-    """The content of the tensors that have no chunks, for the manifest."""
-    pins: object
-    """Pins that keep the rank's chunks from `gc()` until nothing refers to the pins.
+    inline: dict[Tensor, Memory]
+    """The content of the inline tensors, which have no chunks."""
+    pins: PendingChunks | None
+    """Protects the rank's chunks from `gc()` while this object lives. Pickling makes it None.
 
-    DCP tells a rank neither that the save is committed nor that it failed. But it keeps the rank's
-    results for exactly that long.
+    DCP does not tell a rank when the save commits or fails, but it keeps the rank's results
+    until then.
     """
 
 
@@ -62,48 +66,57 @@ def write_items(
     items: list[WriteItem],
     planner: SavePlanner,
 ) -> list[WriteResult]:
-    earlier = _items_in(repository, base)
+    """Store and pin the chunks of one rank's items, in batches."""
+    in_base = _base_items(repository, base)
     pins = repository.pending_chunks()
-    limit = BATCH_BYTES if _resolves_as_is(planner) else _TRANSFORMED_BATCH_BYTES
+    limit = BATCH_BYTES if _uses_default_resolving(planner) else _TRANSFORMED_BATCH_BYTES
     results = []
-    batch, bases = {}, {}
+    batch: dict[Tensor, Source] = {}
+    bases: dict[Tensor, list[Chunk]] = {}
     batch_bytes = 0
     try:
         for item in items:
             flattened = _resolve(item, planner)
-            written = Written(name, flattened.value, {}, pins)
+            written = WrittenItem(name, flattened.value, {}, pins)
             for path, tensor in tensors_in(flattened.value):
                 source, size = flattened.sources[tensor], tensor.spec.nbytes
                 if item.tensor_data is not None and not path:
-                    # The whole tensor's size decides, so that all of its shards go the same way.
+                    # Use the whole tensor's size, so that all of its shards are inline or none is.
                     size = TensorSpec(tensor.spec.dtype, item.tensor_data.size).nbytes
                 if size <= Flattened.INLINE_BYTES:
-                    written.small[tensor] = source.copy().memory
+                    written.inline[tensor] = source.copy().memory
                 else:
                     batch[tensor] = source
-                    bases[tensor] = _chunks_before(earlier.get(item.index.fqn), item, path, tensor)
+                    bases[tensor] = _base_chunks(in_base.get(item.index.fqn), item, path, tensor)
                     batch_bytes += tensor.spec.nbytes
             results.append(WriteResult(item.index, flattened.nbytes, written))
             if batch_bytes >= limit:
-                _store(repository, pins, batch, bases)
+                _store_batch(repository, pins, batch, bases)
                 batch, bases, batch_bytes = {}, {}, 0
         if batch_bytes:
-            _store(repository, pins, batch, bases)
+            _store_batch(repository, pins, batch, bases)
     except BaseException:
         pins.close()
         raise
     return results
 
 
-def _store(
-    repository: Repository, pins: Any, batch: dict[Tensor, Any], bases: dict[Tensor, list[Any]]
+def _store_batch(
+    repository: Repository,
+    pins: PendingChunks,
+    batch: dict[Tensor, Source],
+    bases: dict[Tensor, list[Chunk]],
 ) -> None:
-    # No transaction lasts while another rank is awaited, which may itself be waiting for gc.
-    repository.write(None, lambda writing: pins.pin(writing, writing.put(batch, bases=bases)))
+    # Use one short transaction for each batch. A transaction that stayed open while waiting for
+    # another rank could deadlock, because that rank may be waiting for gc.
+    def store(transaction: Transaction) -> None:
+        pins.pin(transaction, transaction.put(batch, bases=bases))
+
+    repository.write(None, store)
 
 
-def _items_in(repository: Repository, base: str | None) -> dict[str, Sharded | Node]:
-    """The items of the base. Its chunks may go meanwhile: the transaction checks each."""
+def _base_items(repository: Repository, base: str | None) -> dict[str, Sharded | Node]:
+    """Return the items of the base. gc may remove its chunks, so the transaction checks each."""
     if base is None:
         return {}
     with repository.ticket(base) as ticket:
@@ -115,35 +128,35 @@ def _items_in(repository: Repository, base: str | None) -> dict[str, Sharded | N
         return {}
 
 
-def _chunks_before(
-    earlier: Sharded | Node, item: WriteItem, path: Path, tensor: Tensor
-) -> list[Any]:
-    """The chunks that hold a shard in the base, if it starts at one of them.
+def _base_chunks(
+    in_base: Sharded | Node, item: WriteItem, path: Path, tensor: Tensor
+) -> list[Chunk]:
+    """Return the base's chunks from the start of this shard, or none if no chunk starts there.
 
-    `path` leads to the tensor if the shard is an object.
+    If the shard is stored as an object, `path` leads to `tensor` within that object.
     """
-    if not isinstance(earlier, Sharded) or (planned := item.tensor_data) is None:
+    if not isinstance(in_base, Sharded) or (planned := item.tensor_data) is None:
         return []
-    if earlier.spec.shape != tuple(planned.size):
+    if in_base.spec.shape != tuple(planned.size):
         return []
     offset = tuple(planned.chunk.offsets)
-    for at, shard in earlier.shards:
-        stored = dict(tensors_in(shard)).get(path) if at == offset else None
+    for shard_offset, shard in in_base.shards:
+        stored = dict(tensors_in(shard)).get(path) if shard_offset == offset else None
         if stored is not None and stored.spec == tensor.spec:
             return stored.chunks
-    whole = earlier.shards[0].tensor
-    if path or len(earlier.shards) > 1 or not isinstance(whole, Tensor):
+    whole = in_base.shards[0].tensor
+    if path or len(in_base.shards) > 1 or not isinstance(whole, Tensor):
         return []
     if whole.spec.dtype != tensor.spec.dtype or not tensor.spec.nbytes:
         return []
-    # Shards that lay end to end were joined, and kept their chunks.
+    # Consecutive shards were joined into one tensor, which kept their chunks.
     chunks = whole.chunks
-    start = int(np.ravel_multi_index(offset, earlier.spec.shape)) * ITEM_BYTES[earlier.spec.dtype]
+    start = int(np.ravel_multi_index(offset, in_base.spec.shape)) * ITEM_BYTES[in_base.spec.dtype]
     starts = list(accumulate((chunk.size for chunk in chunks), initial=0))
     return chunks[starts.index(start) :] if start in starts else []
 
 
-def _resolves_as_is(planner: SavePlanner) -> bool:
+def _uses_default_resolving(planner: SavePlanner) -> bool:
     return all(
         getattr(getattr(planner, method, None), "__func__", None)
         is getattr(DefaultSavePlanner, method)
@@ -156,7 +169,9 @@ def _resolve(item: WriteItem, planner: SavePlanner) -> Flattened:
     if item.tensor_data is None:
         return Flattened.of(_object_of(item, planner), None, key)
     if not isinstance(data := planner.resolve_data(item), torch.Tensor):
-        raise UnsupportedValueError(f"the planner gave a {type(data).__name__} for tensor {key!r}")
+        raise UnsupportedValueError(
+            f"the planner resolved the tensor {key!r} to a {type(data).__name__}"
+        )
     if data.shape != (planned := item.tensor_data.chunk.sizes):
         raise MismatchError(
             f"a shard of {key!r} has the shape {list(data.shape)}, but {list(planned)} was planned"
@@ -165,8 +180,8 @@ def _resolve(item: WriteItem, planner: SavePlanner) -> Flattened:
 
 
 def _object_of(item: WriteItem, planner: Any) -> Any:
-    """The state dict's own object, unless the planner changes it. No code in its bytes is run."""
-    if _resolves_as_is(planner):
+    """Return a non-tensor item. If a planner changed it, decode its bytes without running code."""
+    if _uses_default_resolving(planner):
         return planner.lookup_object(item.index)
     data = planner.resolve_data(item)
     with suppress(AttributeError, ValueError):  # the planner has no such object to look up
@@ -176,43 +191,47 @@ def _object_of(item: WriteItem, planner: Any) -> Any:
             return original
     try:
         return torch.load(io.BytesIO(data.getvalue()), "cpu", weights_only=True)
-    except Exception as error:  # torch raises whatever its parsers trip over
+    except Exception as error:  # torch's parsers raise many types of errors
         raise UnsupportedValueError(
-            f"cannot save {item.index.fqn}: the planner's bytes are not what torch.save makes of "
-            "plain data and tensors, and casstore stores no pickle"
+            f"cannot save {item.index.fqn}: casstore stores no pickle, and torch.load with "
+            "weights_only=True cannot read the planner's bytes"
         ) from error
 
 
 def prepare_commit(
     name: str, metadata: Metadata, results: list[list[WriteResult]], overwrite: bool
 ) -> Callable[[Transaction], None]:
-    """Join the ranks' results into one tree, and give the function that commits it."""
+    """Join the ranks' results into one tree, and return the function that commits it."""
     if added := vars(metadata).keys() - {field.name for field in fields(Metadata)}:
         raise UnsupportedValueError(
             f"the metadata's attribute {min(added)!r} would be lost: put it in planner_data"
         )
-    small: dict[Tensor, Memory] = {}
+    inline: dict[Tensor, Memory] = {}
     by_key: dict[str, list[WriteResult]] = defaultdict(list)
-    for rank, of_rank in enumerate(results):
-        for result in of_rank:
-            written = result.storage_data
+    for rank, rank_results in enumerate(results):
+        for result in rank_results:
+            written: WrittenItem = result.storage_data
             if written.name != name:
                 raise MismatchError(
-                    f"rank {rank} saves as {written.name!r}, but the coordinator as {name!r}"
+                    f"rank {rank} saves as {written.name!r}, but the coordinator as {name!r}: "
+                    "pass the same name on every rank"
                 )
-            small.update(written.small)
+            inline.update(written.inline)
             by_key[result.index.fqn].append(result)
     nodes = {
-        key: _node_of(key, described, by_key[key], small)
+        key: _node_of(key, described, by_key[key], inline)
         for key, described in metadata.state_dict_metadata.items()
     }
     flattened = Flattened(*layout.to_trees(nodes, metadata.planner_data))
     tensors = [tensor for _, tensor in tensors_in(flattened.value)]
-    for each in filter(small.__contains__, tensors):
-        flattened.sources[each] = MemorySource(each.kind, each.spec, each.traits, small[each])
+    for tensor in tensors:
+        if (memory := inline.get(tensor)) is not None:
+            flattened.sources[tensor] = MemorySource(
+                tensor.kind, tensor.spec, tensor.traits, memory
+            )
 
     def commit(transaction: Transaction) -> None:
-        # A rank's pins end if it dies, and ranks may take different disks for one store.
+        # A rank's pins end when it dies, and one path may lead to different disks on two hosts.
         if missing := transaction.count_missing(c for tensor in tensors for c in tensor.chunks):
             raise ConflictError(
                 f"{name!r} is not saved, because the coordinator cannot find {missing} of its "
@@ -224,23 +243,25 @@ def prepare_commit(
 
 
 def _node_of(
-    key: str, described: object, results: list[WriteResult], small: dict[Tensor, Memory]
+    key: str, described: object, results: list[WriteResult], inline: dict[Tensor, Memory]
 ) -> Node:
     if not results:
         raise MismatchError(f"no rank wrote {key!r}")
-    first = results[0].storage_data.node
+    first: Node = results[0].storage_data.node
     if not isinstance(described, TensorStorageMetadata):
-        return first  # type: ignore[no-any-return]
+        return first
+    assert isinstance(first, Tensor | Branch) and first.spec is not None
     spec = TensorSpec(first.spec.dtype, tuple(described.size))
     if isinstance(first, Tensor):
         check_spec(spec)
     elif not math.prod(spec.shape):
-        return first  # type: ignore[no-any-return]
+        return first
     origin = (0,) * len(spec.shape)
-    # By offset, because a planner may let several ranks write one replica.
-    found = {
-        tuple(each.index.offset or origin): each.storage_data.node
-        for each in results
-        if math.prod(each.storage_data.node.spec.shape)
+    # Keep one shard for each offset, because a planner may let several ranks write a replica.
+    by_offset = {
+        tuple(result.index.offset or origin): result.storage_data.node
+        for result in results
+        if math.prod(result.storage_data.node.spec.shape)
     }
-    return shards.join(key, Sharded(spec, [Shard(*each) for each in found.items()]), small)
+    unique = [Shard(offset, node) for offset, node in by_offset.items()]
+    return shards.join(key, Sharded(spec, unique), inline)

@@ -1,1 +1,1 @@
-"""The parts of `casstore.integrations.lightning`."""
+"""The implementation of `casstore.integrations.lightning`."""

@@ -1,6 +1,7 @@
-"""What Lightning's checkpoints hold and a value cannot: OmegaConf, classes and functions.
+"""Encodes the objects in Lightning's checkpoints that a store does not support.
 
-Each is stored as a tagged dict. Nothing that a checkpoint names is ever imported.
+Those are OmegaConf configs, attribute dicts, classes, functions and partials. Each is stored as a
+tagged dict. A module that a checkpoint names is never imported.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from casstore import Store
 from casstore._core import Repository, Request, Snapshot
 from casstore.errors import UnsupportedValueError
-from casstore.integrations._classes import imported, load_with_classes
+from casstore.integrations._classes import find_imported, load_with_classes
 
 _TAG = "casstore.lightning"
 _ATTRIBUTE_DICTS = {
@@ -28,15 +29,15 @@ _ATTRIBUTE_DICTS = {
 _CONFIG_FLAGS = ("struct", "readonly", "allow_objects")
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a container with its items changed. Anything else as it is."""
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a container with `change` applied to its items, or any other value as is."""
     if type(value) in (list, tuple):
         return type(value)(map(change, value))
     if type(value) is Namespace:
-        return Namespace(**_mapped(vars(value), change))
+        return Namespace(**_map_items(vars(value), change))
     if type(value) in (dict, OrderedDict):
-        value = copy(value)  # with a state dict's `_metadata`
-        value.update({key: change(each) for key, each in value.items()})
+        value = copy(value)  # keeps a state dict's `_metadata`
+        value.update({key: change(item) for key, item in value.items()})
     return value
 
 
@@ -49,30 +50,32 @@ def encode(value: Any) -> Any:
         return {_TAG: "global", "name": _name_of(value)}
     if isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ())):
         return _encode_config(value)
-    return _mapped(value, encode)
+    return _map_items(value, encode)
 
 
 def _encode_config(config: Any) -> dict[str, Any]:
     content = sys.modules["omegaconf"].OmegaConf.to_container(config)
-    # An interpolation may point anywhere in the config that this one is a part of.
+    # An interpolation may refer to any part of the enclosing config, so store that too.
     parent = config._get_parent_container() if "${" in repr(content) else None
     flags = {flag: on for flag in _CONFIG_FLAGS if (on := config._get_flag(flag)) is not None}
     return {_TAG: "omegaconf", "parts": encode([content, parent, flags])}
 
 
-def _name_of(found: Any) -> str:
-    name = f"{found.__module__}.{found.__qualname__}"
-    if imported(name) is not found:  # torch's builtins have the name of a hidden class
-        name = f"{found.__module__}.{found.__name__}"
-    if imported(name) is not found:
-        raise UnsupportedValueError(f"cannot save {found!r}: it is not at the top of its module")
+def _name_of(value: Any) -> str:
+    name = f"{value.__module__}.{value.__qualname__}"
+    if find_imported(name) is not value:  # the qualified name of a torch builtin has a hidden class
+        name = f"{value.__module__}.{value.__name__}"
+    if find_imported(name) is not value:
+        raise UnsupportedValueError(
+            f"cannot save {value!r}: define it at the top level of a module"
+        )
     return name.replace("__mp_main__", "__main__")
 
 
 def _global_named(name: str, trusted: bool) -> Any:
-    found = imported(name)
-    allowed = [*torch.serialization.get_safe_globals()]
-    if found is None or not (trusted or any(found is each for each in allowed)):
+    found = find_imported(name)
+    allowed = torch.serialization.get_safe_globals()
+    if found is None or not (trusted or any(found is safe for safe in allowed)):
         raise UnsupportedValueError(
             f"the checkpoint names {name}, which the program may then call: import it, and pass it "
             "to torch.serialization.add_safe_globals, or load with weights_only=False"
@@ -81,7 +84,7 @@ def _global_named(name: str, trusted: bool) -> Any:
 
 
 def _decode(value: Any, trusted: bool) -> Any:
-    value = _mapped(value, partial(_decode, trusted=trusted))
+    value = _map_items(value, partial(_decode, trusted=trusted))
     match value.get(_TAG) if type(value) is dict else None:
         case "attributes":
             return AttributeDict(value["items"])
@@ -102,7 +105,7 @@ def _decode(value: Any, trusted: bool) -> Any:
 
 
 def load(store: Store, name: str, version: str | None, *, trusted: bool) -> Any:
-    """A checkpoint, on the host. If it is `trusted`, it may name any imported class or function."""
+    """Load a checkpoint to the host. A `trusted` one may name any imported class or function."""
 
     def read(snapshot: Snapshot) -> Any:
         return load_with_classes(snapshot, snapshot.node(), Request(if_version=version))

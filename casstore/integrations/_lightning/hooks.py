@@ -1,7 +1,7 @@
-"""Wraps the parts of Lightning that go past a `CheckpointIO`.
+"""Patches the parts of Lightning that access checkpoint files without using `CheckpointIO`.
 
-A plug-in is never told of its trainer, so the classes are patched, once. Each wrapper does nothing
-for a trainer that has another plug-in.
+A plug-in has no reference to its trainer, so Lightning's classes are patched, once. Each wrapper
+has the name of the function that it wraps, and does not affect trainers that use other plug-ins.
 """
 
 import os
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
@@ -16,32 +17,37 @@ from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from casstore import Store
 from casstore._core import Flattened
 from casstore.errors import UnsupportedValueError
-from casstore.integrations._hooks import Hook, find, names_in, require
+from casstore.integrations._hooks import Hook, names_in, require_hooks
 from casstore.integrations._lightning import encoding, plugin, pointers
 from casstore.integrations._lightning.plugin import Plugin
 
-# Lightning comes as two packages with the same code. Those that the program has imported count.
+# Lightning ships as two packages with the same code. Only the imported ones are patched.
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_SHARDING = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+_SHARDING_STRATEGIES = {
+    "FSDPStrategy",
+    "XLAFSDPStrategy",
+    "DeepSpeedStrategy",
+    "ModelParallelStrategy",
+}
 
 
 class StoredPath(str):
-    """A path that Lightning's `load_from_checkpoint` is to read from a store."""
+    """A path that Lightning's `load_from_checkpoint` should read from a store."""
 
     store: Store
 
 
 def _plugin_of(trainer: Any) -> Plugin | None:
-    found = trainer.strategy._checkpoint_io
-    return found if isinstance(found, Plugin) else None
+    io = trainer.strategy._checkpoint_io
+    return io if isinstance(io, Plugin) else None
 
 
 def _callbacks_of(trainer: Any, kind: str) -> list[Any]:
-    """Those of a class, by its name, since either package may have defined it."""
+    """Return the callbacks of a class. Match it by name, because either package may define it."""
     return [
         callback
         for callback in trainer.callbacks
-        if any(each.__name__ == kind for each in type(callback).__mro__)
+        if any(cls.__name__ == kind for cls in type(callback).__mro__)
     ]
 
 
@@ -52,18 +58,18 @@ def _lazy_init_strategy(original: Any, connector: Any) -> None:
     if isinstance(inner, Plugin):
         if inner is not given:
             raise ValueError(
-                f"casstore saves in the background by itself, and {type(given).__name__} would let "
-                "removals overtake saves: pass casstore's CheckpointIO alone"
+                f"casstore already saves in the background, and {type(given).__name__} would let "
+                "removals run before earlier saves: pass casstore's CheckpointIO alone"
             )
         _refuse_if_bypassing(type(connector.strategy))
     original(connector)
 
 
 def _refuse_if_bypassing(strategy: type) -> None:
-    for each in strategy.__mro__:
-        methods = filter(None, map(vars(each).get, ("save_checkpoint", "load_checkpoint")))
-        passes_on = all(names_in(method) & {"super", "checkpoint_io"} for method in methods)
-        if each.__name__ in _SHARDING or not passes_on:
+    for cls in strategy.__mro__:
+        methods = filter(None, map(vars(cls).get, ("save_checkpoint", "load_checkpoint")))
+        delegates = all(names_in(method) & {"super", "checkpoint_io"} for method in methods)
+        if cls.__name__ in _SHARDING_STRATEGIES or not delegates:
             raise ValueError(
                 f"{strategy.__name__} writes its own files, which would bypass casstore: save with "
                 "torch.distributed.checkpoint and casstore.integrations.torch.StorageWriter"
@@ -92,9 +98,9 @@ def _find_last_checkpoints(original: Any, callback: Any, trainer: Any) -> Any:
 def file_exists(original: Any, callback: Any, filepath: Any, trainer: Any) -> Any:
     if (io := _plugin_of(trainer)) is None:
         return original(callback, filepath, trainer)
-    path, exists = pointers.local(filepath), False
+    path, exists = pointers.local_path(filepath), False
     if trainer.is_global_zero:
-        exists = io._holds(path) or (not io._is_pending(path) and path.exists())
+        exists = io._will_exist(path) or (not io._is_pending(path) and path.exists())
     return trainer.strategy.reduce_boolean_decision(exists, all=False)
 
 
@@ -106,11 +112,11 @@ def _save_checkpoint(original: Any, callback: Any, trainer: Any, filepath: Any) 
 
 
 def _link_checkpoint(original: Any, trainer: Any, filepath: Any, linkpath: Any) -> None:
-    # A symlink would dangle until its target is durable, and "last" would then find nothing.
+    # Copy instead of linking: a symlink dangles until its target is durable, which breaks "last".
     if (io := _plugin_of(trainer)) is None:
         original(trainer, filepath, linkpath)
         return
-    source, target = pointers.local(filepath), pointers.local(linkpath)
+    source, target = pointers.local_path(filepath), pointers.local_path(linkpath)
     if trainer.is_global_zero and source != target:
         io._link(source, target)
     trainer.strategy.barrier()
@@ -119,10 +125,10 @@ def _link_checkpoint(original: Any, trainer: Any, filepath: Any, linkpath: Any) 
 def on_run_start(original: Any, loop: Any) -> Any:
     trainer = loop.trainer
     if _plugin_of(trainer) is not None and trainer.checkpoint_callbacks:
-        # What would go wrong at the first save, so that no epoch is lost to it.
+        # Raise now what the first save would raise, so that no training time is lost.
         _refuse_if_bypassing(type(trainer.strategy))
         for callback in _callbacks_of(trainer, "ModelCheckpoint"):
-            pointers.local(callback.dirpath or "")
+            pointers.local_path(callback.dirpath or "")
         for logger in trainer.loggers:
             if getattr(logger, "_log_model", False):
                 raise ValueError(
@@ -135,9 +141,9 @@ def on_run_start(original: Any, loop: Any) -> Any:
 
 
 def _check_hyperparameters(owner: Any) -> None:
-    found = owner.hparams
+    hparams = owner.hparams
     try:
-        encoded = encoding.encode(dict(found) if isinstance(found, dict) else found)
+        encoded = encoding.encode(dict(hparams) if isinstance(hparams, dict) else hparams)
         Flattened.of(encoded, None, "hparams")
     except UnsupportedValueError as error:
         error.add_note("Or leave it out, with save_hyperparameters(ignore=[...])")
@@ -145,13 +151,13 @@ def _check_hyperparameters(owner: Any) -> None:
 
 
 def on_run_end(original: Any, loop: Any) -> None:
-    _wait_together(loop.trainer)  # the program's `on_train_end` may load the best
+    _wait_on_all_ranks(loop.trainer)  # the program's `on_train_end` may load the best checkpoint
     original(loop)
-    _wait_together(loop.trainer)
+    _wait_on_all_ranks(loop.trainer)
 
 
-def _wait_together(trainer: Any) -> None:
-    """Hold every rank until the saves are durable, or raise their failure on each."""
+def _wait_on_all_ranks(trainer: Any) -> None:
+    """Block every rank until the saves are durable. If a save failed, raise on every rank."""
     if (io := _plugin_of(trainer)) is None:
         return
     try:
@@ -182,8 +188,8 @@ def _wrappers(package: str) -> dict[Hook, Callable[..., Any]]:
     set_up = f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector"
     fabric = f"{_FABRICS[package]}.connector:_Connector"
     loop, saving = f"{package}.loops.fit_loop:_FitLoop", f"{package}.core.saving"
-    rows: list[tuple[str, Callable[..., Any], str, str | None]] = [
-        # The owner, the wrapper with the name of what it wraps, that one's parameters, its caller
+    rows: list[tuple[str, Callable[..., Any], str, str]] = [
+        # The owner of the function, its wrapper, its first parameters, and its caller
         (set_up, _lazy_init_strategy, "self", set_up),
         (fabric, _lazy_init_strategy, "self", fabric),
         (resuming, _parse_ckpt_path, "self state_fn ckpt_path", resuming),
@@ -193,21 +199,21 @@ def _wrappers(package: str) -> dict[Hook, Callable[..., Any]]:
         (callback, _link_checkpoint, "trainer filepath linkpath", callback),
         (loop, on_run_start, "self", loop),
         (loop, on_run_end, "self", loop),
-        (f"{saving}:", pl_load, "path_or_url map_location weights_only", saving),
+        (saving, pl_load, "path_or_url map_location weights_only", saving),
     ]
     return {
-        Hook(f"{owner}.{wrapper.__name__}", tuple(parameters.split()), user): wrapper
-        for owner, wrapper, parameters, user in rows
+        Hook(f"{owner}.{wrapper.__name__}", tuple(parameters.split()), caller): wrapper
+        for owner, wrapper, parameters, caller in rows
     }
 
 
 def install() -> None:
-    """Wrap the hooks. Raises `RuntimeError`, and changes nothing, if one has moved."""
+    """Patch Lightning. If a hook has changed, raise `RuntimeError` and patch nothing."""
     packages = [package for package in _FABRICS if package in sys.modules]
     for package in packages:
         resolve = f"{package}.callbacks:ModelCheckpoint._ModelCheckpoint__resolve_ckpt_dir"
         library = package.partition(".")[0]
-        require(library, [*_wrappers(package), Hook(resolve, ("self", "trainer"))])
+        require_hooks(library, [*_wrappers(package), Hook(resolve, ("self", "trainer"))])
     for package in packages:
         _wrap_all(package)
 
@@ -216,11 +222,11 @@ def install() -> None:
 def _wrap_all(package: str) -> None:
     for hook, wrapper in _wrappers(package).items():
         path, _, name = hook.path.rpartition(".")
-        owner = find(path)
+        owner = resolve_name(path)
         wrapped = _wrapped(getattr(owner, name), wrapper)
         is_static = isinstance(vars(owner).get(name), staticmethod)
         setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
-    find(f"{_FABRICS[package]}.plugins:CheckpointIO").register(Plugin)
+    resolve_name(f"{_FABRICS[package]}.plugins:CheckpointIO").register(Plugin)
 
 
 def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`CheckpointIO`: saves, copies and removals in the order of their calls."""
+"""The `CheckpointIO` plug-in, which saves, copies and removes checkpoints in call order."""
 
 import errno
 import warnings
@@ -17,18 +17,19 @@ from lightning.fabric.utilities.cloud_io import _load as load_file
 from casstore import BackgroundSave, Store
 from casstore.errors import CasStoreError, ConflictError, NotFoundError
 from casstore.integrations._lightning import encoding, pointers
-from casstore.integrations._lightning.pointers import AnyPath, local, name_of
+from casstore.integrations._lightning.pointers import AnyPath, local_path, name_of
 
-_LAG_SAVES = 2  # one for the top k, and one for the last
+_MAX_LAGGING_SAVES = 2  # one for `save_top_k`, and one for `save_last`
 
 
 def load(store: Store, path: AnyPath, map_location: Any, weights_only: bool | None) -> Any:
-    """The checkpoint at a path or under a name. A real file at that path comes first."""
-    if pointers.is_foreign(file := local(path)):
+    """Load a checkpoint by its path or its name. A real checkpoint file takes precedence."""
+    file = local_path(path)
+    if pointers.is_real_checkpoint(file):
         return load_file(file, map_location, weights_only)
     name, version = name_of(file), None
     if (pointer := pointers.read(file)) is not None and pointer.name != name:
-        name, version = pointer.name, pointer.version  # a copy means the checkpoint of that time
+        name, version = pointer.name, pointer.version  # a copied pointer refers to one version
     elif pointer is None and not store.exists(name) and store.exists(str(path)):
         name = str(path)
     try:
@@ -39,7 +40,7 @@ def load(store: Store, path: AnyPath, map_location: Any, weights_only: bool | No
             problem += f", and it was saved to {pointer.store}"
         raise FileNotFoundError(errno.ENOENT, problem, str(path)) from None
     except ConflictError as error:
-        error.add_note(f"{path} is a copy of the pointer to {name!r}, and holds no checkpoint")
+        error.add_note(f"{path} is only a copy of the pointer to {name!r}: use store.copy instead")
         raise
     if isinstance(map_location, str | torch.device):
         return move_data_to_device(checkpoint, torch.device(map_location))
@@ -50,14 +51,16 @@ class _Job(NamedTuple):
     path: Path
     saving: BackgroundSave | None
     leaves_checkpoint: bool
+    """Whether the checkpoint exists after the job. It is False for a removal."""
     future: Future[None]
 
 
 class Plugin(Base):
-    """The work of the public `CheckpointIO`.
+    """The implementation of the public `CheckpointIO`.
 
-    What must follow a save, such as the removal of the one before, runs on one thread, in order.
-    After a failure nothing more is removed.
+    Pointers, copies, removals and garbage collection must wait for earlier saves to be durable,
+    without stalling the training. They run as jobs on one thread, in call order. After a job fails,
+    copies and removals are skipped until the failure has been raised.
     """
 
     def __init__(self, store: Store, deltas: bool) -> None:
@@ -66,24 +69,24 @@ class Plugin(Base):
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[_Job] = []
         self._has_failed = False
-        self._has_garbage = True  # a killed run may have left some
+        self._has_garbage = True  # a killed run may have left unreferenced chunks
         self._base: Path | None = None
-        self._background: Path | None = None
+        self._background_path: Path | None = None
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: AnyPath, storage_options: Any = None
     ) -> None:
         """Store a checkpoint. It is durable on return, unless `ModelCheckpoint` is the caller."""
         if storage_options is not None:
-            raise TypeError("casstore takes no storage_options: give its options to the Store")
-        file = local(path)
+            raise TypeError("storage_options is not supported: pass options to Store instead")
+        file = local_path(path)
         self._raise_failure()
         if any(job.path == file and not job.saving for job in self._jobs):
-            self._wait()  # or that removal or copy would land after this save
-        # Pointers and removals must not fall ever further behind saves that come fast.
+            self._wait()  # otherwise a queued removal or copy would take effect after this save
+        # If saves are frequent, limit how far their pointers and removals can fall behind.
         saves = [(job.saving, job.future) for job in self._jobs if job.saving]
-        wait([future for saving, future in saves[:-_LAG_SAVES] if saving.done()])
-        base = self._base if self._deltas and self._base and self._holds(self._base) else None
+        wait([future for saving, future in saves[:-_MAX_LAGGING_SAVES] if saving.done()])
+        base = self._base if self._deltas and self._base and self._will_exist(self._base) else None
         counts = {key: checkpoint.get(key) for key in ("epoch", "global_step")}
         saving = self._store.save_in_background(
             name_of(file),
@@ -93,43 +96,43 @@ class Plugin(Base):
         )
         self._base = file
         self._queue(file, partial(self._finish_save, file, saving), saving=saving)
-        if file != self._background:
+        if file != self._background_path:
             self._wait()
 
     def load_checkpoint(
         self, path: AnyPath, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Read a checkpoint onto the host, or a file that Lightning wrote by itself."""
+        """Load a stored checkpoint, or a file that Lightning wrote without casstore."""
         self._wait()
         checkpoint: dict[str, Any] = load(self._store, path, map_location or "cpu", weights_only)
-        self._base = local(path)
+        self._base = local_path(path)
         return checkpoint
 
     def remove_checkpoint(self, path: AnyPath) -> None:
         """Delete a checkpoint and free its space, once the saves before this call are durable."""
-        file = local(path)
+        file = local_path(path)
         self._raise_failure()
         is_idle = not self._jobs
         self._queue(file, partial(self._remove, file), leaves_checkpoint=False)
-        if is_idle and self._background is None:
+        if is_idle and self._background_path is None:
             self._wait()
 
     def teardown(self) -> None:
-        """Wait until all is durable, and raise a failure."""
+        """Wait for all saves and removals, and raise the first failure."""
         self._wait()
 
-    # For the hooks
+    # Called by hooks.py
 
     @contextmanager
     def _in_background(self, path: AnyPath) -> Iterator[None]:
-        self._background = local(path)
+        self._background_path = local_path(path)
         try:
             yield
         finally:
-            self._background = None
+            self._background_path = None
 
-    def _holds(self, path: Path) -> bool:
-        """Whether the store has the checkpoint, or will once the jobs so far have run."""
+    def _will_exist(self, path: Path) -> bool:
+        """Return whether the store will have the checkpoint once the queued jobs have run."""
         outcomes = [job.leaves_checkpoint for job in self._jobs if job.path == path]
         return outcomes[-1] if outcomes else self._store.exists(name_of(path))
 
@@ -163,19 +166,20 @@ class Plugin(Base):
         self._jobs.append(_Job(path, saving, leaves_checkpoint, self._thread.submit(run)))
 
     def _raise_failure(self) -> None:
+        """Raise the first failure of a job, if any, and forget the jobs that have succeeded."""
         if self._has_failed:
             self._wait()
         while self._jobs and self._jobs[0].future.done() and not self._jobs[0].future.exception():
             del self._jobs[0]
 
     def _wait(self) -> None:
-        # The thread still takes work meanwhile, since a signal handler may save.
+        # Loop, because a signal handler may queue another save during the wait.
         while pending := [job.future for job in self._jobs if not job.future.done()]:
             wait(pending)
         thread, jobs = self._thread, self._jobs
         self._thread, self._jobs, self._has_failed = None, [], False
         if thread is not None:
-            thread.shutdown()  # so that none is left for a fork
+            thread.shutdown()  # a forked child would inherit the executor without its thread
         for job in jobs:
             if (error := job.future.exception()) is not None:
                 error.add_note(f"raised for the checkpoint {job.path}")
@@ -184,23 +188,23 @@ class Plugin(Base):
     def _finish_save(self, path: Path, saving: BackgroundSave) -> None:
         self._has_garbage |= path.exists()
         pointers.write(path, self._store, saving.result())
-        self._collect()
+        self._collect_garbage()
 
     def _copy(self, source: Path, target: Path) -> None:
         pointers.write(target, self._store, self._store.copy(name_of(source), name_of(target)))
         self._has_garbage = True
-        self._collect()
+        self._collect_garbage()
 
     def _remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)  # first, so that no pointer outlives its checkpoint
         if self._store.exists(name_of(path)):
             self._store.delete(name_of(path))
             self._has_garbage = True
-        self._collect()
+        self._collect_garbage()
 
-    def _collect(self) -> None:
+    def _collect_garbage(self) -> None:
         try:
             if self._has_garbage:
                 self._has_garbage = self._store.gc().deferred_chunks > 0
         except (CasStoreError, OSError) as error:
-            warnings.warn(f"the space of old checkpoints is not freed: {error}", stacklevel=1)
+            warnings.warn(f"could not free the space of old checkpoints: {error}", stacklevel=1)

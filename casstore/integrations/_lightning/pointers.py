@@ -1,4 +1,4 @@
-"""The small files that stand where Lightning, and its users' scripts, look for checkpoints."""
+"""Pointers: small files that name a stored checkpoint, at the path where Lightning expects it."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from casstore import Info, Store
 from casstore._core import replacing
 from casstore.errors import CorruptError, NotFoundError
 
-_START = b"This checkpoint is in a casstore. Load it with casstore.integrations.lightning.\n"
+_HEADER = b"This checkpoint is in a casstore. Load it with casstore.integrations.lightning.\n"
 
 AnyPath = str | os.PathLike[str]
 
@@ -21,15 +21,15 @@ class Pointer(NamedTuple):
     version: str | None
 
 
-def local(path: AnyPath) -> Path:
-    """The absolute path, with the links in its folder resolved, as `ModelCheckpoint` has it."""
+def local_path(path: AnyPath) -> Path:
+    """Return the absolute path, with symlinks in its folder resolved, as `ModelCheckpoint` does."""
     text = os.fspath(path).removeprefix("file://")
     if "://" in text:
         raise ValueError(
-            f"{text} is no local path: give the bucket to the Store, and Lightning a local folder"
+            f"{text} is not a local path: pass the bucket to Store, and a local folder to Lightning"
         )
-    found = Path(os.path.abspath(os.path.expanduser(text)))
-    return found.parent.resolve() / found.name
+    absolute = Path(os.path.abspath(os.path.expanduser(text)))
+    return absolute.parent.resolve() / absolute.name
 
 
 def name_of(path: Path) -> str:
@@ -37,48 +37,49 @@ def name_of(path: Path) -> str:
 
 
 def read(path: Path) -> Pointer | None:
-    """None if there is no file, or a real checkpoint."""
+    """Return the pointer at `path`, or None if the file is missing or is not a pointer."""
     if not os.path.isfile(path):
         return None
     with suppress(FileNotFoundError), path.open("rb") as file:
-        if file.read(len(_START)) == _START:
+        if file.read(len(_HEADER)) == _HEADER:
             return Pointer(**json.load(file))
     return None
 
 
-def is_foreign(path: Path) -> bool:
+def is_real_checkpoint(path: Path) -> bool:
     return path.exists() and read(path) is None
 
 
 def write(path: Path, store: Store, info: Info | None) -> None:
-    """Point to a version that is durable. `ckpt_path="last"` goes by the file's time."""
+    """Write a pointer to a durable version. Its mtime is the save's, for `ckpt_path="last"`."""
     pointer = Pointer(store.location, name_of(path), info.version if info else None)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink():  # of `save_last="link"`, whose target must stay as it is
+    if path.is_symlink():  # left by `save_last="link"`; its target must not be overwritten
         path.unlink()
     with replacing(path) as file:
-        file.write(_START + json.dumps(pointer._asdict()).encode() + b"\n")
+        file.write(_HEADER + json.dumps(pointer._asdict()).encode() + b"\n")
         file.flush()
         if info is not None:
             os.utime(file.fileno(), (info.saved_at.timestamp(),) * 2)
 
 
-def restore(store: Store, folder: AnyPath, start: str = "") -> None:
-    """Point to the folder's checkpoints whose file names begin so, where pointers are lost or old.
+def restore(store: Store, folder: AnyPath, prefix: str = "") -> None:
+    """Rewrite missing or stale pointers in `folder`, for file names that start with `prefix`.
 
-    That is so on a new machine, and after a kill between a commit and its pointer.
+    Pointers are missing on a new machine. They are also missing or stale if the process was killed
+    after a commit but before it wrote the pointer.
     """
-    folder = local(os.path.join(folder, "file")).parent
+    folder = local_path(os.path.join(folder, "file")).parent
     for name in store.names(name_of(folder)):
         path = folder / name.rpartition("/")[2]
-        if name != name_of(path) or not path.name.startswith(start) or is_foreign(path):
+        if name != name_of(path) or not path.name.startswith(prefix) or is_real_checkpoint(path):
             continue
         try:
             info = store.info(name)
         except NotFoundError:
             continue
-        except CorruptError:  # its load will say so, where no pointer would restart the training
+        except CorruptError:  # write a pointer, so that resuming raises instead of restarting
             info = None
-        found = read(path)
-        if found is None or (info and found.name == name and found.version != info.version):
+        pointer = read(path)
+        if pointer is None or (info and pointer.name == name and pointer.version != info.version):
             write(path, store, info)

@@ -1,1 +1,1 @@
-"""The parts of `casstore.integrations.transformers`."""
+"""The implementation of `casstore.integrations.transformers`."""

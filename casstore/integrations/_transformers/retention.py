@@ -1,4 +1,4 @@
-"""`save_total_limit`, as a rule of `Checkpoints`."""
+"""Implements Trainer's `save_total_limit` as a retention rule of `Checkpoints`."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ BEST_STEP = "best_step"
 
 
 class TrainerCheckpoints(Checkpoints):
-    """Keeps the `limit` that were saved last. The newest and the best stay, and count."""
+    """Keeps the most recently saved steps, up to the limit. The newest and the best always stay."""
 
     def __init__(
         self,
@@ -25,8 +25,8 @@ class TrainerCheckpoints(Checkpoints):
         self._limit = max(arguments.save_total_limit or 0, 0)
         metric = arguments.metric_for_best_model
         self._metric = metric and f"eval_{metric.removeprefix('eval_')}"
-        self.finished_with: int | None = None
-        """The best step of a training that has ended. With a limit of one, only that stays."""
+        self.final_best_step: int | None = None
+        """The best step, once training has ended. With a limit of 1, only this step is kept."""
         super().__init__(
             store,
             name,
@@ -37,7 +37,7 @@ class TrainerCheckpoints(Checkpoints):
             mirror=mirror,
         )
         if mirror is not None and self.latest is None:
-            # It raises if the mirror is away. A fresh start would push out the steps there.
+            # This raises if the mirror is unreachable. Starting over would evict its steps.
             self.resume(keys=[])
 
     def save(
@@ -50,10 +50,10 @@ class TrainerCheckpoints(Checkpoints):
         readable = {step: info for step, info in infos.items() if info}
         if not self._limit or current not in readable:
             return []
-        if self._limit == 1 and self.finished_with in readable:
-            return [step for step in infos if step != self.finished_with]
+        if self._limit == 1 and self.final_best_step in readable:
+            return [step for step in infos if step != self.final_best_step]
         by_age = sorted(readable, key=lambda step: (readable[step].saved_at, step))
-        # Saves may have landed since the one that this pruning follows.
+        # Later saves may have committed since the save of `current`.
         newest = {current, by_age[-1]}
         kept = (newest | {_best_of(readable[step]) for step in newest}) & infos.keys()
         others = [step for step in (*(infos.keys() - readable.keys()), *by_age) if step not in kept]

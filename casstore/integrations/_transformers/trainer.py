@@ -1,4 +1,4 @@
-"""The methods of one Trainer that `attach` wraps."""
+"""Wraps the methods of one Trainer, so that it saves and loads its checkpoints in a store."""
 
 import json
 import os
@@ -18,15 +18,15 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from casstore import BackgroundSave, Store
 from casstore.errors import NotFoundError
-from casstore.integrations._transformers.capturing import Capture, merged
-from casstore.integrations._transformers.diversion import PLACEHOLDER
-from casstore.integrations._transformers.mounting import Mount
+from casstore.integrations._transformers.intercepting import PLACEHOLDER
+from casstore.integrations._transformers.loading import VirtualFolder
 from casstore.integrations._transformers.retention import BEST_STEP, TrainerCheckpoints
+from casstore.integrations._transformers.saving import FolderCapture, merge_folders
 
 T = TypeVar("T")
 
-_STATE = "trainer_state.json"
-_SAVERS = (
+_STATE_FILE = "trainer_state.json"
+_SAVING_METHODS = (
     "save_model",
     "_save",
     "_save_optimizer_and_scheduler",
@@ -35,8 +35,8 @@ _SAVERS = (
 )
 
 
-class Attachment(TrainerCallback):
-    """Keeps a Trainer's checkpoints in a store."""
+class StoreCallback(TrainerCallback):
+    """Keeps a Trainer's checkpoints in a store. Each wrapper receives the original method first."""
 
     def __init__(self, trainer: Any, store: Store, run: TrainerCheckpoints) -> None:
         self._trainer, self._store, self._run = trainer, store, run
@@ -45,10 +45,15 @@ class Attachment(TrainerCallback):
         self._is_training = False
         self._resumed_best: str | None = None
         self._last_saved: int | None = None
-        for name in ("train", "_save_checkpoint", "_load_best_model", "_finalize_training"):
+        wrappers: dict[str, Callable[..., Any]] = {
+            "train": self._train,
+            "_save_checkpoint": self._save_checkpoint,
+            "_load_best_model": self._load_best_model,
+            "_finalize_training": self._finalize_training,
+        }
+        for name, wrapper in wrappers.items():
             original = getattr(trainer, name)
-            wrapper = partial(getattr(self, f"_{name.lstrip('_')}"), original)
-            setattr(trainer, name, update_wrapper(wrapper, original))
+            setattr(trainer, name, update_wrapper(partial(wrapper, original), original))
         trainer.add_callback(self)
 
     # Training
@@ -60,18 +65,19 @@ class Attachment(TrainerCallback):
                 "search with a Trainer that is not attached"
             )
         resume = arguments[0] if arguments else options.get("resume_from_checkpoint")
-        self._run.finished_with = self._resumed_best = self._last_saved = None
+        self._run.final_best_step = self._resumed_best = self._last_saved = None
         self._saves.clear()
         with ExitStack() as stack:
             if self._trainer.args.should_save:
                 stack.enter_context(self._run)
             stack.enter_context(patch.object(self, "_is_training", True))
             if (name := self._name_to_resume(resume)) is not None:
-                folder = stack.enter_context(self._mounted(name))
-                if (best := _take_best(folder / _STATE)) is not None and self._is_stored(best):
+                folder = stack.enter_context(self._virtual_folder(name))
+                best = _pop_best(folder / _STATE_FILE)
+                if best is not None and self._is_stored(best):
                     self._resumed_best = best
                 elif best is not None:
-                    warnings.warn(f"the best checkpoint so far, {best!r}, has gone", stacklevel=2)
+                    warnings.warn(f"the best checkpoint so far, {best!r}, is missing", stacklevel=2)
                 if arguments:
                     arguments = (str(folder), *arguments[1:])
                 else:
@@ -79,9 +85,9 @@ class Attachment(TrainerCallback):
             return original(*arguments, **options)
 
     def _name_to_resume(self, resume: Any) -> str | None:
-        """The stored checkpoint that `resume_from_checkpoint` means. None leaves it to Trainer."""
+        """Return the stored name to resume from, or None to let Trainer handle the argument."""
         if resume is True:
-            steps = self._on_savers(self._last_sound_step)
+            steps = self._on_saving_ranks(self._last_intact_step)
             if None not in steps:
                 return self._run.name(min(step for step in steps if step is not None))
             folder = self._trainer.args.output_dir
@@ -101,46 +107,47 @@ class Attachment(TrainerCallback):
         elif self._trainer.args.should_save and (latest := self._run.latest) is not None:
             warnings.warn(
                 f"training starts afresh, though {self._run.name(latest)!r} exists, and will "
-                "replace such checkpoints: pass resume_from_checkpoint=True to go on from it",
+                "replace the run's checkpoints: pass resume_from_checkpoint=True to continue it",
                 stacklevel=3,
             )
         return None
 
-    def _last_sound_step(self) -> int | None:
-        found = self._run.resume(mmap=True)
-        return None if found is None else found[0]
+    def _last_intact_step(self) -> int | None:
+        resumed = self._run.resume(mmap=True)
+        return None if resumed is None else resumed[0]
 
     def _is_stored(self, name: str) -> bool:
-        """Whether the store has a name, once a step that only the mirror has is fetched."""
+        """Return whether the store has a name, after fetching it from the mirror if necessary."""
 
-        def look() -> bool:
+        def exists() -> bool:
             if (step := self._step_of(name)) is not None:
                 with suppress(NotFoundError):
                     self._run.load(step, keys=[])
             return self._store.exists(name)
 
-        return all(self._on_savers(look))
+        return all(self._on_saving_ranks(exists))
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._resumed_best is not None:
             state.best_model_checkpoint = self._resumed_best
 
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.world_size == 1:  # several ranks stop together, at their next save
+        if args.world_size == 1:  # several ranks must stop together, so they raise at a save
             self._raise_failure()
 
     def _finalize_training(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
-        self._on_savers(self._store.close)  # no rank waits for the mirror in a collective
-        # Trainer would compare the folders of earlier runs with the best name, and delete them.
+        # Wait for the saves only. Waiting for the mirror would keep other ranks in a collective.
+        self._on_saving_ranks(self._store.close)
+        # Hide the folders of earlier runs. Trainer would delete them, because none is the best.
         with (
             TemporaryDirectory() as empty,
             patch.object(self._trainer, "_get_output_dir", lambda *_, **__: empty),
         ):
             output = original(*arguments, **options)
         if self._trainer.args.save_total_limit == 1 and self._best_step() is not None:
-            self._on_savers(lambda: None)  # every rank has loaded the best
-            self._run.finished_with = self._best_step()
-            self._on_savers(self._run.prune)
+            self._on_saving_ranks(lambda: None)  # a barrier: every rank has loaded the best model
+            self._run.final_best_step = self._best_step()
+            self._on_saving_ranks(self._run.prune)
         return output
 
     def _load_best_model(self, original: Any, /) -> Any:
@@ -153,69 +160,76 @@ class Attachment(TrainerCallback):
                 f"{self._store.location}"
             )
         with (
-            self._mounted(state.best_model_checkpoint) as folder,
+            self._virtual_folder(state.best_model_checkpoint) as folder,
             patch.object(state, "best_model_checkpoint", str(folder)),
         ):
             return original()
 
     @contextmanager
-    def _mounted(self, name: str) -> Iterator[Path]:
+    def _virtual_folder(self, name: str) -> Iterator[Path]:
         with TemporaryDirectory(prefix="casstore-") as root:
             step = name.rpartition("/")[2]
-            mount = Mount(self._store, name, Path(root, f"checkpoint-{step * step.isdigit()}"))
-            with mount.active():
-                yield mount.folder
+            path = Path(root, f"checkpoint-{step if step.isdigit() else ''}")
+            with VirtualFolder(self._store, name, path).active():
+                yield path
 
     # Saving
 
     def _save_checkpoint(self, original: Any, /, *arguments: Any, **options: Any) -> None:
         trainer, step = self._trainer, self._trainer.state.global_step
-        self._on_savers(self._raise_failure)
+        self._on_saving_ranks(self._raise_failure)
         files = self._capture(original, partial(original, *arguments, **options))
         shared = files
         if trainer.args.should_save:
-            shared = {key: each for key, each in files.items() if key.startswith("rng_state")}
+            shared = {key: file for key, file in files.items() if key.startswith("rng_state")}
         for theirs in gather_object([shared]):
-            files = merged(files, theirs)
+            files = merge_folders(files, theirs)
         if trainer.args.should_save:
             self._saves.append(self._run.save(step, files, self._metrics()))
         self._last_saved = step
         if not self._is_training:
-            self._on_savers(self._run.close)
+            self._on_saving_ranks(self._run.close)
 
     def _capture(self, original: Any, save: Callable[[], object]) -> dict[str, Any]:
+        """Run Trainer's saving code in a temporary folder, and return the files as a value."""
         trainer = self._trainer
         state, best = trainer.state, trainer.state.best_model_checkpoint
         if self._last_saved is not None and self._last_saved == state.best_global_step:
             best = self._run.name(self._last_saved)  # it may have been evaluated after its save
         output_dir = trainer.args.output_dir
-        with _standing_in(Path(output_dir)) as stand_in:
-            folder = stand_in / f"checkpoint-{state.global_step}"
-            if not trainer.args.should_save:  # it can be best only if this rank sees it
+        with _temporary_output_dir(Path(output_dir)) as temporary:
+            folder = temporary / f"checkpoint-{state.global_step}"
+            if (
+                not trainer.args.should_save
+            ):  # Trainer records a step as best only if its folder exists
                 folder.mkdir()
-            # Other code may swap weights in for the save, such as an average, and then out again.
-            capture = Capture(folder, copies=not self._is_stock(original))
+            # Custom code may change the weights only during the save, such as to an average.
+            capture = FolderCapture(folder, copies=not self._uses_default_saving(original))
             try:
-                with capture.active(), patch.object(trainer.args, "output_dir", str(stand_in)):
+                with capture.active(), patch.object(trainer.args, "output_dir", str(temporary)):
                     save()
             finally:
                 is_best = state.best_model_checkpoint == str(folder)
                 state.best_model_checkpoint = self._run.name(state.global_step) if is_best else best
-            if (folder / _STATE).exists():
-                _edit(folder / _STATE, best_model_checkpoint=state.best_model_checkpoint)
+            if (folder / _STATE_FILE).exists():
+                _update_json(
+                    folder / _STATE_FILE, best_model_checkpoint=state.best_model_checkpoint
+                )
             if (folder / "training_args.json").exists():
-                _edit(folder / "training_args.json", output_dir=output_dir)
+                _update_json(folder / "training_args.json", output_dir=output_dir)
             files = capture.value()
             shutil.rmtree(folder, ignore_errors=True)
         return files
 
-    def _is_stock(self, save_checkpoint: Any) -> bool:
+    def _uses_default_saving(self, save_checkpoint: Any) -> bool:
         trainer = self._trainer
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        methods = [save_checkpoint, *(getattr(trainer, name, None) for name in _SAVERS)]
+        methods = [save_checkpoint, *(getattr(trainer, name, None) for name in _SAVING_METHODS)]
         methods.append(getattr(model, "save_pretrained", None))
-        homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in methods if each)
-        return all(home.startswith(("transformers.", "peft.")) for home in homes)
+        modules = (
+            getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method
+        )
+        return all(module.startswith(("transformers.", "peft.")) for module in modules)
 
     def _best_step(self) -> int | None:
         return self._step_of(self._trainer.state.best_model_checkpoint or "")
@@ -236,8 +250,8 @@ class Attachment(TrainerCallback):
         while self._saves and self._saves[0].done():
             self._saves.pop(0).result()
 
-    def _on_savers(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on the ranks that save. All ranks get the results, or raise its error."""
+    def _on_saving_ranks(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on the ranks that save. Every rank returns all results, or raises an error."""
         outcomes: list[tuple[Any, Exception | None]] = []
         if self._trainer.args.should_save:
             try:
@@ -245,23 +259,27 @@ class Attachment(TrainerCallback):
             except Exception as error:
                 outcomes.append((None, error))
         gathered = gather_object(outcomes)
-        for _, failure in (*outcomes, *gathered):  # its own has the traceback
+        for _, failure in (*outcomes, *gathered):  # this rank's error first: it has a traceback
             if failure is not None:
                 raise failure
         return [result for result, _ in gathered]
 
 
 @contextmanager
-def _standing_in(output_dir: Path) -> Iterator[Path]:
-    """A temporary folder that has all of `output_dir` but its checkpoints, and hands on the new."""
+def _temporary_output_dir(output_dir: Path) -> Iterator[Path]:
+    """Yield a temporary folder with symlinks to everything in `output_dir` but its checkpoints.
+
+    Afterwards, copy the new files from that folder to `output_dir`.
+    """
     output_dir = output_dir.resolve()
     with TemporaryDirectory(prefix="casstore-") as root:
-        (stand_in := Path(root, output_dir.name or "output")).mkdir()
+        temporary = Path(root, output_dir.name or "output")
+        temporary.mkdir()
         for path in output_dir.iterdir() if output_dir.is_dir() else ():
             if not path.name.startswith("checkpoint-"):
-                (stand_in / path.name).symlink_to(path)
-        yield stand_in
-        for path in stand_in.iterdir():
+                (temporary / path.name).symlink_to(path)
+        yield temporary
+        for path in temporary.iterdir():
             if not path.is_symlink():
                 _refuse_placeholders(path)
                 output_dir.mkdir(parents=True, exist_ok=True)
@@ -272,23 +290,23 @@ def _standing_in(output_dir: Path) -> Iterator[Path]:
 
 
 def _refuse_placeholders(path: Path) -> None:
-    for each in filter(Path.is_file, (path, *path.rglob("*"))):
-        with each.open("rb") as file:
+    for file_path in filter(Path.is_file, (path, *path.rglob("*"))):
+        with file_path.open("rb") as file:
             if file.read(len(PLACEHOLDER)) == PLACEHOLDER:
                 raise RuntimeError(
-                    f"the Trainer copied {each.name} out of a checkpoint's folder, but its tensors "
-                    "go to the store: use save_model, or store.copy, for a second copy"
+                    f"the Trainer copied {file_path.name} out of a checkpoint's folder, but that "
+                    "file is only a placeholder: use save_model or store.copy for a second copy"
                 )
 
 
-def _edit(path: Path, **changes: Any) -> None:
+def _update_json(path: Path, **changes: Any) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes, indent=2) + "\n")
 
 
-def _take_best(path: Path) -> str | None:
-    """Take the best checkpoint's name out of a state, since Trainer drops what is no folder."""
+def _pop_best(path: Path) -> str | None:
+    """Remove and return a state's best checkpoint if it is not a folder, which Trainer expects."""
     best = json.loads(path.read_bytes()).get("best_model_checkpoint") if path.exists() else None
     if best is None or os.path.isdir(best):
         return None
-    _edit(path, best_model_checkpoint=None)
+    _update_json(path, best_model_checkpoint=None)
     return str(best)

@@ -1,9 +1,9 @@
-"""Shows a stored folder to transformers as a temporary one, whose tensors stay in the store."""
+"""Presents a stored folder to transformers as a temporary folder, without writing its tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from transformers.modeling_utils import str_to_torch_dtype
@@ -12,11 +12,11 @@ from casstore import Store
 from casstore._core import Branch, Node, Repository, Request, Tensor, load_tree, show
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._classes import load_with_classes
-from casstore.integrations._transformers.capturing import FORMAT, HEADER
-from casstore.integrations._transformers.diversion import PLACEHOLDER, SAFE_OPEN, TORCH_LOAD
+from casstore.integrations._transformers.intercepting import PLACEHOLDER, SAFE_OPEN, TORCH_LOAD
+from casstore.integrations._transformers.saving import FORMAT, HEADER
 
-# A hub's folder often has the model in several of these. They are read only if torch asks.
-_WEIGHTS = {
+# A model from the hub often comes in several formats. These files are read only by `torch.load`.
+_WEIGHT_SUFFIXES = {
     ".bin",
     ".ckpt",
     ".gguf",
@@ -30,55 +30,61 @@ _WEIGHTS = {
     ".tflite",
 }
 _LARGE_BYTES = 1 << 20
-_CODES = {str(dtype).removeprefix("torch."): code for code, dtype in str_to_torch_dtype.items()}
+_SAFETENSORS_DTYPES = {
+    str(dtype).removeprefix("torch."): code for code, dtype in str_to_torch_dtype.items()
+}
 
 
-class Mount:
-    """One version of a stored folder. Making it writes the small files into `folder`."""
+class VirtualFolder:
+    """One version of a stored folder.
 
-    def __init__(self, store: Store, name: str, folder: Path) -> None:
-        self.folder = folder
+    The constructor writes the small files to `path`, and a placeholder for each other file. While
+    `active()`, `torch.load` and safetensors read those other files from the store.
+    """
+
+    def __init__(self, store: Store, name: str, path: Path) -> None:
+        self.path = path
         self._snapshot = Repository.of(store).snapshot(name)
         self._safetensors: dict[Path, Branch] = {}
         self._values: dict[Path, Node] = {}
-        self._unread: dict[Path, Tensor] = {}
+        self._unread: dict[Path, Node] = {}
         self._add(self._snapshot.node(), ())
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
-            TORCH_LOAD.below(self.folder, self._torch_load),
-            SAFE_OPEN.below(self.folder, self._safe_open),
+            TORCH_LOAD.within(self.path, self._torch_load),
+            SAFE_OPEN.within(self.path, self._safe_open),
         ):
             yield
 
-    def _add(self, folder: Node, above: tuple[Any, ...]) -> None:
+    def _add(self, folder: Node, parents: tuple[Any, ...]) -> None:
         if not (isinstance(folder, Branch) and folder.is_mapping):
-            raise self._no_folder(above)
-        self.folder.joinpath(*above).mkdir(parents=True)
+            raise self._not_a_folder_error(parents)
+        self.path.joinpath(*parents).mkdir(parents=True)
         for key, node in folder.children.items():
             if type(key) is str and key.endswith((HEADER, FORMAT)):
                 continue
             if type(key) is not str or key in ("", ".", "..") or "/" in key or "\0" in key:
-                raise self._no_folder((*above, key))
-            path = self.folder.joinpath(*above, key)
+                raise self._not_a_folder_error((*parents, key))
+            path = self.path.joinpath(*parents, key)
             if key + FORMAT in folder.children:
                 self._values[path] = node
             elif key + HEADER in folder.children and isinstance(node, Branch):
                 self._safetensors[path] = node
             elif not _is_bytes(node):
-                self._add(node, (*above, key))
-            elif _is_large(node) and path.suffix in _WEIGHTS:
-                self._unread[path] = node  # type: ignore[assignment]
+                self._add(node, (*parents, key))
+            elif _is_large(node) and path.suffix in _WEIGHT_SUFFIXES:
+                self._unread[path] = node
             else:
                 path.write_bytes(self.load(node))
             if not path.exists():
                 path.write_bytes(PLACEHOLDER + ascii(self._snapshot.name).encode())
 
-    def _no_folder(self, path: tuple[Any, ...]) -> UnsupportedValueError:
+    def _not_a_folder_error(self, path: tuple[Any, ...]) -> UnsupportedValueError:
         return UnsupportedValueError(
-            f"{self._snapshot.name!r} is neither a Trainer's checkpoint nor what import_folder "
-            f"saves: {show(path)} is no file or folder"
+            f"{self._snapshot.name!r} is neither a Trainer's checkpoint nor an imported folder: "
+            f"{show(path)} is not a file or a folder"
         )
 
     def load(self, node: Node, **options: Any) -> Any:
@@ -88,10 +94,12 @@ class Mount:
         self, original: Any, path: Path, map_location: Any = None, *more: Any, **options: Any
     ) -> Any:
         if path in self._values:
-            # Mapped on its way to a GPU, so that the ranks of a host do not each hold a copy.
-            moves = _is_accelerator(map_location)
-            value = load_with_classes(self._snapshot, self._values[path], Request(mmap=moves))
-            if not moves:
+            # Map tensors that go to a GPU, so that the ranks on a host do not each hold a copy.
+            to_accelerator = _is_accelerator(map_location)
+            value = load_with_classes(
+                self._snapshot, self._values[path], Request(mmap=to_accelerator)
+            )
+            if not to_accelerator:
                 return value
             from accelerate.utils import send_to_device
 
@@ -116,15 +124,15 @@ def _is_large(node: Node) -> bool:
     return isinstance(node, Tensor) and node.spec.nbytes > _LARGE_BYTES
 
 
-def _is_accelerator(place: Any) -> bool:
-    return isinstance(place, str | torch.device) and torch.device(place).type != "cpu"
+def _is_accelerator(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and torch.device(device).type != "cpu"
 
 
 class _OpenFile:
-    """What `safetensors.safe_open` gives. Each tensor is read when it is asked for."""
+    """A replacement for the result of `safetensors.safe_open`, which reads tensors on demand."""
 
-    def __init__(self, mount: Mount, tensors: Branch, device: Any) -> None:
-        self._mount, self._tensors, self._device = mount, tensors, device
+    def __init__(self, folder: VirtualFolder, tensors: Branch, device: Any) -> None:
+        self._folder, self._tensors, self._device = folder, tensors, device
 
     def __enter__(self) -> Self:
         return self
@@ -138,27 +146,27 @@ class _OpenFile:
     offset_keys = keys
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
-        tensors = self._mount.load(self._tensors, framework="torch")
+        tensors = self._folder.load(self._tensors, framework="torch")
         return {key: tensor.to(self._device) for key, tensor in tensors.items()}
 
     def get_tensor(self, key: str) -> torch.Tensor:
         return self.get_slice(key)[...]
 
     def get_slice(self, key: str) -> "_Slice":
-        return _Slice(self._mount, self._tensors.children[key], self._device)
+        return _Slice(self._folder, cast(Tensor, self._tensors.children[key]), self._device)
 
 
 class _Slice:
-    def __init__(self, mount: Mount, tensor: Any, device: Any) -> None:
-        self._mount, self._tensor, self._device = mount, tensor, device
+    def __init__(self, folder: VirtualFolder, tensor: Tensor, device: Any) -> None:
+        self._folder, self._tensor, self._device = folder, tensor, device
 
     def get_shape(self) -> list[int]:
         return list(self._tensor.spec.shape)
 
     def get_dtype(self) -> str:
-        return _CODES[self._tensor.spec.dtype]
+        return _SAFETENSORS_DTYPES[self._tensor.spec.dtype]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         slices = None if index is ... else {(): index}
-        tensor: torch.Tensor = self._mount.load(self._tensor, framework="torch", slices=slices)
+        tensor: torch.Tensor = self._folder.load(self._tensor, framework="torch", slices=slices)
         return tensor.to(self._device)

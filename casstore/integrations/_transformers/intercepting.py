@@ -1,7 +1,7 @@
-"""Replaces the functions through which transformers writes and reads tensors, for a while.
+"""Temporarily intercepts the functions that transformers calls to write and read tensors.
 
-transformers has no storage plug-in, and its saving code differs by model, adapter and subclass. So
-that code runs as it is, on a temporary folder, in which each file of tensors is a placeholder.
+transformers has no storage plug-in, and its saving code differs by model, adapter and subclass.
+That code therefore runs unchanged on a temporary folder, where each tensor file is a placeholder.
 """
 
 import os
@@ -13,46 +13,48 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from casstore.integrations._hooks import find
-
 PLACEHOLDER = b"casstore has this file's content, and this is a placeholder: "
 
 Handler = Callable[..., Any]
-"""Takes the original function, the path, and the call's other arguments."""
+"""Receives the original function, the path, and the call's other arguments."""
 
 
-class Diversion:
-    """Sends one function's calls to a handler, if they are for a path below its folder.
+class Interceptor:
+    """Redirects calls of one function to a handler, if their path is inside the handler's folder.
 
-    Other calls pass through, so threads and other trainers are not affected.
+    Other calls reach the original, so other threads and trainers are not affected. `aliases` are
+    the "module:name" references to the function. `position` and `keyword` locate its path argument.
     """
 
-    def __init__(self, places: Sequence[str], position: int, keyword: str) -> None:
-        self._places, self._position, self._keyword = places, position, keyword
+    def __init__(self, aliases: Sequence[str], position: int, keyword: str) -> None:
+        self._aliases, self._position, self._keyword = aliases, position, keyword
         self._handlers: dict[Path, Handler] = {}
         self._replaced: list[tuple[Any, str, Any]] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def below(self, folder: Path, handler: Handler) -> Iterator[None]:
+    def within(self, folder: Path, handler: Handler) -> Iterator[None]:
         with self._lock:
             if not self._handlers:
                 self._replace()
-            self._handlers = self._handlers | {folder: handler}
+            self._handlers = self._handlers | {folder: handler}  # a copy: `call` takes no lock
         try:
             yield
         finally:
             with self._lock:
-                self._handlers = {at: each for at, each in self._handlers.items() if at != folder}
+                self._handlers = {
+                    key: self._handlers[key] for key in self._handlers if key != folder
+                }
                 while self._replaced and not self._handlers:
                     setattr(*self._replaced.pop())
 
     def _replace(self) -> None:
-        for module, _, name in (place.partition(":") for place in self._places):
+        for module, _, name in (alias.partition(":") for alias in self._aliases):
             if module in sys.modules:
-                original = getattr(owner := find(module), name)
+                owner = sys.modules[module]
+                original = getattr(owner, name)
                 self._replaced.append((owner, name, original))
-                setattr(owner, name, _Diverted(self, original))
+                setattr(owner, name, _InterceptedFunction(self, original))
 
     def call(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
         rest, named = list(arguments), dict(options)
@@ -66,20 +68,20 @@ class Diversion:
         return original(*arguments, **options)
 
 
-class _Diverted:
-    def __init__(self, diversion: Diversion, original: Any) -> None:
-        self._diversion, self.__wrapped__ = diversion, original
+class _InterceptedFunction:
+    def __init__(self, interceptor: Interceptor, original: Any) -> None:
+        self._interceptor, self.__wrapped__ = interceptor, original
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return self._diversion.call(self.__wrapped__, *arguments, **options)
+        return self._interceptor.call(self.__wrapped__, *arguments, **options)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # a dataset may take it to a worker
+    def __reduce__(self) -> tuple[Any, ...]:  # it may be pickled with a dataset, for a worker
         return partial, (self.__wrapped__,)
 
 
-TORCH_SAVE = Diversion(["torch:save"], 1, "f")
-TORCH_LOAD = Diversion(["torch:load"], 0, "f")
-SAVE_FILE = Diversion(
+TORCH_SAVE = Interceptor(["torch:save"], 1, "f")
+TORCH_LOAD = Interceptor(["torch:load"], 0, "f")
+SAVE_FILE = Interceptor(
     [
         "safetensors.torch:save_file",
         "transformers.modeling_utils:safe_save_file",
@@ -88,7 +90,7 @@ SAVE_FILE = Diversion(
     1,
     "filename",
 )
-SAFE_OPEN = Diversion(
+SAFE_OPEN = Interceptor(
     [
         "safetensors.torch:safe_open",
         "transformers.modeling_utils:safe_open",

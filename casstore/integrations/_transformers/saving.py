@@ -1,4 +1,4 @@
-"""Turns what transformers writes into a folder into a value, with no tensor reaching the folder."""
+"""Captures the files that transformers writes as one value, without writing tensors to disk."""
 
 import copy
 import json
@@ -11,26 +11,26 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from casstore.integrations._transformers.diversion import PLACEHOLDER, SAVE_FILE, TORCH_SAVE
+from casstore.integrations._transformers.intercepting import PLACEHOLDER, SAVE_FILE, TORCH_SAVE
 
 HEADER, FORMAT = "/header", "/format"
-"""Beside a file's key, as `export_folder` reads them."""
+"""Suffixes of the extra keys that describe a file. `export_folder` reads them."""
 
 
-class Capture:
-    """Keeps what is saved below a folder. Without `copies`, it keeps the live tensors."""
+class FolderCapture:
+    """Captures what is saved inside a folder. Tensors are copied only if `copies` is set."""
 
     def __init__(self, folder: Path, *, copies: bool) -> None:
         self._folder = folder
         self._copies = copies
-        # By the placeholder's text, so that a file may be renamed or removed afterwards.
+        # Keyed by the placeholder's text, so that its file may be renamed or removed afterwards.
         self._kept: dict[bytes, dict[str, Any]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
-            TORCH_SAVE.below(self._folder, self._torch_save),
-            SAVE_FILE.below(self._folder, self._save_file),
+            TORCH_SAVE.within(self._folder, self._torch_save),
+            SAVE_FILE.within(self._folder, self._save_file),
         ):
             yield
 
@@ -46,8 +46,9 @@ class Capture:
         self._keep(path, {"": plain, HEADER: dict(metadata or {})})
 
     def _keep(self, path: Path, entries: dict[str, Any]) -> None:
-        path.write_bytes(text := b"%b%d\n" % (PLACEHOLDER, len(self._kept)))
-        self._kept[text] = _copied(entries) if self._copies else entries
+        text = b"%b%d\n" % (PLACEHOLDER, len(self._kept))
+        path.write_bytes(text)
+        self._kept[text] = _copy_to_host(entries) if self._copies else entries
 
     def value(self) -> dict[str, Any]:
         return self._read(self._folder) if self._folder.is_dir() else {}
@@ -58,22 +59,23 @@ class Capture:
             if path.is_dir():
                 value[path.name] = self._read(path)
             else:
-                entries = self._kept.get(content := path.read_bytes(), {"": content})
-                value |= {path.name + suffix: each for suffix, each in entries.items()}
+                content = path.read_bytes()
+                entries = self._kept.get(content, {"": content})
+                value |= {path.name + suffix: entry for suffix, entry in entries.items()}
         return value
 
 
-def _copied(value: Any) -> Any:
-    """A deep copy with its tensors on the host, so that it takes no memory of a GPU."""
-    tensors = {id(each): each.detach() for each in _tensors_in(value)}
-    sizes = {key: each.nbytes for key, each in tensors.items() if _is_dense(each)}
+def _copy_to_host(value: Any) -> Any:
+    """Return a deep copy with its tensors on the host, so that the copy uses no GPU memory."""
+    tensors = {id(tensor): tensor.detach() for tensor in _tensors_in(value)}
+    sizes = {key: tensor.nbytes for key, tensor in tensors.items() if _is_dense(tensor)}
     padded = [size + -size % 64 for size in sizes.values()]
-    # One block from NumPy, which asks for huge pages. Small ones would take most of the time.
+    # Allocate one block with NumPy, which requests huge pages. Faults on small pages are slow.
     parts = torch.split(torch.from_numpy(np.empty(sum(padded), np.uint8)), padded) if sizes else ()
-    copies = {key: each.to("cpu", copy=True) for key, each in tensors.items() if key not in sizes}
+    copies = {key: tensors[key].to("cpu", copy=True) for key in tensors if key not in sizes}
     for (key, size), part in zip(sizes.items(), parts, strict=True):
-        each = tensors[key]
-        copies[key] = part[:size].view(each.dtype).view(each.shape).copy_(each)
+        tensor = tensors[key]
+        copies[key] = part[:size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
     return copy.deepcopy(value, copies)
 
 
@@ -86,15 +88,15 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
 
 
-def merged(folder: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """A folder, with the files that only another has."""
+def merge_folders(folder: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Return the union of two captured folders. If both have a file, `folder` takes precedence."""
     result = other | folder
     for key in folder.keys() & other.keys():
         is_file = "/" in key or key + HEADER in result or key + FORMAT in result
         if not is_file and isinstance(folder[key], dict) and isinstance(other[key], dict):
-            result[key] = merged(folder[key], other[key])
+            result[key] = merge_folders(folder[key], other[key])
     return result
