@@ -4,6 +4,7 @@ import dataclasses
 import io
 import pickle
 import random as python_random
+import sys
 from argparse import Namespace
 from collections import OrderedDict, namedtuple
 from datetime import timedelta
@@ -157,6 +158,14 @@ def test_records_and_enums_load_once_the_program_allows_their_classes(store):
         save_node(store, Branch("record", {"z": 1}, f"{__name__}.Point"))
         with fails_with(MismatchError, "Point has not the fields ['z']"):
             load({"item": None}, store)
+
+
+def test_an_allowed_class_from_the_main_script_of_a_spawned_rank(store, monkeypatch):
+    cls = namedtuple("Position", "epoch batch", module="__mp_main__")
+    monkeypatch.setitem(sys.modules, "__mp_main__", Namespace(Position=cls))
+    with torch.serialization.safe_globals([cls]):
+        save({"item": cls(1, 2)}, store)
+        assert type(load({"item": None}, store)["item"]) is cls
 
 
 def test_items_are_written_as_in_any_other_value(store):

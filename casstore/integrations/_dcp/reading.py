@@ -265,8 +265,11 @@ class Reader:
 def _allowed_class(name: str) -> type:
     """Find a class among torch's safe globals, or raise: plain data must not replace an object."""
     for cls in torch.serialization.get_safe_globals():
-        if isinstance(cls, type) and f"{cls.__module__}.{cls.__qualname__}" == name:
-            return cls
+        if isinstance(cls, type):
+            # A spawned rank runs the main script as `__mp_main__`, which is saved as `__main__`.
+            own_name = f"{cls.__module__}.{cls.__qualname__}"
+            if name in (own_name, own_name.replace("__mp_main__", "__main__")):
+                return cls
     raise UnsupportedValueError(
         f"it holds a {name}. Allow that class with casstore.register "
         "or torch.serialization.add_safe_globals"
