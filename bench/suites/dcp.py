@@ -27,9 +27,9 @@ from casstore.integrations.torch import StorageReader, StorageWriter
 OURS, THEIRS = "store", "files"
 THREAD_COUNTS = (1, 2, 4, 8)
 
-Call = Callable[..., list[Any]]
+RunOnRanks = Callable[..., list[Any]]
 
-# A rank's own.
+# Each rank has its own.
 _model: Tensors = {}
 _targets: Tensors = {}
 
@@ -75,8 +75,8 @@ def _verify() -> None:
 
 
 @contextmanager
-def _ranks(size: int, model: Path, rendezvous: Path) -> Iterator[Call]:
-    """Gives a function that calls another on every rank."""
+def _ranks(size: int, model: Path, rendezvous: Path) -> Iterator[RunOnRanks]:
+    """Start the ranks, and yield a function that runs a call on all of them."""
     context = forking()
     with ExitStack() as stack:
         pools = [
@@ -94,7 +94,7 @@ def _ranks(size: int, model: Path, rendezvous: Path) -> Iterator[Call]:
         on_ranks(dist.destroy_process_group)
 
 
-def _savers(on_ranks: Call, folder: Path, thread_counts: tuple[int, ...]) -> list[Contender]:
+def _savers(on_ranks: RunOnRanks, folder: Path, thread_counts: tuple[int, ...]) -> list[Contender]:
     def saver(name: str, path: Path, threads: int | None) -> Contender:
         def verify(_: object) -> None:
             for step in (_clear, partial(_load, path), _verify):
@@ -110,7 +110,9 @@ def _savers(on_ranks: Call, folder: Path, thread_counts: tuple[int, ...]) -> lis
     return [saver("casstore", folder / OURS, None), *theirs]
 
 
-def _loaders(on_ranks: Call, folder: Path, set_cache: Callable[[Path], None]) -> list[Contender]:
+def _loaders(
+    on_ranks: RunOnRanks, folder: Path, set_cache: Callable[[Path], None]
+) -> list[Contender]:
     def loader(name: str, path: Path, verify: bool = True) -> Contender:
         return _OnRanks(
             name,
@@ -127,7 +129,7 @@ def _loaders(on_ranks: Call, folder: Path, set_cache: Callable[[Path], None]) ->
 
 
 def _model_of(session: Session, folder: Path) -> tuple[str, Path, float]:
-    """Its name, its file, and its size in GB."""
+    """Return the model's name, its file, and its size in GB."""
     session.note_versions("torch")
     if session.quick:
         name, model = "random weights", write_random_model(folder / "random", 2, 256)

@@ -110,16 +110,13 @@ def from_pretrained(cls: Any, store: Store, name: str, /, **options: Any) -> Any
         raise TypeError(f"expected a class that has from_pretrained, not {cls!r}")
     store = blocking_of(store)
     require_hooks("transformers", _LOADING_HOOKS)
-    options.pop(
-        "disable_mmap", None
-    )  # it would read the placeholders, and no file is mapped anyway
+    options.pop("disable_mmap", None)  # it would read the placeholders, and no file is mapped
     root = Path(tempfile.mkdtemp(prefix="casstore-"))
     with ExitStack() as removal, ExitStack() as open_folders:
         removal.callback(shutil.rmtree, root, ignore_errors=True)
         labels: dict[str, str] = {}
-        result = cls.from_pretrained(
-            _open_folder(store, name, root, open_folders, labels), **options
-        )
+        folder = _open_folder(store, name, root, open_folders, labels)
+        result = cls.from_pretrained(folder, **options)
         loaded = result[0] if isinstance(result, tuple) else result
         if isinstance(loaded, torch.nn.Module):
             _finish_model(loaded, labels)

@@ -96,9 +96,8 @@ class VirtualFolder:
         if path in self._values:
             # Map tensors that go to a GPU, so that the ranks on a host do not each hold a copy.
             to_accelerator = _is_accelerator(map_location)
-            value = load_with_classes(
-                self._snapshot, self._values[path], Request(mmap=to_accelerator)
-            )
+            request = Request(mmap=to_accelerator)
+            value = load_with_classes(self._snapshot, self._values[path], request)
             if not to_accelerator:
                 return value
             from accelerate.utils import send_to_device

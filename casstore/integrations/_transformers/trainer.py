@@ -199,9 +199,8 @@ class StoreCallback(TrainerCallback):
         output_dir = trainer.args.output_dir
         with _temporary_output_dir(Path(output_dir)) as temporary:
             folder = temporary / f"checkpoint-{state.global_step}"
-            if (
-                not trainer.args.should_save
-            ):  # Trainer records a step as best only if its folder exists
+            # Trainer records a step as the best only if this rank sees its folder.
+            if not trainer.args.should_save:
                 folder.mkdir()
             # Custom code may change the weights only during the save, such as to an average.
             capture = FolderCapture(folder, copies=not self._uses_default_saving(original))
@@ -304,7 +303,7 @@ def _update_json(path: Path, **changes: Any) -> None:
 
 
 def _pop_best(path: Path) -> str | None:
-    """Remove and return a state's best checkpoint if it is not a folder, which Trainer expects."""
+    """Remove and return a state's best checkpoint, unless it is a folder as Trainer expects."""
     best = json.loads(path.read_bytes()).get("best_model_checkpoint") if path.exists() else None
     if best is None or os.path.isdir(best):
         return None
