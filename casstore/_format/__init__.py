@@ -1,1 +1,1 @@
-"""The on-disk format: bytes in, bytes out, no I/O."""
+"""The stored formats: functions that encode and decode bytes, and do no I/O of their own."""

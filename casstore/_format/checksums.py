@@ -1,4 +1,7 @@
-"""Checksums for reading: an XXH3-128 of each block. Only a digest ever says what content is."""
+"""Checksums that verify reads: an XXH3-128 of each block of a chunk.
+
+A checksum only detects damage. Content is always identified by its BLAKE3 digest.
+"""
 
 from xxhash import xxh3_128 as running_checksum
 from xxhash import xxh3_128_digest as checksum
@@ -12,13 +15,15 @@ CHECKSUM_BYTES = 16
 
 
 def checksums_size(content_bytes: int) -> int:
+    """Return the size in bytes of the checksums for content of this size."""
     return -(-content_bytes // BLOCK_BYTES) * CHECKSUM_BYTES
 
 
 def checksums_of(data: Data) -> bytes:
+    """Return the concatenated checksums of the blocks of `data`."""
     view = memoryview(data)
     return b"".join(
-        checksum(view[at : at + BLOCK_BYTES]) for at in range(0, len(view), BLOCK_BYTES)
+        checksum(view[start : start + BLOCK_BYTES]) for start in range(0, len(view), BLOCK_BYTES)
     )
 
 
@@ -28,5 +33,5 @@ def checksums_between(checksums: bytes, start: int, stop: int) -> bytes:
 
 
 def summary(checksums: bytes) -> bytes:
-    """One checksum for a whole chunk, from those of its blocks."""
+    """Return one checksum for a whole chunk, computed from the checksums of its blocks."""
     return checksum(checksums)

@@ -1,4 +1,4 @@
-"""A chunk, as a manifest knows it: stored whole, or as a recipe of patches."""
+"""A chunk as a manifest describes it: stored whole, or as a recipe of patches."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,18 +7,18 @@ from typing import NamedTuple
 _SAMPLE_BYTES = 16 << 10
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one is slow to make
+@dataclass(slots=True, unsafe_hash=True)  # immutable, but frozen=True is slower to construct
 class Chunk:
     digest: str
     size: int
     checksums: bytes = field(default=b"", compare=False, repr=False)
-    """Of each block, or empty if its writer made none."""
+    """The checksum of each block, or empty if the manifest has none for this chunk."""
     recipe: "Recipe | None" = field(default=None, compare=False, repr=False)
-    """How to make it, if it has no file of its own."""
+    """How to rebuild the chunk, if it is stored as patches."""
 
     @property
     def whole(self) -> "Chunk":
-        """The stored chunk that it starts from."""
+        """The stored chunk that the recipe starts from, or this chunk if it has no recipe."""
         return self if self.recipe is None else self.recipe.whole
 
     @property
@@ -27,13 +27,13 @@ class Chunk:
 
 
 class Patch(NamedTuple):
-    """A range of a stored chunk that holds the change from one version of content to the next."""
+    """A byte range of a pack that holds the change from one version of a chunk to the next."""
 
     pack: Chunk
     start: int
     size: int
     applies_to: bytes
-    """The summary of the content before it."""
+    """The `checksums.summary` of the content that the patch applies to."""
 
 
 class Recipe(NamedTuple):
@@ -42,13 +42,13 @@ class Recipe(NamedTuple):
 
 
 def objects_of(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """The stored chunks that these need, each once."""
-    found: dict[str, Chunk] = {}
+    """Return the whole chunks and packs that `chunks` reference, without duplicates."""
+    objects: dict[str, Chunk] = {}
     for chunk in chunks:
-        found[chunk.whole.digest] = chunk.whole
+        objects[chunk.whole.digest] = chunk.whole
         for patch in chunk.patches:
-            found[patch.pack.digest] = patch.pack
-    return list(found.values())
+            objects[patch.pack.digest] = patch.pack
+    return list(objects.values())
 
 
 def sample_of(size: int) -> slice:

@@ -1,4 +1,4 @@
-"""Content addresses, and the fan-out that turns them into paths."""
+"""Digests, and the paths under which objects are stored."""
 
 import re
 
@@ -23,6 +23,7 @@ def digest_of(data: Data) -> str:
 
 
 def parse_digest(text: object) -> str:
+    """Return a digest in lower case. Raise if `text` is not a digest."""
     if not isinstance(text, str):
         raise TypeError(f"a digest is a str of 64 hex digits, not {type(text).__name__}")
     if not _DIGEST.fullmatch(digest := text.lower()):
@@ -35,12 +36,12 @@ def path_of(tree: str, digest: str, suffix: str = RAW) -> str:
 
 
 def spare_path_of(digest: str, suffix: str, unique: str) -> str:
-    """Another path for a chunk. `unique` has 32 hex digits."""
+    """Return the path of a spare copy of a chunk. `unique` has 32 hex digits."""
     return f"chunks/{digest[:2]}/{digest[2:4]}/{unique}-{digest}{suffix}"
 
 
 def parse_path(path: str) -> tuple[str, str] | None:
-    """The digest and suffix in a path, or None for a foreign file."""
+    """Return the digest and suffix in a path, or None if it is not the path of an object."""
     match = _PATH.fullmatch(path)
     return (match[4], match[5]) if match else None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from casstore._format import limits
 
 SUB_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "int2", "int4", "uint2", "uint4")
-"""Each element has a byte of its own, and lies in its low bits."""
+"""Types narrower than a byte. Each element is stored in the low bits of its own byte."""
 
 ITEM_BYTES = {
     "bool": 1,
@@ -47,12 +47,13 @@ class TensorSpec:
 
 
 def check_spec(spec: TensorSpec) -> None:
+    """Raise `LimitError` if a tensor has too many dimensions or is too large."""
     limits.enforce("the number of dimensions", len(spec.shape), limits.DIMENSIONS)
-    # Zeros are left out, because NumPy refuses even an empty array with vast other dimensions.
+    # Ignore zeros, because NumPy rejects even an empty array if its other dimensions are too large.
     extent = ITEM_BYTES[spec.dtype] * math.prod(filter(None, spec.shape))
     limits.enforce("the size of the tensor in bytes", extent, limits.DECODED_BYTES)
 
 
 def plane_width(dtype: str) -> int:
-    """The bytes in one number: complex elements are two numbers."""
+    """Return the bytes per number, for splitting into planes. A complex element is two numbers."""
     return ITEM_BYTES[dtype] // (2 if dtype.startswith("complex") else 1)

@@ -1,7 +1,7 @@
 """The layout of a compressed file: independent zstd frames, then an index in a skippable frame.
 
-The content is cut into blocks of `width * frame_bytes`. Each block becomes `width` frames, one for
-each byte plane. A frame is either shorter than its content, or verbatim.
+The content is split into blocks of `width * frame_bytes`. Each block becomes `width` frames, one
+for each byte plane. A frame is either smaller than its content, or holds the content verbatim.
 """
 
 import struct
@@ -22,21 +22,20 @@ HASH_BYTES = 16
 WIDTHS = (1, 2, 4, 8)
 
 _ZSTD_CODEC = 1
-_WORTH_KEEPING = 0.99
-_INDEX_GUESS_BYTES = 4096
+_MAX_COMPRESSED_RATIO = 0.99
+_TAIL_READ_BYTES = 4096
 _SKIPPABLE = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A5C
 _ENTRY = np.dtype([("size", "<u4"), ("hash", "u1", HASH_BYTES)])
 _DESCRIPTION = struct.Struct("<32sQIHH")  # raw digest, raw size, frame bytes, width, codec
-# The same in every format, so that damage can be told from a newer format.
+# The trailer is the same in every format version, so a newer format is never mistaken for damage.
 _TRAILER = struct.Struct("<I32s")  # bytes of the skippable frame, checksum of the rest of it
 _VERBATIM = struct.Struct("<IBI")  # magic, "one segment, 4-byte size", size; a raw block follows
 
-TRAILER_BYTES = _TRAILER.size
 VERBATIM_HEADER_BYTES = _VERBATIM.size + 3
-INDEX_FIXED_BYTES = _SKIPPABLE.size + _DESCRIPTION.size + _TRAILER.size
+_INDEX_FIXED_BYTES = _SKIPPABLE.size + _DESCRIPTION.size + _TRAILER.size
 _MIN_FRAME_BYTES = 16 << 10
-_MAX_INDEX_BYTES = INDEX_FIXED_BYTES + _ENTRY.itemsize * (limits.DECODED_BYTES // FRAME_BYTES)
+_MAX_INDEX_BYTES = _INDEX_FIXED_BYTES + _ENTRY.itemsize * (limits.DECODED_BYTES // FRAME_BYTES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ class Index:
     width: int
     frame_bytes: int
     offsets: NDArray[np.int64]
-    """Where each frame starts, and where the last one ends."""
+    """The file offset of each frame, followed by the end of the last frame."""
     entries: Data
     """The size and the hash of each frame."""
 
@@ -60,7 +59,7 @@ class Index:
         return int.from_bytes(entry[:4], "little"), entry[4:]
 
     def span_of(self, start: int, stop: int) -> tuple[int, int]:
-        """Return where in the file the frames lie that hold these bytes of the content."""
+        """Return the range of the file that holds bytes `start` to `stop` of the content."""
         first, last = start // self.block_bytes, -(-stop // self.block_bytes)
         return int(self.offsets[first * self.width]), int(self.offsets[last * self.width])
 
@@ -73,7 +72,7 @@ class _File(Protocol):
 
 
 def verbatim_header(size: int) -> bytes:
-    """What makes `size` bytes a zstd frame."""
+    """Return the header that turns `size` uncompressed bytes into a zstd frame."""
     last_raw_block = size << 3 | 1
     return _VERBATIM.pack(0xFD2FB528, 0xA0, size) + last_raw_block.to_bytes(3, "little")
 
@@ -87,14 +86,18 @@ def encode_entry(frame: Data) -> bytes:
 
 
 def is_worth_keeping(encoded_bytes: int, size: int) -> bool:
-    """Whether frames and entries of this size are clearly smaller than their content."""
-    return encoded_bytes + INDEX_FIXED_BYTES < _WORTH_KEEPING * size
+    """Return whether frames and index entries of `encoded_bytes` save enough of `size` bytes."""
+    return encoded_bytes + _INDEX_FIXED_BYTES < _MAX_COMPRESSED_RATIO * size
 
 
 def file_of(
     content: Data, digest: str, width: int | None, encoded: tuple[Data, Data] | None
 ) -> tuple[list[Data], str]:
-    """Return the pieces of an object's file, and its suffix. `encoded` has frames and entries."""
+    """Return the parts of an object's file, and the file's suffix.
+
+    `encoded` holds the frames and their index entries. If it is None or saves too little, the
+    content is stored uncompressed.
+    """
     if encoded is None or not is_worth_keeping(sum(map(len, encoded)), len(content)):
         return [content], digests.RAW
     index = encode_index(encoded[1], digest, len(content), width or 1)
@@ -102,7 +105,7 @@ def file_of(
 
 
 def encode_index(entries: Data, digest: str, size: int, width: int) -> bytes:
-    total = INDEX_FIXED_BYTES + len(entries)
+    total = _INDEX_FIXED_BYTES + len(entries)
     covered = b"".join(
         (
             _SKIPPABLE.pack(_SKIPPABLE_MAGIC, total - _SKIPPABLE.size),
@@ -115,23 +118,23 @@ def encode_index(entries: Data, digest: str, size: int, width: int) -> bytes:
 
 
 def read_index(file: _File, digest: str, suffix: str) -> Index | None:
-    """Read and check the index of an object's file. A raw file has none."""
+    """Read and verify the index of an object's file. Return None for an uncompressed file."""
     if suffix == digests.RAW:
         return None
-    guess = min(file.size, _INDEX_GUESS_BYTES)
-    end = file.read(file.size - guess, guess)
-    size = index_size(end, file.size, file.label)
-    data = end[-size:] if size <= guess else file.read(file.size - size, size)
+    tail_bytes = min(file.size, _TAIL_READ_BYTES)
+    tail = file.read(file.size - tail_bytes, tail_bytes)
+    size = index_size(tail, file.size, file.label)
+    data = tail[-size:] if size <= tail_bytes else file.read(file.size - size, size)
     index = decode_index(data, file.size, file.label)
     if index.digest != digest or (index.width == 1) != (suffix == digests.ZSTD):
         raise CorruptError(f"{file.label} holds other content than its name says")
     return index
 
 
-def index_size(end: bytes, file_size: int, path: str) -> int:
-    """How much to read for `decode_index`, given the last `TRAILER_BYTES` or more of the file."""
-    size = _TRAILER.unpack(end[-TRAILER_BYTES:])[0] if len(end) >= TRAILER_BYTES else 0
-    if not INDEX_FIXED_BYTES <= size <= min(file_size, _MAX_INDEX_BYTES):
+def index_size(tail: bytes, file_size: int, path: str) -> int:
+    """Return the size of the index, given at least the trailer from the end of the file."""
+    size = _TRAILER.unpack(tail[-_TRAILER.size :])[0] if len(tail) >= _TRAILER.size else 0
+    if not _INDEX_FIXED_BYTES <= size <= min(file_size, _MAX_INDEX_BYTES):
         raise CorruptError(f"{path} is cut short, or its index is damaged")
     return int(size)
 
@@ -142,13 +145,13 @@ def decode_index(data: bytes, file_size: int, path: str) -> Index:
     description_at = len(data) - _TRAILER.size - _DESCRIPTION.size
     digest, size, frame_bytes, width, codec = _DESCRIPTION.unpack_from(data, description_at)
     if codec != _ZSTD_CODEC:
-        raise FormatError(f"{path} uses codec {codec}, which needs a newer casstore")
+        raise FormatError(f"{path} uses codec {codec}, which needs a newer casstore: upgrade it")
     limits.enforce(f"the decoded size of {path}", size, limits.DECODED_BYTES)
     malformed = CorruptError(f"the index of {path} does not describe the file")
     if width not in WIDTHS or size % width or not _MIN_FRAME_BYTES <= frame_bytes <= FRAME_BYTES:
         raise malformed
     count = -(-size // (width * frame_bytes)) * width
-    if len(data) != INDEX_FIXED_BYTES + count * _ENTRY.itemsize:
+    if len(data) != _INDEX_FIXED_BYTES + count * _ENTRY.itemsize:
         raise malformed
     entries = memoryview(data)[_SKIPPABLE.size : description_at]
     stored_sizes = np.frombuffer(entries, _ENTRY)["size"]

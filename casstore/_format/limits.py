@@ -9,7 +9,7 @@ MANIFEST_HEAD_BYTES = 256 << 20
 MANIFEST_INLINE_BYTES = 1 << 40
 CHUNK_BYTES = 64 << 20
 DECODED_BYTES = 1 << 40
-"""Of one tensor or one blob."""
+"""The largest uncompressed size of one tensor or blob."""
 
 
 def enforce(what: str, amount: int, limit: int) -> None:

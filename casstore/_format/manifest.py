@@ -1,7 +1,7 @@
-"""The manifest of a value: header, name, chunk table, JSON, checksums, recipes, small tensors.
+"""The manifest of a value: header, name, chunk table, JSON, checksums, recipes, inline tensors.
 
-All before the small tensors is the head. It has a checksum of its own, so that `info()` and `gc()`
-read no more than that.
+Everything before the inline tensors is called the head. The head has its own checksum, so that
+`info()` and `gc()` do not have to read the rest.
 """
 
 import json
@@ -27,12 +27,12 @@ from casstore.errors import CasStoreError, CorruptError, FormatError, Unsupporte
 MAGIC = b"casstore"
 ALIGNMENT = 64
 FORMAT = 1
-"""What manifests state, in any store: a reader of format 1 can pass over their checksums."""
+"""The format version in every manifest. Checksums did not raise it, since readers can skip them."""
 
-# The same in every format, so that damage can be told from a newer format.
+# The preamble is the same in every format version, so a newer format is never mistaken for damage.
 _PREAMBLE = struct.Struct("<8s32sQI")  # magic, checksum, bytes of the head, format
 _CHECKSUMMED_FROM = len(MAGIC) + DIGEST_BYTES
-# features, bytes of the name, chunks, bytes of JSON, inline bytes, their digest, time, nonce
+# features, name size, chunk count, JSON size, inline size, inline digest, time, nonce
 _HEADER = struct.Struct("<IIIQQ32sq16s")
 _ENTRY = struct.Struct("<32sQ")
 _CHECKSUMS_TAG = b"xxh3"
@@ -43,10 +43,11 @@ HEAD_SIZE_FIELD = slice(_CHECKSUMMED_FROM, _CHECKSUMMED_FROM + 8)
 _NAME_AT = _PREAMBLE.size + _HEADER.size
 _FIXED = struct.Struct(_PREAMBLE.format + _HEADER.format.removeprefix("<"))
 
+# Feature bits
 DATASET = 1
 """The JSON describes a dataset, or a part of one, instead of a value."""
 PATCHES = 2
-"""Recipes follow the checksums, and say which chunks of the table are to be patched."""
+"""The checksums are followed by recipes, which list the patches for chunks in the table."""
 DATASET_PARTS = 4
 """A dataset has been appended to, or has metadata."""
 _KNOWN_FEATURES = DATASET | PATCHES | DATASET_PARTS
@@ -58,7 +59,7 @@ T = TypeVar("T")
 
 
 class _lazy(Generic[T]):
-    """`cached_property` without Python 3.11's lock, which a signal handler could find held."""
+    """Like `cached_property`, without Python 3.11's lock, which is unsafe in signal handlers."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -68,9 +69,9 @@ class _lazy(Generic[T]):
         return value
 
 
-@dataclass(unsafe_hash=True)  # never changed, but a frozen one takes four times as long to make
+@dataclass(unsafe_hash=True)  # immutable, but frozen=True is four times slower to construct
 class Manifest:
-    """A checked head. The table and the JSON are parsed when first asked for."""
+    """The verified head of a manifest. The chunk table and the JSON are parsed on first use."""
 
     name: str
     version: str
@@ -82,7 +83,7 @@ class Manifest:
     document: bytes
     features: int = 0
     rest: bytes = b""
-    """What follows the JSON in the head: checksums and recipes, or only zeros."""
+    """The part of the head after the JSON: checksums, recipes and padding."""
 
     @property
     def is_dataset(self) -> bool:
@@ -90,7 +91,7 @@ class Manifest:
 
     @property
     def may_be_base(self) -> bool:
-        """Whether longer recipes than its own would still leave a head within the limit."""
+        """Whether this value can be a base for patches: its head must leave room for recipes."""
         return self.head_bytes < limits.MANIFEST_HEAD_BYTES // 2
 
     @property
@@ -99,20 +100,21 @@ class Manifest:
 
     @_lazy
     def chunks(self) -> list[Chunk]:
-        """The stored chunks that it needs."""
-        chunks, at = [], _CHUNK_CHECKSUMS_AT
+        """The stored chunks that the manifest references, including packs of patches."""
+        chunks, end = [], _CHUNK_CHECKSUMS_AT
         checksums = self.rest if self.rest.startswith(_CHECKSUMS_TAG) else b""
         for digest, size in _ENTRY.iter_unpack(self.table):
             if not 0 < size <= limits.CHUNK_BYTES:
                 limits.enforce("the size of a chunk in bytes", size, limits.CHUNK_BYTES)
                 raise CorruptError(f"the manifest of {self.name!r} lists an empty chunk")
-            own = checksums[at : (at := at + checksums_size(size))]
+            start, end = end, end + checksums_size(size)
+            own = checksums[start:end]  # all zeros if the chunk has no checksums
             chunks.append(Chunk(digest.hex(), size, own if any(own) else b""))
         return chunks
 
     @property
     def recipes(self) -> bytes:
-        """Their encoded form, with the head's padding."""
+        """The encoded recipes, followed by the head's padding."""
         if not self.features & PATCHES:
             return b""
         checksums = sum(checksums_size(chunk.size) for chunk in self.chunks)
@@ -151,14 +153,14 @@ class Body(NamedTuple):
 
 
 def inline_checksum_in(rest: bytes) -> bytes:
-    """Return the checksum of the inline section, which is empty if its writer made none."""
+    """Return the checksum of the inline section, or empty bytes if the manifest has none."""
     tagged = rest.startswith(_CHECKSUMS_TAG)
     return rest[len(_CHECKSUMS_TAG) : _CHUNK_CHECKSUMS_AT] if tagged else b""
 
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """Turn the many errors that JSON of the wrong shape causes into `CorruptError`."""
+    """Convert the errors that malformed JSON causes within the block into `CorruptError`."""
     try:
         yield
     except CasStoreError:
@@ -182,16 +184,15 @@ def encode_table(chunks: list[Chunk]) -> bytes:
 def encode_body(value: Node, meta: Node, inline: Data) -> Body:
     chunks: list[Chunk] = []
     document = {"value": tree.to_json(value, chunks), "meta": tree.to_json(meta, chunks)}
-    chunks, patched = recipes.encode(chunks)
+    chunks, encoded_recipes = recipes.encode(chunks)
     checksums = [chunk.checksums or bytes(checksums_size(chunk.size)) for chunk in chunks]
     rest = b"".join((_CHECKSUMS_TAG, checksum(inline), *checksums)) if chunks or inline else b""
-    return Body(
-        encode_table(chunks), encode_json(document), rest + patched, PATCHES * bool(patched)
-    )
+    features = PATCHES if encoded_recipes else 0
+    return Body(encode_table(chunks), encode_json(document), rest + encoded_recipes, features)
 
 
 def encode_head(name: str, body: Body, inline: Data, saved_at_ns: int | None = None) -> bytes:
-    """Encode a head. No two are equal, so a version never comes back."""
+    """Encode a head. It includes a random nonce, so every write gets a new version."""
     encoded_name, (table, document, rest, features) = names.encode_text(name), body
     used = _NAME_AT + len(encoded_name) + len(table) + len(document) + len(rest)
     padding = bytes(-used % ALIGNMENT)
@@ -212,7 +213,7 @@ def encode_head(name: str, body: Body, inline: Data, saved_at_ns: int | None = N
 
 
 def head_size(start: bytes, file_size: int, path: str) -> int:
-    """How much to read for `decode_head`, given the first `PREAMBLE_BYTES` of the file."""
+    """Return the size of the head, given at least the first `PREAMBLE_BYTES` of the file."""
     if len(start) < PREAMBLE_BYTES:
         raise CorruptError(f"{path} is cut short")
     magic, _, size, _ = _PREAMBLE.unpack_from(start)
@@ -225,7 +226,7 @@ def head_size(start: bytes, file_size: int, path: str) -> int:
 
 
 def decode_head(head: bytes, file_size: int, path: str, name: str | None = None) -> Manifest:
-    """Check and decode a head. Giving the `name` that belongs at `path` saves working that out."""
+    """Verify and decode a head. Pass the `name` that belongs at `path`, if known, to save time."""
     stored_name, features, saved_at_ns, digest, table, document, rest = split_head(
         head, file_size, path
     )
@@ -240,11 +241,11 @@ def decode_head(head: bytes, file_size: int, path: str, name: str | None = None)
 def split_head(
     head: bytes, file_size: int, path: str
 ) -> tuple[bytes, int, int, bytes, bytes, bytes, bytes]:
-    """Check a head, and give its name, features, time, inline digest, table, JSON and rest."""
-    magic, seal, _, version, features, name_bytes, chunks, text_bytes, inline, digest, at, _ = (
+    """Verify a head. Return its name, features, time, inline digest, table, JSON and the rest."""
+    magic, stated, _, version, features, name_bytes, rows, text_bytes, inline, digest, saved, _ = (
         _FIXED.unpack_from(head.ljust(_NAME_AT))
     )
-    if magic != MAGIC or blake3(head[_CHECKSUMMED_FROM:]).digest() != seal:
+    if magic != MAGIC or blake3(head[_CHECKSUMMED_FROM:]).digest() != stated:
         raise CorruptError(f"{path} does not match its checksum")
     if version > FORMAT:
         check_format(version, path, FORMAT)
@@ -253,18 +254,18 @@ def split_head(
     if unknown := features & ~_KNOWN_FEATURES:
         raise FormatError(f"{path} needs features ({unknown:#x}) of a newer casstore: upgrade it")
     table_at = _NAME_AT + name_bytes
-    text_at = table_at + chunks * _ENTRY.size
+    text_at = table_at + rows * _ENTRY.size
     end = text_at + text_bytes
     if end > size or size + inline != file_size:
-        raise CorruptError(f"{path} has {file_size:,} bytes, which is not what its header says")
+        raise CorruptError(f"{path} has {file_size:,} bytes, but its header states another size")
     if size > limits.MANIFEST_HEAD_BYTES or inline > limits.MANIFEST_INLINE_BYTES:
         _enforce_limits(size, inline)
     name, table = head[_NAME_AT:table_at], head[table_at:text_at]
-    return name, features, at, digest, table, head[text_at:end], head[end:]
+    return name, features, saved, digest, table, head[text_at:end], head[end:]
 
 
 def name_in(start: bytes, path: str) -> str | None:
-    """The name in a manifest, damaged or not, if it is the name that belongs at `path`."""
+    """Return the name in a possibly damaged manifest, or None if it does not belong at `path`."""
     if len(start) < _NAME_AT:
         return None
     name_bytes = _HEADER.unpack_from(start, PREAMBLE_BYTES)[1]
@@ -277,4 +278,4 @@ def name_in(start: bytes, path: str) -> str | None:
 
 def _enforce_limits(head_bytes: int, inline_bytes: int) -> None:
     limits.enforce("the size of the manifest in bytes", head_bytes, limits.MANIFEST_HEAD_BYTES)
-    limits.enforce("the size of the small tensors", inline_bytes, limits.MANIFEST_INLINE_BYTES)
+    limits.enforce("the size of the inline tensors", inline_bytes, limits.MANIFEST_INLINE_BYTES)

@@ -1,7 +1,7 @@
 """Names, and the paths of their manifests.
 
-A path uses only lower-case ASCII, so names stay apart on file systems that fold case or normalise
-Unicode.
+A path contains only lower-case ASCII, so that different names get different files even on file
+systems that ignore case or normalise Unicode.
 """
 
 import re
@@ -31,7 +31,7 @@ def decode_text(data: bytes) -> str:
 
 def check_name(name: object) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"a name is a str, not {type(name).__name__}")
+        raise TypeError(f"a name is a str such as 'run1/model', not {type(name).__name__}")
     if not name:
         raise ValueError("a name cannot be empty")
     limits.enforce("the length of the name in bytes", len(encode_text(name)), limits.NAME_BYTES)
@@ -39,17 +39,20 @@ def check_name(name: object) -> str:
 
 
 def check_prefix(prefix: object) -> str:
-    """A name, or "" for all names."""
+    """Return `prefix` if it is a valid name or "", which matches all names."""
     return "" if prefix == "" else check_name(prefix)
 
 
 def self_contained_group(namespace: str) -> str:
-    """The last segment of the group whose values hold no chunk. Nobody arrives at it by chance."""
+    """Return the name segment under which a cache keeps entries that reference no chunks.
+
+    The segment contains a hash of the namespace, so that no ordinary name uses it by accident.
+    """
     return f"cache-{digest_of(encode_text(namespace))[:16]}"
 
 
 def is_self_contained(name: str) -> bool:
-    """Whether the name lies in such a group, so that its manifest lists no chunk."""
+    """Return whether a name is in a `self_contained_group`, and so references no chunks."""
     namespace, _, group = name.rpartition("/")[0].rpartition("/")
     return group == self_contained_group(namespace)
 
@@ -64,8 +67,11 @@ def _unescape(segment: str) -> str:
     return "" if segment == "%" else decode_text(data)
 
 
-def _spell_out(name: str, tree: str) -> tuple[str, str | None]:
-    """The deepest folder that spells out the name's start, and its last segment if all fits."""
+def _split_path(name: str, tree: str) -> tuple[str, str | None]:
+    """Return the folder of a name's manifest, and the name's escaped last segment.
+
+    If the name is too long for a path, return the deepest folder that fits, and None.
+    """
     folder, last = tree, None
     for segment in map(_escape, name.split("/")):
         if last is not None:
@@ -77,15 +83,16 @@ def _spell_out(name: str, tree: str) -> tuple[str, str | None]:
 
 
 def path_of(name: str, tree: str = TREE) -> str:
-    folder, last = _spell_out(name, tree)
+    """Return the path of a name's manifest. A name that is too long for a path is hashed."""
+    folder, last = _split_path(name, tree)
     if last is None:
         last = "~" + digest_of(encode_text(name))
     return f"{folder}/{last}{SUFFIX}"
 
 
 def folder_of(prefix: str, tree: str = TREE) -> str:
-    """A folder that holds every name below `prefix`."""
-    folder, last = _spell_out(prefix, tree)
+    """Return a folder that contains the manifests of all names below `prefix`."""
+    folder, last = _split_path(prefix, tree)
     return folder if last is None else f"{folder}/{last}{_FOLDER}"
 
 
@@ -94,12 +101,12 @@ def is_name_folder(folder: str) -> bool:
 
 
 def is_hashed(path: str) -> bool:
-    """Whether this is the path of a name too long to spell out, which only its manifest gives."""
+    """Return whether the path holds a hash, so that the name must be read from the manifest."""
     return _HASHED.fullmatch(path.rpartition("/")[2]) is not None
 
 
 def name_at(path: str) -> str | None:
-    """The name that a path spells out, or None for a hashed path or a foreign file."""
+    """Return the name that a path encodes, or None for a hashed path or an unrelated file."""
     tree, *folders, file = path.split("/")
     segments = [folder.removesuffix(_FOLDER) for folder in folders] + [file.removesuffix(SUFFIX)]
     try:

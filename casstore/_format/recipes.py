@@ -1,4 +1,4 @@
-"""The recipes of a manifest's patched chunks, as bytes."""
+"""Encodes and decodes the recipes of a manifest's patched chunks."""
 
 import struct
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from casstore._format.checksums import checksums_size
 from casstore._format.chunks import Chunk, Patch, Recipe
 
 _COUNT = struct.Struct("<I")
-_RECIPE = struct.Struct("<IB32s")  # row of the whole chunk, patches, digest of the result
-_PATCH = struct.Struct("<III16s")  # row of the pack, start, size, what it applies to
+_RECIPE = struct.Struct("<IB32s")  # row of the whole chunk, patch count, digest of the result
+_PATCH = struct.Struct("<III16s")  # row of the pack, start, size, summary of the base
 
 
 def encode(contents: Sequence[Chunk]) -> tuple[list[Chunk], bytes]:
-    """The chunk table, with packs at its end, and the recipes, if any chunk is patched."""
-    packs: dict[str, tuple[int, Chunk]] = {}  # with their rows
+    """Return the chunk table, with packs at its end, and the recipes (empty if there are none)."""
+    packs: dict[str, tuple[int, Chunk]] = {}  # digest -> (row in the table, pack)
     parts, count = [], 0
     for row, chunk in enumerate(contents):
         if chunk.recipe is not None:
@@ -28,17 +28,21 @@ def encode(contents: Sequence[Chunk]) -> tuple[list[Chunk], bytes]:
 
 
 def decode(table: Sequence[Chunk], data: bytes) -> list[Chunk]:
-    """The table, with each patched chunk in place of the one that it starts from."""
-    contents, at = list(table), _COUNT.size
+    """Return the table with each patched chunk in place of the whole chunk that it starts from."""
+    contents, position = list(table), _COUNT.size
     try:
         for _ in range(*_COUNT.unpack_from(data)):
-            row, count, digest = _RECIPE.unpack_from(data, at)
-            whole, at = table[row], at + _RECIPE.size
-            checksums = data[at : (at := at + checksums_size(whole.size))]
-            entries = _PATCH.iter_unpack(data[at : (at := at + count * _PATCH.size)])
-            patches = tuple([Patch(table[n], start, size, on) for n, start, size, on in entries])
-            if at > len(data) or any(start + size > pack.size for pack, start, size, _ in patches):
-                raise ValueError("a recipe is cut short, or a patch lies outside its pack")
+            row, count, digest = _RECIPE.unpack_from(data, position)
+            whole, checksums_at = table[row], position + _RECIPE.size
+            patches_at = checksums_at + checksums_size(whole.size)
+            position = patches_at + count * _PATCH.size
+            entries = _PATCH.iter_unpack(data[patches_at:position])
+            patches = tuple([Patch(table[n], start, size, old) for n, start, size, old in entries])
+            if position > len(data):
+                raise ValueError("a recipe is cut short")
+            if any(start + size > pack.size for pack, start, size, _ in patches):
+                raise ValueError("a patch extends past the end of its pack")
+            checksums = data[checksums_at:patches_at]
             contents[row] = Chunk(digest.hex(), whole.size, checksums, Recipe(whole, patches))
     except struct.error:
         raise ValueError("a recipe is cut short") from None

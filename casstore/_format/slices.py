@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Box:
-    """A run of elements that is also `array[(*fixed, slice(rows.start, rows.stop))]`."""
+    """Consecutive elements that equal `array[(*fixed, slice(rows.start, rows.stop))]`."""
 
     first: int
     fixed: tuple[int, ...]
@@ -32,7 +32,10 @@ class Box:
 
 
 def boxes(shape: Shape, start: int, stop: int, fixed: Shape = (), base: int = 0) -> Iterator[Box]:
-    """Cover elements `start` to `stop` of an array of one or more axes, two boxes an axis."""
+    """Yield boxes that cover elements `start` to `stop` of an array that is at least 1-d.
+
+    There are at most two boxes for each axis. `fixed` and `base` are for the recursion.
+    """
     row = math.prod(shape[1:])
     while start < stop:
         index, within = divmod(start - base, row)
@@ -47,7 +50,11 @@ def boxes(shape: Shape, start: int, stop: int, fixed: Shape = (), base: int = 0)
 
 
 class Cut(NamedTuple):
-    """A strided view of one chunk, whose elements lie together in the result. All is in bytes."""
+    """A strided view of one chunk whose elements are consecutive in the result.
+
+    The offsets `source` (in the chunk) and `target` (in the result), `strides` and `size` are in
+    bytes.
+    """
 
     source: int
     shape: Shape
@@ -66,11 +73,11 @@ class Selection:
     """A basic NumPy index (integers, slices, `...` and `None`), applied to a shape."""
 
     def __init__(self, shape: Shape, index: Any) -> None:
-        self._whole = shape or (1,)
+        self._array_shape = shape or (1,)
         self._axes: list[range] = [] if shape else [range(1)]
         result: list[int] = []
         dims = iter(shape)
-        for item in _spell_out(index, len(shape)):
+        for item in _expand_index(index, len(shape)):
             if item is None:
                 result.append(1)
                 continue
@@ -85,11 +92,11 @@ class Selection:
         self.shape = tuple(result)
 
     def extent(self) -> range:
-        """The elements, in C order, from the lowest that is selected to the highest."""
+        """Return the range of elements, in C order, from the lowest selected to the highest."""
         if not all(self._axes):
             return range(0)
         lowest = highest = 0
-        for dim, axis in zip(self._whole, self._axes, strict=True):
+        for dim, axis in zip(self._array_shape, self._axes, strict=True):
             lowest = lowest * dim + min(axis[0], axis[-1])
             highest = highest * dim + max(axis[0], axis[-1])
         return range(lowest, highest + 1)
@@ -99,39 +106,42 @@ class Selection:
         return forwards and len(self.extent()) == math.prod(self.shape)
 
     def cuts(self, start: int, size: int, item_bytes: int) -> list[Cut]:
-        """What is selected of the chunk with these bytes."""
-        found = []
+        """Return the selected parts of the chunk that holds `size` bytes from offset `start`."""
+        cuts = []
         first, stop = start // item_bytes, (start + size) // item_bytes
-        for box in boxes(self._whole, first, stop) if all(self._axes) else ():
+        for box in boxes(self._array_shape, first, stop) if all(self._axes) else ():
             depth, position = len(box.fixed), 0
-            if any(at not in axis for at, axis in zip(box.fixed, self._axes, strict=False)):
+            if any(index not in axis for index, axis in zip(box.fixed, self._axes, strict=False)):
                 continue
             axis, inner = self._axes[depth], self._axes[depth + 1 :]
             if not (rows := _intersect(axis, box.rows)):
                 continue
-            for at, outer in zip((*box.fixed, rows[0]), self._axes, strict=False):
-                position = position * len(outer) + outer.index(at)
+            for index, outer in zip((*box.fixed, rows[0]), self._axes, strict=False):
+                position = position * len(outer) + outer.index(index)
             row_bytes = math.prod(map(len, inner)) * item_bytes
             origin = box.first - box.rows.start * math.prod(box.shape[1:])
             source, strides = origin * item_bytes - start, []
-            for number, each in enumerate(taken := (rows, *inner), 1):
+            for number, indexes in enumerate(ranges := (rows, *inner), 1):
                 stride = math.prod(box.shape[number:]) * item_bytes
-                source += each[0] * stride
-                strides.append(stride * (each.step if len(each) > 1 else 1))
+                source += indexes[0] * stride
+                strides.append(stride * (indexes.step if len(indexes) > 1 else 1))
             target, size = position * row_bytes, len(rows) * row_bytes
-            shape = tuple(map(len, taken))
-            found.append(Cut(source, shape, tuple(strides), item_bytes, target, size))
-        return found
+            shape = tuple(map(len, ranges))
+            cuts.append(Cut(source, shape, tuple(strides), item_bytes, target, size))
+        return cuts
 
 
 class Piece(NamedTuple):
-    """Bytes `start` to `stop` of a chunk or small tensor, or their `cuts`, as part of a result."""
+    """The part of a result that comes from one chunk or inline tensor.
+
+    It is bytes `start` to `stop` of `content`, or only the `cuts` if there are any.
+    """
 
     content: Chunk | Memory
     start: int
     stop: int
     offset: int
-    """In the result."""
+    """The offset of the piece in the result."""
     size: int
     cuts: list[Cut] | None = None
 
@@ -140,7 +150,7 @@ class Piece(NamedTuple):
         return self.cuts is None and self.size == self.content.size
 
     def copy(self, content: Memory, out: Memory) -> Memory:
-        """Fill `out`, which has this piece's size, from the whole content."""
+        """Copy the piece from the whole `content` into `out`, which has the piece's size."""
         if self.cuts is None:
             out[:] = content[self.start : self.stop]
         for cut in self.cuts or ():
@@ -148,15 +158,15 @@ class Piece(NamedTuple):
         return out
 
     def taken_from(self, content: Memory) -> Memory:
-        """This piece's bytes, as a view if they lie together."""
+        """Return the piece's bytes: a view of `content` if they are consecutive, or else a copy."""
         if self.cuts is None:
             return content[self.start : self.stop]
         return self.copy(content, np.empty(self.size, np.uint8))
 
 
 def plan(tensor: Tensor, inline: Memory, selection: Selection | None = None) -> list[Piece]:
-    """The pieces of a tensor, or of a selection from it, in the order of the result."""
-    if selection is None and len(tensor.chunks) == 1:  # the usual case, kept short
+    """Return the pieces of a tensor, or of a selection from it, in the order of the result."""
+    if selection is None and len(tensor.chunks) == 1:  # a fast path for the usual case
         return [Piece(chunk := tensor.chunks[0], 0, chunk.size, 0, chunk.size)]
     item = ITEM_BYTES[tensor.spec.dtype]
     low, high = 0, tensor.spec.nbytes
@@ -166,49 +176,57 @@ def plan(tensor: Tensor, inline: Memory, selection: Selection | None = None) -> 
     if selection is not None:
         extent = selection.extent()
         low, high = extent.start * item, extent.stop * item
-    spans, at = [], 0
+    pieces: dict[int, Piece] = {}  # by the offset of their content in the tensor
+    base = 0
     for content in contents:
-        if (start := max(low, at)) < (stop := min(high, at + content.size)):
-            spans.append((at, Piece(content, start - at, stop - at, start - low, stop - start)))
-        at += content.size
+        start, stop = max(low, base), min(high, base + content.size)
+        if start < stop:
+            pieces[base] = Piece(content, start - base, stop - base, start - low, stop - start)
+        base += content.size
     if selection is None or selection.is_contiguous():
-        return [span for _, span in spans]
-    # Under a negative step, the order of the result is not the order of the chunks.
-    cuts = [(at, cut) for at, span in spans for cut in selection.cuts(at, span.content.size, item)]
-    cuts.sort(key=lambda each: each[1].target)
-    span_at = dict(spans)
-    groups = itertools.groupby(cuts, lambda each: each[0])
-    return [_with_cuts(span_at[at], [cut for _, cut in group]) for at, group in groups]
+        return list(pieces.values())
+    cuts = [
+        (base, cut)
+        for base, piece in pieces.items()
+        for cut in selection.cuts(base, piece.content.size, item)
+    ]
+    # With a negative step, the order of the result differs from the order of the chunks.
+    cuts.sort(key=lambda pair: pair[1].target)
+    groups = itertools.groupby(cuts, lambda pair: pair[0])
+    return [_with_cuts(pieces[base], [cut for _, cut in group]) for base, group in groups]
 
 
-def _with_cuts(span: Piece, cuts: list[Cut]) -> Piece:
+def _with_cuts(piece: Piece, cuts: list[Cut]) -> Piece:
     offset, size = cuts[0].target, sum(cut.size for cut in cuts)
-    as_it_is = size == span.content.size and all(
+    is_plain_copy = size == piece.content.size and all(
         cut.target - offset == cut.source and min(cut.strides) > 0 for cut in cuts
     )
-    return span._replace(offset=offset, size=size, cuts=None if as_it_is else cuts)
+    return piece._replace(offset=offset, size=size, cuts=None if is_plain_copy else cuts)
 
 
-def _spell_out(index: Any, dimensions: int) -> list[int | slice | None]:
+def _expand_index(index: Any, dimensions: int) -> list[int | slice | None]:
+    """Validate an index, and replace `...` and omitted axes with full slices."""
     items: list[Any] = list(index) if isinstance(index, tuple) else [index]
     for position, item in enumerate(items):
         if isinstance(item, int | np.integer) and not isinstance(item, bool):
             items[position] = operator.index(item)
         elif not (item is None or item is Ellipsis or isinstance(item, slice)):
             raise TypeError(
-                f"an index is made of integers, slices, ... and None, not {type(item).__name__}"
+                f"an index is made of integers, slices, ... and None, not {type(item).__name__}: "
+                "load a slice that covers the elements, and index the result"
             )
     used = sum(isinstance(item, int | slice) for item in items)
     if used > dimensions:
-        raise IndexError(f"{used} indexes for an array of {dimensions} dimensions")
+        raise IndexError(f"{used} indexes are too many for a {dimensions}-dimensional array")
     if items.count(Ellipsis) > 1:
-        raise IndexError("an index can have only one ...")
-    at = items.index(Ellipsis) if Ellipsis in items else len(items)
-    items[at : at + 1] = [slice(None)] * (dimensions - used)
+        raise IndexError("an index can have only one ellipsis (...)")
+    ellipsis_at = items.index(Ellipsis) if Ellipsis in items else len(items)
+    items[ellipsis_at : ellipsis_at + 1] = [slice(None)] * (dimensions - used)
     return items
 
 
 def _intersect(axis: range, rows: range) -> range:
+    """Return the indexes of `axis` that are within `rows`, in the order of `axis`."""
     if axis.step < 0:
         return _intersect(axis[::-1], rows)[::-1]
     first, stop = (max(0, -((axis.start - end) // axis.step)) for end in (rows.start, rows.stop))

@@ -1,10 +1,11 @@
-"""A value as a tree of nodes, and that tree as JSON."""
+"""The tree of nodes that represents a value, and its JSON encoding."""
 
 import base64
 import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -22,20 +23,21 @@ SEQUENCES = ("list", "tuple", "size")
 FRAMEWORKS = ("numpy", "torch", "cupy", "jax")
 BYTES = "bytes"
 SPEC = "_spec_"
-"""The key of the dtype and the sizes, in an object that stands for an array."""
+"""The key under which an object that represents an array stores its dtype and shape."""
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_SAFE_INTEGER = 1 << 53  # what every JSON parser keeps exact
+_LISTED_KEYS = 8
+_SAFE_INTEGER = 1 << 53  # every JSON parser reads integers up to this exactly
 
 
 @dataclass(slots=True, eq=False)
 class Tensor:
-    """An array, or a long `bytes`. Its content is a list of chunks, or lies in the manifest."""
+    """An array or a long `bytes`. Its content is in `chunks`, or inline in the manifest."""
 
     kind: str
     spec: TensorSpec
     traits: dict[str, Any] = field(default_factory=dict)
-    """What its framework needs to give it back as it was."""
+    """Properties that the framework needs to restore the array, such as `requires_grad`."""
     chunks: list[Chunk] = field(default_factory=list)
     inline_at: int | None = None
 
@@ -46,6 +48,8 @@ class Tensor:
 
 @dataclass(slots=True, eq=False)
 class Branch:
+    """A container, a record, or an object that a codec has encoded."""
+
     kind: str
     children: "dict[Segment, Node]"
     extra: "Node" = None
@@ -57,9 +61,12 @@ class Branch:
 
     @property
     def spec(self) -> TensorSpec | None:
-        """That of an object that stands for an array, such as a sparse one. It may be any dtype."""
-        if self.kind == "object" and isinstance(found := self.children.get(SPEC), Branch):
-            match list(found.children.values()):
+        """The spec of an object that represents an array, such as a sparse tensor, or else None.
+
+        Its dtype need not be in `ITEM_BYTES`.
+        """
+        if self.kind == "object" and isinstance(stored := self.children.get(SPEC), Branch):
+            match list(stored.children.values()):
                 case [str(dtype), *shape] if all(type(dim) is int for dim in shape):
                     return TensorSpec(dtype, tuple(shape))  # type: ignore[arg-type]
         return None
@@ -77,6 +84,7 @@ Node: TypeAlias = bool | int | float | str | bytes | Scalar | Tensor | Branch | 
 
 
 def path_of(key: object) -> Path:
+    """Convert a caller's key into a path."""
     segments = key if isinstance(key, tuple) else (key,)
     for segment in segments:
         if not isinstance(segment, str | Integral) or isinstance(segment, bool):
@@ -89,6 +97,7 @@ def key_of(path: Path) -> Key:
 
 
 def show(path: Path, root: str = "value") -> str:
+    """Format a path for a message, as in `value['layers'][0]`."""
     return root + "".join(f"[{segment!r}]" for segment in path)
 
 
@@ -102,19 +111,29 @@ def tensors_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 
 def arrays_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    return (found for found in tensors_in(node, path) if found[1].is_array)
+    return (pair for pair in tensors_in(node, path) if pair[1].is_array)
 
 
 def node_at(name: str, node: Node, path: Path) -> Node:
-    for segment in path:
+    """Return the node at `path`. `name` is the value's name, for the `NotFoundError`."""
+    for depth, segment in enumerate(path):
         if not isinstance(node, Branch) or segment not in node.children:
-            raise NotFoundError(f"{name!r} has no key {key_of(path)!r}")
+            hint = f"{show(path[:depth])} {_describe_keys(node)}"
+            raise NotFoundError(f"{name!r} has no key {key_of(path)!r}: {hint}")
         node = node.children[segment]
     return node
 
 
+def _describe_keys(node: Node) -> str:
+    if not isinstance(node, Branch):
+        return "is not a container"
+    keys = ", ".join(map(repr, islice(node.children, _LISTED_KEYS)))
+    more = ", ..." if len(node.children) > _LISTED_KEYS else ""
+    return f"has the keys {keys}{more}" if keys else "is empty"
+
+
 def to_json(node: Node, table: list[Chunk], depth: int = 1) -> Any:
-    """Encode a tree, in which every JSON array starts with a tag. Its chunks join `table`."""
+    """Encode a tree, and append its chunks to `table`. A node's JSON array starts with a tag."""
     match node:
         case None | bool() | str():
             return node
@@ -139,13 +158,13 @@ def to_json(node: Node, table: list[Chunk], depth: int = 1) -> Any:
 
 
 def from_json(item: Any, table: list[Chunk], inline_bytes: int) -> Node:
-    """Decode a tree. Raises `ValueError` for JSON that `to_json` would not have written."""
+    """Decode a tree. Raise `ValueError` for JSON that `to_json` would not have written."""
 
-    specs: dict[tuple[Any, ...], tuple[TensorSpec, int, int]] = {}  # layers repeat their shapes
+    specs: dict[tuple[Any, ...], tuple[TensorSpec, int, int]] = {}  # shapes repeat in a model
 
     def tensor(kind: Any, dtype: Any, shape: Any, place: Any, traits: Any) -> Tensor:
         if not (type(kind) is type(dtype) is str and type(shape) is list and type(traits) is dict):
-            raise ValueError("a tensor is not described as one")
+            raise ValueError("a tensor's description has fields of the wrong type")
         if (known := specs.get(key := (kind, dtype, *shape))) is None:
             known = specs[key] = _checked_spec(kind, dtype, shape)
         spec, nbytes, item_bytes = known
@@ -160,7 +179,7 @@ def from_json(item: Any, table: list[Chunk], inline_bytes: int) -> Node:
                 nbytes -= chunk.size
             if nbytes == 0:
                 return Tensor(kind, spec, traits, chunks)
-        raise ValueError("a tensor's content does not fit its shape")
+        raise ValueError("a tensor's content does not match its shape")
 
     def parse(item: Any, depth: int) -> Node:
         if type(item) in _PLAIN:
@@ -194,9 +213,9 @@ def from_json(item: Any, table: list[Chunk], inline_bytes: int) -> Node:
 
 
 def _checked_spec(kind: str, dtype: str, shape: list[Any]) -> tuple[TensorSpec, int, int]:
-    """A spec, with its size and that of one element."""
+    """Validate a stored spec. Return it with the tensor's size and the size of one element."""
     if dtype not in dtypes.ITEM_BYTES or kind not in (*FRAMEWORKS, BYTES):
-        raise FormatError(f"{kind} tensors of {dtype} need a newer casstore")
+        raise FormatError(f"{kind} tensors of {dtype} need a newer casstore: upgrade it")
     if not all(type(dim) is int and dim >= 0 for dim in shape):
         raise ValueError("a shape is not a list of sizes")
     dtypes.check_spec(spec := TensorSpec(dtype, tuple(shape)))
@@ -210,7 +229,7 @@ def _mapping(
     for item, value in zip(keys, values, strict=True):
         key = item if type(item) is str else parse(item)
         if not (type(key) is str or type(key) is int) or key in children:
-            raise ValueError("a mapping has a bad or repeated key")
+            raise ValueError("a mapping has an invalid or duplicate key")
         children[key] = parse(value)
     return Branch(kind, children, require_plain(parse(extra)))
 
