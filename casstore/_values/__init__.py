@@ -1,1 +1,1 @@
-"""Saves and loads the values of a program, which are trees of arrays and plain data."""
+"""Saves and loads values, which are trees of arrays and plain data."""

@@ -1,4 +1,4 @@
-"""`diff()`: which keys two values differ in. Digests decide, so it seldom reads a tensor."""
+"""Implements `diff()`. It compares digests, so it seldom has to read a tensor."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,19 +12,22 @@ from casstore._repository.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Diff:
-    """The keys of leaves, as in `Info.tensors`. It is false if the values are the same."""
+    """The keys at which two values differ. A `Diff` is false if the values are the same.
+
+    The keys have the same form as in `Info.tensors`.
+    """
 
     added: list[Key]
     removed: list[Key]
     changed: list[Key]
-    """In dtype, shape or any bit. An array's framework does not count."""
+    """Leaves that differ in dtype, shape or any bit. An array's framework is ignored."""
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
 
 
 def compare(snapshots: list[Snapshot]) -> Diff:
-    old, new = (dict(leaves_in(snapshot.node())) for snapshot in snapshots)
+    old, new = (dict(_leaves_in(snapshot.node())) for snapshot in snapshots)
     return Diff(
         [key_of(path) for path in new if path not in old],
         [key_of(path) for path in old if path not in new],
@@ -36,11 +39,11 @@ def compare(snapshots: list[Snapshot]) -> Diff:
     )
 
 
-def leaves_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """Tensors, plain data, objects of registered types, and empty containers below the root."""
+def _leaves_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Yield each tensor, plain value, encoded object and empty container other than the root."""
     if isinstance(node, Branch) and node.kind != "object" and (node.children or not path):
         for segment, child in node.children.items():
-            yield from leaves_in(child, (*path, segment))
+            yield from _leaves_in(child, (*path, segment))
     else:
         yield path, node
 
@@ -56,7 +59,7 @@ def _are_same(snapshots: list[Snapshot], old: Node, new: Node) -> bool:
         return encode_json(to_json(old, [])) == encode_json(to_json(new, []))
     if (old.spec, old.is_array) != (new.spec, new.is_array):
         return False
-    if old.chunks and [each.size for each in old.chunks] == [each.size for each in new.chunks]:
+    if old.chunks and [chunk.size for chunk in old.chunks] == [chunk.size for chunk in new.chunks]:
         return old.chunks == new.chunks
     return _digest_of(snapshots[0], old) == _digest_of(snapshots[1], new)
 

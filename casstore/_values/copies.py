@@ -1,4 +1,4 @@
-"""Private copies of a value's arrays, for a save that goes on in the background."""
+"""Copies a value's arrays, so that the caller can modify them during a background save."""
 
 from collections import defaultdict
 
@@ -16,24 +16,24 @@ from casstore._values.tree.flattening import Flattened
 def private_copy(flattened: Flattened) -> Flattened:
     copies = _copy_on_devices(flattened.sources)
     on_host = {t: s for t, s in flattened.sources.items() if t not in copies and s.kind != BYTES}
-    # One block for all, so that small arrays get huge pages too.
+    # All copies share one allocation, so that small arrays get huge pages too.
     total = sum(_padded(source.spec.nbytes) for source in on_host.values())
     block = huge_memory(total) if total >= HUGE_PAGE else aligned_memory(total)
-    # Neighbours go to one thread, or two would each clear the page that they share.
-    plain: dict[int, list[tuple[Memory, Memory]]] = defaultdict(list)
+    # Adjacent pieces go into one job. Two threads would each zero the huge page that they share.
+    contiguous: dict[int, list[tuple[Memory, Memory]]] = defaultdict(list)
     others: dict[int, list[tuple[Source, Memory, int]]] = defaultdict(list)
-    at = 0
+    offset = 0
     for tensor, source in on_host.items():
-        memory = block[at : at + source.spec.nbytes]
+        memory = block[offset : offset + source.spec.nbytes]
         copies[tensor] = MemorySource(source.kind, source.spec, source.traits, memory)
         for start in range(0, memory.size, BUFFER_BYTES):
-            piece, job = slice(start, start + BUFFER_BYTES), (at + start) // BUFFER_BYTES
+            piece, job = slice(start, start + BUFFER_BYTES), (offset + start) // BUFFER_BYTES
             if isinstance(source, MemorySource):
-                plain[job].append((source.memory[piece], memory[piece]))
+                contiguous[job].append((source.memory[piece], memory[piece]))
             else:
                 others[job].append((source, memory[piece], start))
-        at += _padded(memory.size)
-    engine.copy(list(plain.values()))
+        offset += _padded(memory.size)
+    engine.copy(list(contiguous.values()))
     parallel_map(_copy_to_host, list(others.values()), cpu_concurrency())
     return Flattened(flattened.value, flattened.meta, flattened.sources | copies)
 
@@ -43,6 +43,7 @@ def _padded(size: int) -> int:
 
 
 def _copy_on_devices(sources: dict[Tensor, Source]) -> dict[Tensor, Source]:
+    """Copy GPU arrays within their GPU where possible. Return only the copies that were made."""
     by_gpu: dict[int, dict[Tensor, DeviceSource]] = defaultdict(dict)
     for tensor, source in sources.items():
         if source.spec.nbytes and reachable_on_device(source):

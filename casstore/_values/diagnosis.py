@@ -1,4 +1,4 @@
-"""What saves and loads can use on this machine."""
+"""Reports which engine, GPU features and storage features casstore can use on this machine."""
 
 from typing import TYPE_CHECKING
 

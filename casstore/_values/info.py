@@ -1,4 +1,4 @@
-"""What is known of a value without reading its tensors."""
+"""Describes a stored value without reading its tensors."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -15,20 +15,21 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True)
 class Info:
-    """One version of a named value."""
+    """A description of one version of a named value."""
 
     name: str
     version: str
-    """Opaque, and new with every write. Pass it as `if_version=`."""
+    """An opaque string that changes with every write. Pass it as `if_version=`."""
     meta: Any
-    """What was saved as `meta=`."""
+    """The value that was passed as `meta=`."""
     nbytes: int
-    """The size of its arrays and long `bytes`, before dedup and compression."""
+    """The total size of the arrays and long `bytes`, before deduplication and compression."""
     saved_at: datetime
     tensors: dict[Key, TensorSpec] = field(repr=False)
-    """By top-level key, by tuple path if nested, or by `()` for a bare array."""
+    """The spec of each array. The key is a tuple path if nested, and `()` for a bare array."""
     is_dataset: bool = False
-    """If so, `meta` has `elements`, `shards`, `complete` and any `meta`. `tensors` is empty."""
+    """Whether the name holds a dataset. If so, `tensors` is empty, and `meta` is a dict of
+    `elements`, `shards`, `complete`, and the dataset's own `meta` if it has any."""
 
 
 def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
@@ -43,16 +44,17 @@ def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
 
 
 def describe(repository: Repository, manifest: Manifest) -> Info:
+    """Return the `Info` of a value or a dataset."""
     if not manifest.is_dataset:
         return info_of(manifest, manifest.value, manifest.meta)
-    parts = repository.generations.visible(manifest)
-    shards = [shard for _, own in parts for shard in own]
+    generations = repository.generations.visible(manifest)
+    shards = [shard for _, group in generations for shard in group]
     meta: dict[str, Any] = {
         "elements": sum(shard.count for shard in shards),
-        "shards": max(generation.shards for generation, _ in parts),
+        "shards": max(generation.shards for generation, _ in generations),
         "complete": all(shard.sealed for shard in shards),
     }
-    for generation, _ in parts:
+    for generation, _ in generations:
         if generation.meta is not None:
             with parsing(f"the metadata of {manifest.name!r}"):
                 meta["meta"] = rebuild(from_json(generation.meta, [], 0))

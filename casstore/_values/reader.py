@@ -1,4 +1,4 @@
-"""`store.reader()`: one version of a value, a piece at a time."""
+"""Implements `store.reader()`, which reads one version of a value a piece at a time."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,8 +15,8 @@ from casstore._values.tree.requests import Framework, Request
 from casstore.errors import NotFoundError
 
 
-class _Keys:
-    """What a reader knows without any I/O."""
+class _BaseReader:
+    """The state and the methods that `Reader` and `AsyncReader` share."""
 
     def __init__(self, repository: Repository, name: str) -> None:
         self._repository = repository
@@ -38,7 +38,7 @@ class _Keys:
         return self._require_open()[1]
 
     def keys(self) -> list[Key]:
-        """The top-level keys or indexes, in order. A value that is no container has only `()`."""
+        """Return the top-level keys or indexes in order. A non-container has the one key `()`."""
         root = self._require_open()[0].node()
         return list(root.children) if isinstance(root, Branch) and root.kind != "object" else [()]
 
@@ -60,10 +60,11 @@ class _Keys:
         return part_at(self._load((), request), key)
 
 
-class Reader(_Keys):
-    """Reads the version that a name had on entering `with`, checked, from any threads.
+class Reader(_BaseReader):
+    """Reads pieces of the version that a name had when the `with` block was entered.
 
-    It takes no lock. If that version is replaced and then collected, a read raises `ConflictError`.
+    Reads are verified, and several threads may read at once. A reader takes no lock, so a read
+    raises `ConflictError` if that version has been replaced and then garbage collected.
     """
 
     def __enter__(self) -> Self:
@@ -77,18 +78,18 @@ class Reader(_Keys):
         return self.load(key)
 
     def load(self, key: Key, *, device: Any = None, framework: Framework | None = None) -> Any:
-        """The subtree at a top-level key or a tuple path. `reader[key]` is short for it."""
+        """Load the subtree at a top-level key or a tuple path. `reader[key]` does the same."""
         return self._load(key, Request(device, framework))
 
     def load_slice(
         self, key: Key, index: Any, *, device: Any = None, framework: Framework | None = None
     ) -> Any:
-        """Part of one array, as for `Store.load_slice`."""
+        """Load part of one array, like `Store.load_slice`."""
         return self._load_slice(key, Request(device, framework, [key], {key: index}))
 
 
-class AsyncReader(_Keys):
-    """`Reader` for `async with`. Reads are awaited, as in `await reader[key]`."""
+class AsyncReader(_BaseReader):
+    """A `Reader` for `async with`. Await its reads, as in `await reader[key]`."""
 
     def __init__(self, repository: Repository, name: str, bridge: Bridge) -> None:
         super().__init__(repository, name)

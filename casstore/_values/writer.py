@@ -1,5 +1,6 @@
-"""`store.writer()`: a value that is stored a piece at a time, and committed at once."""
+"""Implements `store.writer()`, which stores a value a piece at a time and commits it atomically."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -33,10 +34,10 @@ from casstore.errors import ConflictError, MismatchError
 
 
 class Writer:
-    """Stores each piece when it is set, and commits them all on leaving `with`.
+    """Stores each piece when it is set, and commits all pieces at the end of the `with` block.
 
-    After an exception it commits nothing. It holds no lock between calls, and `gc()` spares its
-    pieces. Several threads may set different keys.
+    If the block raises, nothing is committed. A writer holds no lock between calls, and `gc()`
+    keeps its pieces. Several threads may set different keys at once.
     """
 
     def __init__(
@@ -54,9 +55,9 @@ class Writer:
         self._condition = condition
         self._meta = Flattened.of(None, meta).meta
         self._root: Node = Branch("dict", {})
-        self._small: dict[Tensor, Source] = {}  # private copies, for the manifest
-        self._small_bytes = 0
-        self._inherited: frozenset[Tensor] = frozenset()
+        self._inline: dict[Tensor, Source] = {}  # copies of the tensors for the manifest
+        self._inline_bytes = 0
+        self._inherited: frozenset[Tensor] = frozenset()  # the tensors from `source`
         self._pending: PendingChunks | None = None
         self._was_opened = False
         self._info: Info | None = None
@@ -65,11 +66,14 @@ class Writer:
     def info(self) -> Info:
         """The version that was committed."""
         if self._info is None:
-            raise ValueError(f"the writer of {self._name!r} has committed nothing")
+            raise ValueError(
+                f"the writer of {self._name!r} has not committed: "
+                "read `info` after its `with` block has ended without an error"
+            )
         return self._info
 
     def __enter__(self) -> Self:
-        with self._ticket() as ticket:
+        with self._opening_ticket() as ticket:
             self._open(ticket)
         return self
 
@@ -82,9 +86,9 @@ class Writer:
             self._close()
 
     def set(self, key: Key, value: Any) -> None:
-        """Store anything that `Store.save` takes, at a top-level key or a tuple path.
+        """Store any value that `Store.save` accepts, at a top-level key or a tuple path.
 
-        Dicts on the way are made as needed. `writer[key] = value` is short for it.
+        Missing dicts along the path are created. `writer[key] = value` does the same.
         """
         path, piece = self._flatten(key, value)
         self._store(piece)
@@ -97,12 +101,12 @@ class Writer:
         old = node_at(self._name, self._root, path := path_of(key))
         parent = node_at(self._name, self._root, path[:-1])
         if not path or not isinstance(parent, Branch) or parent.kind in SEQUENCES:
-            raise MismatchError(f"cannot delete {show(path)}: it is not an item of a dict")
+            raise MismatchError(f"cannot delete {show(path)}: only items of a dict can be deleted")
         self._parent_of(path, create=False, verb="delete")
         del parent.children[path[-1]]
-        self._forget(old)
+        self._drop_inline(old)
 
-    def _ticket(self) -> Ticket:
+    def _opening_ticket(self) -> Ticket:
         return self._repository.ticket(self._name, self._source or self._name)
 
     def _require_open(self) -> PendingChunks:
@@ -112,7 +116,9 @@ class Writer:
 
     def _open(self, ticket: Ticket) -> None:
         if self._was_opened:
-            raise ValueError(f"the writer of {self._name!r} has been used: make a new one")
+            raise ValueError(
+                f"the writer of {self._name!r} was already used: call store.writer() again"
+            )
         self._was_opened, self._pending = True, self._repository.pending_chunks()
         try:
             self._repository.write(ticket, self._start)
@@ -121,7 +127,8 @@ class Writer:
             raise
 
     def _start(self, transaction: Transaction) -> None:
-        transaction.manifests.check_condition(self._name, *self._condition)  # early, to save work
+        """Check the write's condition. With a source, take over its tree and pin its chunks."""
+        transaction.manifests.check_condition(self._name, *self._condition)  # fail early
         if self._source is None:
             return
         snapshot = self._repository.snapshot(self._source, verify=True)
@@ -130,59 +137,66 @@ class Writer:
         for _, tensor in tensors_in(self._root):
             if tensor.inline_at is not None:
                 content = inline[tensor.inline_at :][: tensor.spec.nbytes]
-                self._small[tensor] = MemorySource(tensor.kind, tensor.spec, {}, content)
+                self._inline[tensor] = MemorySource(tensor.kind, tensor.spec, {}, content)
                 tensor.inline_at = None
         self._inherited = frozenset(tensor for _, tensor in tensors_in(self._root))
-        self._small_bytes = inline.size
+        self._inline_bytes = inline.size
         self._require_open().pin(transaction, snapshot.manifest.chunks)
 
     def _flatten(self, key: Key, value: Any) -> tuple[Path, Flattened]:
-        """Check a piece and its place, on the caller's thread."""
+        """Validate a key and flatten its value. This runs on the caller's thread."""
         self._require_open()
         self._parent_of(path := path_of(key), create=False)
         piece = Flattened.of(value, root=show(path))
         limits.enforce("the depth of nesting", len(path), limits.NESTING)
-        to_json(piece.value, [], len(path) + 1)  # raises if it is too deep in that place
+        to_json(piece.value, [], len(path) + 1)  # raises if the piece would be nested too deeply
         return path, piece
 
     def _store(self, piece: Flattened) -> None:
-        """Store the large tensors, and leave copies of the small ones as the piece's sources."""
+        """Store the large tensors. Keep only copies of the inline tensors in `piece.sources`."""
         pending, large = self._require_open(), {}
         for tensor, source in list(piece.sources.items()):
-            if fits_manifest(tensor.spec.nbytes, self._small_bytes):
+            if fits_manifest(tensor.spec.nbytes, self._inline_bytes):
                 piece.sources[tensor] = source.copy()
-                self._small_bytes += tensor.spec.nbytes
+                self._inline_bytes += tensor.spec.nbytes
             else:
                 large[tensor] = piece.sources.pop(tensor)
         if large:
             self._repository.write(None, lambda writing: pending.pin(writing, writing.put(large)))
 
     def _attach(self, path: Path, piece: Flattened) -> None:
+        """Insert a stored piece into the tree, replacing what was at `path`."""
         self._require_open()
-        self._small.update(piece.sources)
+        self._inline.update(piece.sources)
         if (parent := self._parent_of(path, create=True)) is None:
             old, self._root = self._root, piece.value
         else:
             old, parent.children[path[-1]] = parent.children.get(path[-1]), piece.value
-        self._forget(old)
+        self._drop_inline(old)
 
-    def _forget(self, node: Node) -> None:
+    def _drop_inline(self, node: Node) -> None:
         for _, tensor in tensors_in(node):
-            if self._small.pop(tensor, None) is not None:
-                self._small_bytes -= tensor.spec.nbytes
+            if self._inline.pop(tensor, None) is not None:
+                self._inline_bytes -= tensor.spec.nbytes
 
     def _parent_of(self, path: Path, *, create: bool, verb: str = "set") -> Branch | None:
+        """Return the container of the item at `path`, or None for the root.
+
+        Raise `MismatchError` if no item can be there. With `create`, add missing dicts along the
+        path.
+        """
         parent: Branch | None = None
         node = self._root
         for depth, segment in enumerate(path):
             if not isinstance(node, Branch) or node.kind in ("size", "object"):
-                raise MismatchError(
-                    f"cannot {verb} {show(path)}: {show(path[:depth])} is no container"
-                )
+                problem = f"{show(path[:depth])} is not a container, so replace it as a whole"
+                raise MismatchError(f"cannot {verb} {show(path)}: {problem}")
             parent = node
             if parent.kind in SEQUENCES and segment not in range(len(parent.children) + 1):
-                problem = f"{show(path[:depth])} is a {parent.kind} of {len(parent.children)}"
-                raise MismatchError(f"cannot set {show(path)}: {problem}")
+                raise MismatchError(
+                    f"cannot set {show(path)}: {show(path[:depth])} is a {parent.kind} of "
+                    f"{len(parent.children)}, so use an existing index, or its length to append"
+                )
             if create and depth < len(path) - 1:
                 parent.children.setdefault(segment, Branch("dict", {}))
             node = parent.children.get(segment, Branch("dict", {}))
@@ -193,36 +207,36 @@ class Writer:
 
         def commit(transaction: Transaction) -> None:
             tensors = [tensor for _, tensor in tensors_in(self._root)]
-            own = (c for tensor in tensors if tensor not in self._inherited for c in tensor.chunks)
-            if missing := transaction.count_missing(own):
+            new = (tensor for tensor in tensors if tensor not in self._inherited)
+            if missing := transaction.count_missing(c for tensor in new for c in tensor.chunks):
                 raise ConflictError(
-                    f"{self._name!r} is not saved: {missing} of its chunks have gone, "
-                    "as they do if gc runs offline, or takes a paused writer for dead"
+                    f"{self._name!r} is not saved: {missing} of its chunks have gone from the "
+                    "store. This happens if gc runs with offline=True, or if the writer is paused "
+                    "for so long that gc considers it dead. Write the value again"
                 )
-            transaction.keep(
-                c for each in self._inherited.intersection(tensors) for c in each.chunks
-            )
-            # In the order of the tree, so that the manifest is the one that `save` would write.
-            small = {tensor: self._small[tensor] for tensor in tensors if tensor in self._small}
-            flattened = Flattened(self._root, self._meta, small)
+            inherited = self._inherited.intersection(tensors)
+            transaction.keep(chunk for tensor in inherited for chunk in tensor.chunks)
+            # Use the order of the tree, so that the manifest is the same as after `Store.save`.
+            inline = {tensor: self._inline[tensor] for tensor in tensors if tensor in self._inline}
+            flattened = Flattened(self._root, self._meta, inline)
             self._info = save(self._name, flattened, *self._condition, transaction)
 
         self._repository.write(ticket, commit)
 
     def _close(self) -> None:
         pending, self._pending = self._pending, None
-        self._root, self._small, self._inherited = None, {}, frozenset()
+        self._root, self._inline, self._inherited = None, {}, frozenset()
         if pending is not None:
             pending.close()
 
 
 class AsyncWriter:
-    """`Writer` for `async with`. Pieces are stored by `await writer.set(key, value)`."""
+    """A `Writer` for `async with`. Store pieces with `await writer.set(key, value)`."""
 
     def __init__(self, writer: Writer, bridge: Bridge) -> None:
         self._writer = writer
         self._bridge = bridge
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
 
     @property
     def info(self) -> Info:
@@ -230,29 +244,29 @@ class AsyncWriter:
         return self._writer.info
 
     async def __aenter__(self) -> Self:
-        with self._writer._ticket() as ticket:
-            try:
-                opening = partial(self._writer._open, ticket)
-                await self._bridge.run(opening, outlast=True, on_queued=ticket.start)
-            except anyio.get_cancelled_exc_class():  # perhaps a moment too late
-                await self._bridge.clean_up(self._writer._close)
-                raise
+        try:
+            await self._run(self._writer._open, self._writer._opening_ticket())
+        except anyio.get_cancelled_exc_class():  # the writer may have opened all the same
+            await self._bridge.clean_up(self._writer._close)
+            raise
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         writer = self._writer
         try:
             if error is None:
-                async with self._turn:
-                    with writer._repository.ticket(writer._name) as ticket:
-                        commit = partial(writer._commit, ticket)
-                        await self._bridge.run(commit, outlast=True, on_queued=ticket.start)
+                async with self._lock:
+                    await self._run(writer._commit, writer._repository.ticket(writer._name))
         finally:
             await self._bridge.clean_up(writer._close)
 
+    async def _run(self, step: Callable[[Ticket], None], ticket: Ticket) -> None:
+        with ticket:
+            await self._bridge.run(partial(step, ticket), outlast=True, on_queued=ticket.start)
+
     async def set(self, key: Key, value: Any) -> None:
-        """As `Writer.set`. Several tasks may call it, and their pieces are stored in turn."""
-        async with self._turn:
+        """Store a piece, like `Writer.set`. Calls from several tasks run one after another."""
+        async with self._lock:
             path, piece = self._writer._flatten(key, value)
             await self._bridge.run(partial(self._writer._store, piece), outlast=True)
             self._writer._attach(path, piece)

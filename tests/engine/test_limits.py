@@ -41,7 +41,7 @@ def doubled(leaf, double=DOUBLINGS["list"], times=40):
 
 
 def refusal(call):
-    """The message. No traceback is kept, because pytest would print the arguments."""
+    """Return the error's message. Drop its traceback, because pytest would print the arguments."""
     try:
         call()
     except LimitError as error:

@@ -117,7 +117,7 @@ def test_an_exception_commits_nothing_and_frees_the_pieces(store):
     [
         ("bad", {"w": weights(100_000), "f": print}, UnsupportedValueError, r"\['bad'\]\['f'\]"),
         (1.5, 0, TypeError, "a key is"),
-        (("step", "below"), 0, MismatchError, "no container"),
+        (("step", "below"), 0, MismatchError, "not a container"),
         (("list", 2), 0, MismatchError, "list of 1"),
         (("list", "a"), 0, MismatchError, "list of 1"),
         (("a",) * 101, 0, LimitError, "nesting"),

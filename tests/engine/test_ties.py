@@ -67,7 +67,7 @@ def test_an_array_that_changed_during_the_save_comes_back_as_stored(store, part)
 def test_what_cannot_be_tied_is_an_error(store):
     store.save("v", [array := np.arange(4), array[::-1]])
     assert sharing(store.load("v", tied=True)) == [[True, True]] * 2
-    with pytest.raises(UnsupportedValueError, match="torch cannot give overlapping views"):
+    with pytest.raises(UnsupportedValueError, match="torch cannot restore these overlapping views"):
         store.load("v", tied=True, framework="torch")
     with pytest.raises(TypeError, match="tied must be True or False"):
         store.load("v", tied="no")

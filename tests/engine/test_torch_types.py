@@ -1,4 +1,4 @@
-"""What `torch.load(weights_only=True)` gives back, beyond dense tensors."""
+"""The types that `torch.load(weights_only=True)` supports, other than dense tensors."""
 
 import dataclasses
 import io
@@ -129,7 +129,7 @@ def test_a_template_of_another_kind_or_shape_is_a_mismatch(store):
     store.save("v", dense(0).to_sparse())
     for template, message in (
         (dense(0), "is an array, but a torch.sparse is stored"),
-        (per_channel(0), "is a torch.quantized, but none is stored"),
+        (per_channel(0), "is a torch.quantized, but a torch.sparse is stored"),
         (torch.eye(3).to_sparse(), r"is float32\[3, 3\], but float32\[64, 64\] is stored"),
     ):
         with pytest.raises(MismatchError, match=message):

@@ -62,7 +62,7 @@ SPECIAL_ARRAYS = [
 
 
 def assert_equal(found, expected):
-    """As `assert_same`, for the types whose `==` overlooks something."""
+    """As `assert_same`, but also for types whose `==` ignores some differences."""
     assert type(found) is type(expected)
     if isinstance(expected, dict):
         assert_equal(list(found.items()), list(expected.items()))
@@ -183,9 +183,9 @@ def test_objects_are_leaves_of_a_batch(store):
 def test_a_writer_sets_an_object_only_whole(store):
     store.save("v", {"seen": {1}})
     with store.writer("v", source="v") as writer:
-        with pytest.raises(MismatchError, match="no container"):
+        with pytest.raises(MismatchError, match="not a container"):
             writer["seen", "other"] = 1
-        with pytest.raises(MismatchError, match="no container"):
+        with pytest.raises(MismatchError, match="not a container"):
             del writer["seen", "value"]
         writer[()] = Path("a")
     with store.reader("v") as reader:
@@ -263,7 +263,7 @@ def test_a_class_with_functions(store):
     value = {"rate": Fraction(1, 3), "array": np.ma.MaskedArray([1, 2], [0, 1])}
     store.save("v", value, meta={Fraction(1, 2): 0})
     save_dataset(store, "d", [value])
-    # `decode` gets what `encode` gave, whatever the framework.
+    # `decode` receives what `encode` returned, regardless of `framework=`.
     assert repr(store.load("v", framework="torch")) == repr(value)
     (batch,) = Dataset(store, "d").batches(1, framework="torch")
     assert repr(batch) == repr({key: [each] for key, each in value.items()})

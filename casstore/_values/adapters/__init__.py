@@ -1,4 +1,4 @@
-"""One small adapter for each framework, imported on first use."""
+"""One adapter for each array framework. An adapter is imported on first use."""
 
 import importlib
 import sys
@@ -22,24 +22,28 @@ def adapter_named(framework: str) -> Adapter:
         if error.name != framework:
             raise
         raise UnsupportedValueError(
-            f"{framework} is not installed: install it, or choose another with framework="
+            f"{framework} is not installed: install it, or choose another framework, "
+            "as in framework='numpy'"
         ) from None
 
 
 def imported_adapters() -> list[Adapter]:
-    """The adapters of the frameworks that the program has imported. No other has arrays yet."""
+    """Return the adapters of the imported frameworks. Only those frameworks can have arrays."""
     return [adapter_named(name) for name in FRAMEWORKS if sys.modules.get(name) is not None]
 
 
 def source_of(value: object) -> Source | None:
-    """The content of an array of any framework, or None for anything else."""
-    return next((each.source(value) for each in imported_adapters() if each.owns(value)), None)
+    """Return a source for an array of any framework, or None if `value` is not an array."""
+    for adapter in imported_adapters():
+        if adapter.owns(value):
+            return adapter.source(value)
+    return None
 
 
 def allocate_on_host(
     kind: str, spec: TensorSpec, traits: Traits
 ) -> tuple[Memory, Callable[[], Any]]:
-    """Memory to fill, and a function that then gives it as `bytes` or as a framework's array."""
+    """Return memory to fill, and a function that then returns it as `bytes` or as an array."""
     if kind == BYTES:
         return blank_bytes(spec.nbytes)
     adapter = adapter_named("numpy" if kind == "cupy" else kind)

@@ -1,4 +1,4 @@
-"""What casstore needs of a framework's arrays."""
+"""The interface that casstore needs from an array framework."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,23 +14,30 @@ from casstore.errors import UnsupportedValueError
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """Where a loaded array goes. Made on the caller's thread, whose current stream it records."""
+    """The framework and device that a loaded array goes to.
+
+    It is created on the caller's thread, because it records that thread's current GPU stream.
+    """
 
     adapter: "Adapter"
     gpu: int | None = None
     stream: Any = None
-    elsewhere: Any = None
-    """A device or sharding that only the framework can reach. The array passes the host."""
+    other_device: Any = None
+    """A device or sharding that only the framework can write to, by copying from the host."""
 
     def __call__(self) -> None:
-        """Wait for the stream. As a span's `wait`, it is equal for all arrays of one stream."""
+        """Wait for the stream.
+
+        A placement serves as `DeviceSpan.wait`. Unlike a closure, it compares equal for all arrays
+        on one stream, so that the stream is waited for only once.
+        """
         with self.adapter.working(self):
             pass
 
 
 @dataclass(slots=True)
 class Target:
-    """Memory to fill, and the array that it then makes."""
+    """Memory that a load fills, and a function that returns the array afterwards."""
 
     memory: Memory | DeviceSpan | None
     """The memory, or None if another target fills it with the same content."""
@@ -39,15 +46,19 @@ class Target:
     """Whether files may be mapped over the memory."""
 
     def upload(self, start: int, data: Memory) -> None:
-        """Copy bytes to their place on the GPU, and check there what arrived."""
+        """Copy `data` to offset `start` of the GPU memory, and verify the copy on the GPU."""
         from casstore._gpu.load import upload_checked
 
         assert isinstance(self.memory, DeviceSpan)
         upload_checked([(data, self.memory[start : start + data.size])])
 
 
-class View(NamedTuple):
-    """Where an array lies in some space of addresses, in bytes. No strides mean all of it."""
+class Layout(NamedTuple):
+    """The address and strides of an array, in bytes.
+
+    Addresses are comparable only within one `space`, such as a device. If `strides` is None, the
+    array fills a space of its own.
+    """
 
     space: object
     start: int
@@ -62,7 +73,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def spec(self, array: Any) -> TensorSpec:
-        """The array's spec, or `UnsupportedValueError` if it would not come back as it is."""
+        """Return the array's spec. Raise `UnsupportedValueError` if a load could not restore it."""
 
     @abstractmethod
     def source(self, array: Any) -> Source: ...
@@ -79,36 +90,44 @@ class Adapter(ABC):
     def wrap(
         self, memory: Memory, spec: TensorSpec, traits: Traits, placement: Placement
     ) -> Target:
-        """`allocate`, with the array in the given pages of the host."""
+        """Like `allocate`, but create the array on top of the given host memory."""
         raise NotImplementedError
 
     @abstractmethod
     def memory_of(self, array: Any, placement: Placement) -> Memory | DeviceSpan | None:
-        """An array's own memory, if it is laid out as stored. Raises if it cannot be changed."""
+        """Return the array's memory, or None if its layout differs from the stored layout.
 
-    @abstractmethod
+        Raise `MismatchError` if the array cannot be modified in place.
+        """
+
     def assign(self, array: Any, values: Any) -> None:
-        """Copy `values`, a freshly loaded array, into `array`."""
+        """Copy `values`, a freshly loaded array, into an array that `memory_of` has accepted."""
+        raise NotImplementedError
 
     def working(self, placement: Placement) -> AbstractContextManager[None]:
-        """Queue the block's work on the placement's stream, and wait for that at its end."""
+        """Run the block's GPU work on the placement's stream, and wait for it at the end."""
         return nullcontext()
 
-    def note_written(self, array: Any) -> None:  # noqa: B027 - most frameworks need not know
-        """Tell the framework that the array's memory was changed behind its back."""
+    def mark_modified(self, array: Any) -> None:  # noqa: B027 - only torch needs to know
+        """Tell the framework that casstore has written directly to the array's memory."""
 
     def owner(self, array: Any) -> object:
-        """What is unequal for arrays that share no memory, or None if that is not quick to tell."""
+        """Return an id of the array's allocation, or None if there is no quick way to tell.
+
+        Arrays with different ids share no memory.
+        """
         return id(array)
 
-    def view_of(self, array: Any) -> View | None:
-        """Where the array lies. By default, it shares memory only with itself."""
-        return View(id(array), 0, None)
+    def layout_of(self, array: Any) -> Layout:
+        """Return the array's layout. By default, an array shares memory only with itself."""
+        return Layout(id(array), 0, None)
 
-    def share(self, arrays: list[Any], views: list[View], size: int) -> list[Any]:
-        """Copy the arrays into views of one new piece of memory."""
-        raise UnsupportedValueError(f"{self.name} cannot give overlapping views: leave out tied=")
+    def share(self, arrays: list[Any], layouts: list[Layout], size: int) -> list[Any]:
+        """Copy the arrays into views, with these layouts, of one new allocation of `size` bytes."""
+        raise UnsupportedValueError(
+            f"{self.name} cannot restore these overlapping views: load without tied=True"
+        )
 
     def alias(self, array: Any, traits: Traits) -> Any:
-        """The same memory as an array with these traits."""
+        """Return an array that shares the memory of `array`, and has these traits."""
         return array

@@ -12,14 +12,14 @@ from casstore._format.dtypes import TensorSpec
 from casstore._gpu.contexts import using_device
 from casstore._repository.objects.sources import Source, Traits
 from casstore._runtime.memory import DeviceSpan
-from casstore._values.adapters.base import Adapter, Placement, Target, View
+from casstore._values.adapters.base import Adapter, Layout, Placement, Target
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import GpuSource
 from casstore.errors import DeviceError, UnsupportedValueError
 
 
 @contextmanager
-def _on(placement: Placement) -> Iterator[None]:
+def _on_stream(placement: Placement) -> Iterator[None]:
     assert placement.gpu is not None
     with using_device(placement.gpu), placement.stream:
         yield
@@ -29,13 +29,13 @@ def _span(array: Any, placement: Placement) -> DeviceSpan:
     return DeviceSpan(array.device.id, array.data.ptr, array.nbytes, array, placement)
 
 
-def _is_mistaken(dtype: np.dtype[Any]) -> bool:
-    """Whether CuPy, which goes by the type's character, would take it for one of NumPy's own."""
+def _cupy_misreads(dtype: np.dtype[Any]) -> bool:
+    """Return whether CuPy would mistake the dtype for a NumPy dtype with the same type code."""
     return dtype.char in np.typecodes["All"] and dtype != np.dtype(dtype.char)
 
 
 def _bits(array: Any) -> Any:
-    """View narrow elements as integers, since few of CuPy's kernels take bfloat16 or float8."""
+    """View narrow elements as integers, because few CuPy kernels accept bfloat16 or float8."""
     return array.view(f"u{array.itemsize}") if array.itemsize <= 2 else array
 
 
@@ -48,7 +48,7 @@ class CupyAdapter(Adapter):
     def spec(self, array: Any) -> TensorSpec:
         if type(array) is not cupy.ndarray:
             raise UnsupportedValueError(
-                f"a {type(array).__name__} would come back as a plain array"
+                f"a {type(array).__name__} would come back as a plain CuPy array"
             )
         return TensorSpec(dtype_name(array.dtype), array.shape)
 
@@ -56,11 +56,11 @@ class CupyAdapter(Adapter):
         placement = self.placement_of(array)
 
         def pack(part: Any) -> DeviceSpan:
-            with _on(placement):
+            with _on_stream(placement):
                 return _span(cupy.ascontiguousarray(_bits(part)), placement)
 
         def to_host(part: Any) -> NDArray[Any]:
-            with _on(placement):
+            with _on_stream(placement):
                 return _bits(part).get()  # type: ignore[no-any-return]
 
         memory = _span(array, placement) if array.flags.c_contiguous else pack
@@ -68,7 +68,7 @@ class CupyAdapter(Adapter):
 
     def placement(self, gpu: int | None) -> Placement:
         if gpu is None:
-            raise ValueError("CuPy arrays cannot be on the host: use framework='numpy'")
+            raise ValueError("CuPy arrays cannot be on the host: use framework='numpy', or a GPU")
         stream = cupy.cuda.get_current_stream(gpu)
         if stream.ptr == cupy.cuda.Stream.ptds.ptr:
             with using_device(gpu):
@@ -82,9 +82,9 @@ class CupyAdapter(Adapter):
     def allocate(self, spec: TensorSpec, traits: Traits, placement: Placement) -> Target:
         dtype = numpy_dtype(spec.dtype)
         try:
-            if _is_mistaken(dtype):
+            if _cupy_misreads(dtype):
                 raise TypeError
-            with _on(placement):
+            with _on_stream(placement):
                 array = cupy.empty(spec.shape, dtype)
         except MemoryError as error:
             raise DeviceError(
@@ -104,22 +104,24 @@ class CupyAdapter(Adapter):
 
     @contextmanager
     def working(self, placement: Placement) -> Iterator[None]:
-        with _on(placement):
+        with _on_stream(placement):
             yield
             placement.stream.synchronize()
 
     def owner(self, array: Any) -> object:
-        return None  # an array that is made from a pointer shares memory, yet has no `base`
+        return None  # an array created from a pointer can share memory and have no `base`
 
-    def view_of(self, array: Any) -> View | None:
-        return View(array.device.id, array.data.ptr, array.strides)
+    def layout_of(self, array: Any) -> Layout:
+        return Layout(array.device.id, array.data.ptr, array.strides)
 
-    def share(self, arrays: list[Any], views: list[View], size: int) -> list[Any]:
+    def share(self, arrays: list[Any], layouts: list[Layout], size: int) -> list[Any]:
         memory, shared = cupy.zeros(size, np.uint8).data, []
-        for array, view in zip(arrays, views, strict=True):
-            if any(step % array.itemsize for step in (view.start, *(view.strides or ()))):
-                return super().share(arrays, views, size)  # a GPU faults on unaligned elements
-            shared.append(cupy.ndarray(array.shape, array.dtype, memory + view.start, view.strides))
+        for array, layout in zip(arrays, layouts, strict=True):
+            if any(step % array.itemsize for step in (layout.start, *(layout.strides or ()))):
+                return super().share(arrays, layouts, size)  # a GPU faults on unaligned elements
+            shared.append(
+                cupy.ndarray(array.shape, array.dtype, memory + layout.start, layout.strides)
+            )
             self.assign(shared[-1], array)
         return shared
 

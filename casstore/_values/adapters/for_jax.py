@@ -24,7 +24,7 @@ def _is_key(array: Any) -> bool:
 
 
 def _gpu_of(sharding: Any) -> int | None:
-    """The CUDA ordinal, for a sharding that is simply one GPU's memory."""
+    """Return the CUDA device number if the sharding is one GPU's memory, or else None."""
     if not isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return None
     device: Any = next(iter(sharding.device_set))
@@ -50,7 +50,7 @@ def _with_traits(array: Any, traits: Traits) -> Any:
     if isinstance(implementation := traits.get("prng"), str):
         return jax.random.wrap_key_data(array, impl=implementation)
     if traits.get("weak_type"):
-        # `jit` traces again for an argument that has lost its weak type.
+        # Restore the weak type, or `jit` would trace the function again for this argument.
         return jax.lax.convert_element_type_p.bind(
             array, new_dtype=array.dtype, weak_type=True, sharding=None
         )
@@ -79,19 +79,27 @@ class JaxAdapter(Adapter):
 
     def source(self, array: Any) -> Source:
         if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) or array.is_deleted():
-            raise UnsupportedValueError("the array is abstract, traced or deleted, so has no data")
+            raise UnsupportedValueError(
+                "the JAX array has no data, because it is abstract, traced or deleted: "
+                "save a concrete array, outside of jit and before it is donated"
+            )
         if not array.is_fully_addressable and not array.is_fully_replicated:
-            raise UnsupportedValueError("part of the array is on other hosts")
+            raise UnsupportedValueError(
+                "part of the JAX array is on other hosts: gather it first, "
+                "with jax.experimental.multihost_utils.process_allgather"
+            )
         traits: Traits = {}
         if _is_key(array):
             traits["prng"] = jax.random.key_impl(array)
             if not isinstance(traits["prng"], str):
-                raise UnsupportedValueError("the PRNG key's implementation has no name")
+                raise UnsupportedValueError(
+                    "the PRNG key's implementation has no name: save jax.random.key_data(key)"
+                )
             array = jax.random.key_data(array)
         elif array.weak_type:
             traits["weak_type"] = True
         spec = self.spec(array)
-        # A GPU packs elements of under a byte, so those go by way of the host.
+        # On a GPU, JAX packs sub-byte elements together, so they are copied through the host.
         if (gpu := _gpu_of(array.sharding)) is not None and spec.dtype not in SUB_BYTE:
             row_major = array.format.layout.major_to_minor == tuple(range(array.ndim))
             if row_major:
@@ -105,18 +113,18 @@ class JaxAdapter(Adapter):
 
     def placement_of(self, array: Any) -> Placement:
         gpu = _gpu_of(array.sharding)
-        return Placement(self, gpu, elsewhere=array.sharding if gpu is None else None)
+        return Placement(self, gpu, other_device=array.sharding if gpu is None else None)
 
     def allocate(self, spec: TensorSpec, traits: Traits, placement: Placement) -> Target:
         dtype = _dtype_of(spec)
         if placement.gpu is not None and spec.dtype in SUB_BYTE:
             sharding = jax.sharding.SingleDeviceSharding(_device(placement.gpu))
-            placement = Placement(self, elsewhere=sharding)
+            placement = Placement(self, other_device=sharding)
         if placement.gpu is not None:
             try:
-                # `device=` alone commits it there, but only after building it on the default one.
+                # With `device=` alone, JAX builds the array on the default device, then moves it.
                 with jax.default_device(device := _device(placement.gpu)):
-                    # A fresh buffer that nothing else has seen yet, so filling it is safe.
+                    # JAX arrays are immutable, but nothing else has seen this one, so fill it.
                     array = jnp.zeros(spec.shape, dtype, device=device)
                 return Target(_span(array, placement.gpu), lambda: _with_traits(array, traits))
             except jax.errors.JaxRuntimeError as error:
@@ -132,10 +140,10 @@ class JaxAdapter(Adapter):
 
         def finish() -> Any:
             values = memory.view(dtype).reshape(spec.shape)
-            place = placement.elsewhere
+            place = placement.other_device
             if place is None and jax.default_backend() != "cpu":
                 place = jax.sharding.SingleDeviceSharding(_device(None))
-            if place is None:  # not committed to a device, like any array that JAX makes
+            if place is None:  # leave it uncommitted to a device, like any new JAX array
                 return _with_traits(jax.device_put(values), traits)
             placed = jax.make_array_from_callback(spec.shape, place, values.__getitem__)
             return _with_traits(placed, traits)
@@ -145,12 +153,9 @@ class JaxAdapter(Adapter):
     def memory_of(self, array: Any, placement: Placement) -> Memory | DeviceSpan | None:
         raise MismatchError("JAX arrays cannot be changed in place: use like= instead")
 
-    def assign(self, array: Any, values: Any) -> None:
-        self.memory_of(array, Placement(self))
-
 
 class _GatheredSource(Source):
-    """An array on several devices, or on a TPU. JAX gathers it on the host once, and keeps that."""
+    """An array on several devices or on a TPU. JAX gathers it on the host once, and caches it."""
 
     def __init__(self, kind: str, spec: TensorSpec, traits: Traits, array: Any) -> None:
         super().__init__(kind, spec, traits)
@@ -167,20 +172,22 @@ class Pytree:
     """One node of a registered pytree: its children by field name, and its static data."""
 
     def __init__(self, value: object) -> None:
-        visited = iter([False])
+        is_leaf = iter([False])  # flatten only the root, which JAX asks about first
         self._structure: Any
-        found, self._structure = jax.tree_util.tree_flatten_with_path(
-            value, lambda _: next(visited, True)
+        entries, self._structure = jax.tree_util.tree_flatten_with_path(
+            value, lambda _: next(is_leaf, True)
         )
-        self.is_leaf = bool(found and not found[0][0])
+        self.is_leaf = bool(entries and not entries[0][0])
         self.children: dict[Any, Any] = {}
         if self.is_leaf:
             return
-        for position, ((entry,), child) in enumerate(found):
+        for position, ((entry,), child) in enumerate(entries):
             names = (getattr(entry, field, None) for field in ("name", "key", "idx"))
             self.children[next((n for n in names if type(n) in (str, int)), position)] = child
-        if len(self.children) != len(found):
-            raise UnsupportedValueError("the pytree gives two children the same name")
+        if len(self.children) != len(entries):
+            raise UnsupportedValueError(
+                "two children of the pytree have the same name: give each its own key"
+            )
         self._type, self.static = self._structure.node_data()
 
     def unflatten(self, children: dict[Segment, Any], static: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from casstore._format.dtypes import ITEM_BYTES, SUB_BYTE, TensorSpec
 from casstore._repository.objects.sources import Source, Traits
 from casstore._runtime.memory import Memory
-from casstore._values.adapters.base import Adapter, Placement, Target, View
+from casstore._values.adapters.base import Adapter, Layout, Placement, Target
 from casstore._values.adapters.sources import flat_bytes, host_source, is_stored_layout
 from casstore.errors import MismatchError, UnsupportedValueError
 
@@ -16,7 +16,7 @@ from casstore.errors import MismatchError, UnsupportedValueError
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in ("complex32", "float4_e2m1fn_x2") or name.startswith("bits"):
-        raise UnsupportedValueError(f"{name} loads only with framework='torch'")
+        raise UnsupportedValueError(f"the dtype {name} exists only in torch: use framework='torch'")
     if name in SUB_BYTE or name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
@@ -25,16 +25,27 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-_name_of = cache(lambda dtype: dtype.name)
+_name_of = cache(lambda dtype: dtype.name)  # NumPy computes `name` on every access
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     name: str = _name_of(dtype)
-    if name not in ITEM_BYTES or dtype.fields is not None:
-        raise UnsupportedValueError(f"the dtype {dtype} is not supported")
-    if dtype.metadata:
-        raise UnsupportedValueError("the metadata of its dtype would be lost")
+    if name not in ITEM_BYTES or dtype.fields is not None or dtype.metadata:
+        raise unsupported_dtype(dtype)
     return name
+
+
+def unsupported_dtype(dtype: np.dtype[Any]) -> UnsupportedValueError:
+    if dtype.metadata:
+        return UnsupportedValueError(
+            f"the metadata of the dtype {dtype} would be lost: use a dtype without metadata"
+        )
+    advice = "tolist() or astype()" if dtype.hasobject else "astype()"
+    return UnsupportedValueError(f"the dtype {dtype} is not supported: convert it with {advice}")
+
+
+def read_only_error() -> MismatchError:
+    return MismatchError("the array is read-only: pass a writable array, or use like= instead")
 
 
 class NumpyAdapter(Adapter):
@@ -73,7 +84,7 @@ class NumpyAdapter(Adapter):
 
     def memory_of(self, array: Any, placement: Placement) -> Memory | None:
         if not array.flags.writeable:
-            raise MismatchError("the array is read-only")
+            raise read_only_error()
         return flat_bytes(np.asarray(array)) if is_stored_layout(array) else None
 
     def assign(self, array: Any, values: Any) -> None:
@@ -82,15 +93,17 @@ class NumpyAdapter(Adapter):
     def owner(self, array: Any) -> object:
         return id(array) if array.base is None else None
 
-    def view_of(self, array: Any) -> View | None:
+    def layout_of(self, array: Any) -> Layout:
         if array.dtype.byteorder == ">":
-            return super().view_of(array)
-        return View(None, array.ctypes.data, array.strides)
+            return super().layout_of(array)
+        return Layout(None, array.ctypes.data, array.strides)
 
-    def share(self, arrays: list[Any], views: list[View], size: int) -> list[Any]:
+    def share(self, arrays: list[Any], layouts: list[Layout], size: int) -> list[Any]:
         memory, shared = np.zeros(size, np.uint8), []
-        for array, view in zip(arrays, views, strict=True):
-            shared.append(np.ndarray(array.shape, array.dtype, memory, view.start, view.strides))
+        for array, layout in zip(arrays, layouts, strict=True):
+            shared.append(
+                np.ndarray(array.shape, array.dtype, memory, layout.start, layout.strides)
+            )
             shared[-1][...] = array
         return shared
 

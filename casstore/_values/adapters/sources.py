@@ -16,18 +16,19 @@ from casstore._runtime.memory import DeviceSpan, Memory
 
 
 def flat_bytes(array: NDArray[Any]) -> Memory:
-    """A view of an array that is contiguous in C order."""
+    """Return a view of the bytes of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
 def is_stored_layout(array: NDArray[Any]) -> bool:
+    """Return whether the array is laid out as it is stored: in C order and little-endian."""
     return array.flags.c_contiguous and array.dtype.byteorder != ">"
 
 
 class StridedSource(Source):
-    """Copies a few boxes of an array at a time, so no layout needs a second whole array.
+    """An array of any layout. It is copied a part at a time, so it is never duplicated whole.
 
-    `to_host` gives a part of the array as a NumPy array with elements of the same size.
+    `to_host` converts a part of the array to a NumPy array with elements of the same size.
     """
 
     def __init__(
@@ -43,11 +44,11 @@ class StridedSource(Source):
         self._to_host = to_host
 
     def read_into(self, out: Memory, start: int) -> None:
-        at = 0
+        offset = 0
         for part in map(self._to_host, self._parts(start, start + out.size)):
             little = part.dtype.newbyteorder("<") if part.dtype.byteorder == ">" else part.dtype
-            out[at : at + part.nbytes].view(little).reshape(part.shape)[...] = part
-            at += part.nbytes
+            out[offset : offset + part.nbytes].view(little).reshape(part.shape)[...] = part
+            offset += part.nbytes
 
     def _parts(self, start: int, stop: int) -> list[Any]:
         if (start, stop) == (0, self.spec.nbytes):
@@ -59,7 +60,11 @@ class StridedSource(Source):
 
 
 class GpuSource(StridedSource, DeviceSource):
-    """An array on a GPU. `memory` is its own, or a function that packs a part of it there."""
+    """An array on a GPU.
+
+    `memory` is the array's own memory if that has the stored layout. Otherwise it is a function
+    that makes a contiguous copy of a part of the array on the GPU.
+    """
 
     def __init__(
         self,
@@ -89,7 +94,10 @@ class GpuSource(StridedSource, DeviceSource):
 
 
 def reachable_on_device(source: Source) -> TypeGuard[DeviceSource]:
-    """Whether CuPy can read it. If not, a GPU array is read through its own framework."""
+    """Return whether the source is on a GPU that CuPy can use.
+
+    Other GPU arrays are copied to the host by their own framework.
+    """
     return isinstance(source, DeviceSource) and cupy_runs_on(source.device)
 
 

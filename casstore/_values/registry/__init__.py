@@ -1,6 +1,7 @@
-"""The one table of the types that are stored as plainer values.
+"""The registry of types that are encoded as simpler values when they are saved.
 
-A stored name only chooses among built-in types and the classes that the program has registered.
+A stored type name only selects a built-in codec or a class that the program has registered. It
+never imports the class's module.
 """
 
 import dataclasses
@@ -37,14 +38,17 @@ def register(
     encode: Callable[[T], Any] | None = None,
     decode: Callable[[Any], T] | None = None,
 ) -> type[T]:
-    """Let values hold instances of exactly `cls`, and give them back as such. Returns `cls`.
+    """Register `cls`, so that its instances can be saved and are loaded as `cls`. Return `cls`.
 
-    `encode` turns one into anything that `Store.save` takes, and `decode` turns that back. Enums,
-    dataclasses, named tuples and subclasses of `torch.Tensor` need neither. The store keeps only
-    `name`, by default the class's module and name, so a program that loads must register it too.
+    The registration does not cover subclasses. `encode` converts an instance into any value that
+    `Store.save` accepts, and `decode` converts that value back. Enums, dataclasses, named tuples
+    and subclasses of `torch.Tensor` need neither function.
+
+    The store records only `name`, which defaults to the class's module and qualified name. A
+    program that loads the value must therefore register the class too.
     """
     if not isinstance(cls, type):
-        raise TypeError(f"register takes a class, not a {type(cls).__name__}")
+        raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}")
     if name is not None and not (type(name) is str and name):
         raise TypeError(f"name must be a str that is not empty, not {name!r}")
     own_name = name_of(cls)
@@ -53,10 +57,10 @@ def register(
     if is_native or cls in _built_in()[0] or _is_reserved(own_name):
         raise ValueError(f"{own_name} is built in, and cannot be registered")
     if _is_reserved(name):
-        raise ValueError(f"the name {name!r} belongs to a built-in type")
-    # A notebook defines its classes again, under the same names.
+        raise ValueError(f"the name {name!r} belongs to a built-in type: pass another name=")
+    # Compare names rather than classes, because rerunning a notebook cell redefines its classes.
     if name in _by_name and (owner := name_of(_by_name[name].cls)) != own_name:
-        raise ValueError(f"the name {name!r} is registered for {owner}")
+        raise ValueError(f"the name {name!r} is registered for {owner}: pass another name=")
     if encode is not None or decode is not None:
         if not (callable(encode) and callable(decode)):
             raise TypeError("give both encode= and decode= as functions, or neither")
@@ -66,7 +70,10 @@ def register(
     elif issubclass(cls, Enum) or (is_record_class(cls) and not issubclass(cls, dict | list)):
         codec = Codec(name, cls)
     else:
-        raise TypeError(f"{own_name} is no enum or plain record: give encode= and decode= for it")
+        raise TypeError(
+            f"{own_name} is not an enum, a named tuple or a plain dataclass: "
+            "give encode= and decode= for it"
+        )
     _by_type[cls] = _by_name[name] = codec
     return cls
 
@@ -76,10 +83,8 @@ def is_record_class(cls: type) -> bool:
 
 
 def codec_of(value: object) -> Codec | None:
-    """The codec of a value that is neither plain data nor an ordinary array or container."""
-    if (codec := _by_type.get(type(value))) is not None:
-        return codec
-    if (codec := _built_in()[0].get(type(value))) is not None:
+    """Return the codec for a value that is not plain data or an ordinary array or container."""
+    if (codec := _by_type.get(type(value)) or _built_in()[0].get(type(value))) is not None:
         return codec
     for find in _finders(sys.modules.get("torch") is not None):
         if (codec := find(value)) is not None:
@@ -88,6 +93,7 @@ def codec_of(value: object) -> Codec | None:
 
 
 def codec_named(name: str, *, is_array: bool = False) -> Codec | None:
+    """Return the codec for a stored type name. With `is_array`, also try tensor subclasses."""
     if (codec := _by_name.get(name) or _built_in()[1].get(name)) is not None:
         return codec
     if name in _TORCH_NAMES or (is_array and sys.modules.get("torch") is not None):
@@ -101,22 +107,26 @@ def _is_reserved(name: str) -> bool:
 
 @cache
 def _built_in() -> tuple[dict[type, Codec], dict[str, Codec]]:
-    """The codecs that need no framework. They are imported on first use, for a quicker start."""
+    """Return the Python and NumPy codecs by class and by name. A late import speeds up startup."""
     from casstore._values.registry import for_numpy, for_python
 
     codecs = [*for_python.CODECS, *for_numpy.CODECS]
-    return {each.cls: each for each in codecs if each.cls}, {each.name: each for each in codecs}
+    return {codec.cls: codec for codec in codecs if codec.cls}, {
+        codec.name: codec for codec in codecs
+    }
 
 
 @cache
 def _finders(with_torch: bool) -> list[Callable[[Any], Codec | None]]:
+    """Return the functions that select a codec by more than the value's exact class."""
     from casstore._values.registry import for_numpy, for_python
 
-    return [for_python.codec_of, for_numpy.codec_of, *([_torch().codec_of] if with_torch else [])]
+    modules = [for_python, for_numpy, _torch()] if with_torch else [for_python, for_numpy]
+    return [module.codec_of for module in modules]
 
 
 def _torch() -> ModuleType:
-    adapter_named("torch")  # says what is missing
+    adapter_named("torch")  # raises a helpful error if torch is not installed
     from casstore._values.registry import for_torch
 
     return for_torch

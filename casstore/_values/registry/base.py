@@ -1,4 +1,4 @@
-"""What the registry knows of a type."""
+"""The registry's description of a type."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any, Literal
 from casstore._format.dtypes import TensorSpec
 
 Classes = Callable[[str], type | None]
-"""Finds a class that the program has, by its stored name. It never imports one."""
+"""A function that looks up a class by its stored name, without importing anything."""
 
 
 @dataclass(frozen=True, slots=True)
 class Codec:
-    """Turns the instances of a class into plainer values, and back.
+    """Converts the instances of a class into simpler values, and back.
 
-    Without functions, the class is an enum or a record.
+    If `encode` and `decode` are None, the class is an enum or a record.
     """
 
     name: str
@@ -22,15 +22,16 @@ class Codec:
     encode: Callable[[Any], Any] | None = None
     decode: Callable[[Any], Any] | None = None
     role: Literal["leaf", "container", "array", "custom"] = "leaf"
-    """A leaf is a placeholder in a template. `framework=` reaches only a container's arrays."""
+    """In a template, a leaf is only a placeholder. `framework=` applies to the arrays within a
+    container, but not within the other roles. A custom codec's errors are passed on unchanged."""
     spec_of: Callable[[Any], TensorSpec] | None = None
-    """An array's dtype and shape."""
+    """For the array role: returns the dtype and shape."""
     assign: Callable[[Any, Any], None] | None = None
-    """Copies one array into another."""
+    """For the array role: copies its second argument into its first."""
     inner_classes: Classes | None = None
-    """Finds the enums and records within, which cannot do as plain data."""
+    """Looks up the enums and records within an instance, if `decode` needs their real classes."""
 
 
 def name_of(cls: type) -> str:
-    # A spawned worker runs the main script under another name.
+    # A process that multiprocessing spawns imports the main script as `__mp_main__`.
     return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"

@@ -1,4 +1,4 @@
-"""The codecs of the standard library's types."""
+"""Codecs for the standard library's types."""
 
 import io
 import sys
@@ -22,33 +22,33 @@ _FACTORIES = (bool, int, float, complex, str, bytes, bytearray, list, tuple, set
 
 
 def _hashable(value: Any) -> Any:
-    """A key or a member. A record whose class is unknown is the tuple of its fields."""
+    """Make a decoded key or set member hashable. An unregistered record becomes a tuple."""
     if type(value) in (dict, list, tuple):
         return tuple(map(_hashable, value.values() if type(value) is dict else value))
     return value
 
 
-def _all_kept(collection: S, count: int) -> S:
+def _require_size(collection: S, count: int) -> S:
     if len(collection) != count:
         raise UnsupportedValueError(
-            "some keys or members would be equal as plain data: "
+            "some dict keys or set members would be equal as plain data: "
             "pass their classes to casstore.register"
         )
     return collection
 
 
-def _members(members: set[Any] | frozenset[Any]) -> list[Any]:
-    """In an order that does not depend on the process, so that equal sets are stored alike."""
+def _sorted_members(members: set[Any] | frozenset[Any]) -> list[Any]:
+    """Sort independently of the process's hash seed, so that equal sets are stored identically."""
     kinds = set(map(type, members))
     return sorted(members) if kinds in ({int}, {str}) else sorted(members, key=repr)
 
 
-def _set(cls: type, members: list[Any]) -> Any:
-    return _all_kept(cls(map(_hashable, members)), len(members))
+def _decode_set(cls: type, members: list[Any]) -> Any:
+    return _require_size(cls(map(_hashable, members)), len(members))
 
 
 def _encode_mapping(mapping: Any) -> dict[str, Any]:
-    """Keys and values under the same labels, by which a template finds its partners."""
+    """Encode keys and values as two dicts with the same labels, by which templates are matched."""
     parts: dict[str, Any] = {"keys": {}, "values": {}, **getattr(mapping, "__dict__", {})}
     for key, value in mapping.items():
         label = key
@@ -65,7 +65,7 @@ def _decode_mapping(cls: type, parts: dict[str, Any]) -> Any:
     mapping = cls({_hashable(keys[label]): value for label, value in values.items()})
     if "_metadata" in parts:
         mapping._metadata = parts["_metadata"]
-    return _all_kept(mapping, len(values))
+    return _require_size(mapping, len(values))
 
 
 def _encode_time(moment: datetime | time) -> dict[str, Any]:
@@ -75,17 +75,21 @@ def _encode_time(moment: datetime | time) -> dict[str, Any]:
 
 def _decode_time(cls: type[datetime | time], parts: dict[str, Any]) -> datetime | time:
     if type(parts["zone"]) in (dict, list, tuple, str, int):
-        raise UnsupportedValueError("the class of a time's zone is not registered")
+        raise UnsupportedValueError(
+            "the tzinfo class of a stored time is not registered: pass it to casstore.register"
+        )
     return cls.fromisoformat(parts["local"]).replace(tzinfo=parts["zone"], fold=parts["fold"])
 
 
-def _zone_key(zone: ZoneInfo) -> str:
+def _encode_zone(zone: ZoneInfo) -> str:
     if zone.key is None:
-        raise UnsupportedValueError("the time zone was read from a file, and has no name")
+        raise UnsupportedValueError(
+            "the time zone was read from a file and has no name: create it with ZoneInfo(name)"
+        )
     return zone.key
 
 
-def _zone(key: str) -> ZoneInfo:
+def _decode_zone(key: str) -> ZoneInfo:
     try:
         return ZoneInfo(key)
     except ZoneInfoNotFoundError:
@@ -98,13 +102,12 @@ def _torch_version(text: str) -> str:
 
 
 def _leaf(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> Codec:
-    # Not the module that defines it, which changes from one Python to the next.
-    return Codec(
-        f"{cls.__module__.partition('.')[0].lstrip('_')}.{cls.__name__}", cls, encode, decode
-    )
+    # Use the public module's name, because the defining module varies between Python versions.
+    module = cls.__module__.partition(".")[0].lstrip("_")
+    return Codec(f"{module}.{cls.__name__}", cls, encode, decode)
 
 
-def _spread(cls: type, *fields: str) -> Codec:
+def _leaf_of_fields(cls: type, *fields: str) -> Codec:
     return _leaf(cls, lambda v: [getattr(v, field) for field in fields], lambda parts: cls(*parts))
 
 
@@ -125,15 +128,15 @@ _DEFAULT_DICTS = {
 _TORCH_VERSION = Codec("torch.torch_version.TorchVersion", None, str.__str__, _torch_version)
 
 CODECS = [
-    *(_leaf(cls, _members, partial(_set, cls)) for cls in (set, frozenset)),
+    *(_leaf(cls, _sorted_members, partial(_decode_set, cls)) for cls in (set, frozenset)),
     *(_leaf(cls, str, cls) for cls in (PosixPath, PurePosixPath, PureWindowsPath, Decimal, UUID)),
-    *(_spread(cls, "start", "stop", "step") for cls in (range, slice)),
+    *(_leaf_of_fields(cls, "start", "stop", "step") for cls in (range, slice)),
     *(_leaf(cls, _encode_time, partial(_decode_time, cls)) for cls in (datetime, time)),
-    _spread(complex, "real", "imag"),
-    _spread(timedelta, "days", "seconds", "microseconds"),
+    _leaf_of_fields(complex, "real", "imag"),
+    _leaf_of_fields(timedelta, "days", "seconds", "microseconds"),
     _leaf(date, date.isoformat, date.fromisoformat),
     _leaf(timezone, lambda zone: zone.__getinitargs__(), lambda parts: timezone(*parts)),
-    _leaf(ZoneInfo, _zone_key, _zone),
+    _leaf(ZoneInfo, _encode_zone, _decode_zone),
     _leaf(bytearray, bytes, lambda data: bytearray(memoryview(data))),
     _leaf(io.BytesIO, io.BytesIO.getvalue, io.BytesIO),
     Codec("argparse.Namespace", Namespace, vars, lambda given: Namespace(**given), "container"),
@@ -155,6 +158,7 @@ def codec_of(value: Any) -> Codec | None:
         if not any(value.default_factory is factory for factory in _DEFAULT_DICTS):
             raise UnsupportedValueError(
                 f"the factory of a defaultdict must be a builtin type, not {value.default_factory}"
+                ": convert it with dict()"
             )
         return _DEFAULT_DICTS[value.default_factory]
     return _TORCH_VERSION if name_of(cls) == _TORCH_VERSION.name else _MAPPINGS.get(cls)

@@ -1,4 +1,4 @@
-"""The codecs of torch's constants, and of the tensors that are more than a dense array."""
+"""Codecs for torch's constants, and for tensors that are more than a plain dense array."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from casstore._format.dtypes import TensorSpec
-from casstore._values.adapters.for_torch import traits_of, with_traits
+from casstore._values.adapters.for_torch import NO_DATA, NO_MEMORY, traits_of, with_traits
 from casstore._values.registry.base import Codec, name_of
 from casstore.errors import MismatchError, UnsupportedValueError
 
@@ -18,19 +18,19 @@ _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 _PACKED = (torch.quint4x2, torch.quint2x4)
 
 
-def _short(constant: object) -> str:
+def _short_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def _constants(cls: type) -> Codec:
-    known = {_short(each): each for each in vars(torch).values() if type(each) is cls}
-    return Codec(f"torch.{cls.__name__}", cls, _short, known.__getitem__)
+def _constant_codec(cls: type) -> Codec:
+    known = {_short_name(value): value for value in vars(torch).values() if type(value) is cls}
+    return Codec(f"torch.{cls.__name__}", cls, _short_name, known.__getitem__)
 
 
-def allowed_class(name: str) -> type | None:
-    """A class that the program has passed to `torch.serialization.add_safe_globals`."""
-    for each in torch.serialization.get_safe_globals():
-        cls = each[0] if type(each) is tuple else each
+def _allowed_class(name: str) -> type | None:
+    """Return the class of this name that was passed to `torch.serialization.add_safe_globals`."""
+    for entry in torch.serialization.get_safe_globals():
+        cls = entry[0] if type(entry) is tuple else entry
         if isinstance(cls, type) and name_of(cls) == name:
             return cls
     return None
@@ -65,7 +65,7 @@ def _encode_sparse(tensor: Any) -> Parts:
 
 def _decode_sparse(parts: Parts) -> torch.Tensor:
     arguments = *parts["indices"], parts["values"], parts["shape"]
-    # An index that is out of bounds would make torch write outside its memory.
+    # Check the indices, because one that is out of bounds would make torch corrupt memory.
     options = {"check_invariants": True, "device": parts["values"].device}
     if parts["layout"] == torch.sparse_coo:
         return torch.sparse_coo_tensor(*arguments, is_coalesced=parts["coalesced"], **options)
@@ -86,7 +86,9 @@ def _encode_quantized(tensor: Any) -> Parts:
     elif tensor.is_contiguous() and not tensor.storage_offset():
         integers = _bytes_of(tensor.untyped_storage())
     else:
-        raise UnsupportedValueError(f"a view of a {tensor.dtype} tensor is not supported")
+        raise UnsupportedValueError(
+            f"a view of a {tensor.dtype} tensor is not supported: save the whole tensor"
+        )
     shape = tuple(tensor.shape)
     return {"integers": integers, "scheme": scheme, "dtype": tensor.dtype, "shape": shape}
 
@@ -135,9 +137,9 @@ def _decode_flattened(cls: Any, parts: Parts) -> Any:
 
 
 def _encode_dense(tensor: Any) -> Parts:
-    """A dense tensor with attributes, or of a subclass that adds nothing else."""
+    """Encode a dense tensor that has attributes, or whose subclass adds only attributes."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    attributes = _public(tensor) if is_plain else dict(vars(tensor))
+    attributes = _public_attributes(tensor) if is_plain else dict(vars(tensor))
     with torch._C.DisableTorchFunctionSubclass():
         data = tensor.detach().as_subclass(torch.Tensor)
     return {"data": with_traits(data, traits_of(tensor)), "attributes": attributes}
@@ -152,39 +154,41 @@ def _decode_dense(cls: Any, parts: Parts) -> Any:
     return tensor
 
 
-def _public(tensor: torch.Tensor) -> Parts:
+def _public_attributes(tensor: torch.Tensor) -> Parts:
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
 def _spec_of(tensor: Any) -> TensorSpec:
     shape = (tensor.size(0),) if tensor.is_nested else tensor.shape
-    return TensorSpec(_short(tensor.dtype), tuple(shape))
+    return TensorSpec(_short_name(tensor.dtype), tuple(shape))
 
 
 def _assign(tensor: Any, values: Any) -> None:
     if tensor.is_meta:
-        raise MismatchError("the tensor has no memory: use like= instead")
+        raise MismatchError(NO_MEMORY)
     try:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             if tensor.layout == values.layout and tensor.layout in (*_BY_ROWS, *_BY_COLUMNS):
                 tensor.resize_as_sparse_(values)
             tensor.copy_(values)
     except (RuntimeError, ValueError, AssertionError) as error:
-        raise MismatchError(f"torch cannot copy the stored tensor into it: {error}") from None
-    if not hasattr(tensor, "__tensor_flatten__"):  # whose attributes are the parts just copied
-        vars(tensor).update(_public(values))
+        raise MismatchError(
+            f"torch cannot copy the stored tensor in place ({error}): use like= instead"
+        ) from None
+    if not hasattr(tensor, "__tensor_flatten__"):  # otherwise its attributes were just copied
+        vars(tensor).update(_public_attributes(values))
 
 
 def _tensor_codec(
     name: str, encode: Callable[[Any], Parts], decode: Callable[[Parts], Any], cls: Any = None
 ) -> Codec:
-    """A codec that adds what any tensor may have: a gradient, being a parameter, attributes."""
+    """Build a codec that also keeps `requires_grad`, the `Parameter` type and attributes."""
 
     def encode_all(tensor: Any) -> Parts:
         if tensor.is_meta:
-            raise UnsupportedValueError("a tensor on the meta device has no data")
+            raise UnsupportedValueError(NO_DATA)
         parts = encode(tensor if cls else tensor.detach())
-        attributes = {} if cls else _public(tensor)
+        attributes = {} if cls else _public_attributes(tensor)
         return parts | {"traits": traits_of(tensor), "attributes": attributes}
 
     def decode_all(parts: Parts) -> Any:
@@ -192,7 +196,7 @@ def _tensor_codec(
         vars(tensor).update(parts["attributes"])
         return tensor
 
-    inner = allowed_class if cls else None
+    inner = _allowed_class if cls else None
     return Codec(name, cls, encode_all, decode_all, "array", _spec_of, _assign, inner)
 
 
@@ -204,7 +208,7 @@ def subclass_codec(cls: Any, name: str) -> Codec:
             f"{name_of(cls)} has no __tensor_flatten__: register it with encode= and decode="
         )
     decode = partial(_decode_dense, cls)
-    return Codec(name, cls, _encode_dense, decode, "array", _spec_of, _assign, allowed_class)
+    return Codec(name, cls, _encode_dense, decode, "array", _spec_of, _assign, _allowed_class)
 
 
 _DENSE = Codec(
@@ -215,12 +219,14 @@ _QUANTIZED = _tensor_codec("torch.quantized", _encode_quantized, _decode_quantiz
 _NESTED = _tensor_codec("torch.nested", _encode_nested, _decode_nested)
 _STORAGE = Codec("torch.Storage", None, _encode_storage, _decode_storage, "custom")
 _BY_TYPE: dict[type, Codec] = {
-    **{cls: _constants(cls) for cls in (torch.dtype, torch.layout, torch.qscheme)},
+    **{cls: _constant_codec(cls) for cls in (torch.dtype, torch.layout, torch.qscheme)},
     torch.device: Codec("torch.device", torch.device, str, lambda text: torch.device(str(text))),
     torch.UntypedStorage: _STORAGE,
     torch.storage.TypedStorage: _STORAGE,
 }
-_BY_NAME = {each.name: each for each in (*_BY_TYPE.values(), _DENSE, _SPARSE, _QUANTIZED, _NESTED)}
+_BY_NAME = {
+    codec.name: codec for codec in (*_BY_TYPE.values(), _DENSE, _SPARSE, _QUANTIZED, _NESTED)
+}
 
 
 def codec_of(value: Any) -> Codec | None:
@@ -231,18 +237,19 @@ def codec_of(value: Any) -> Codec | None:
     if (cls := type(value)) not in (torch.Tensor, torch.nn.Parameter):
         if hasattr(value, "device_mesh"):
             raise UnsupportedValueError(
-                "a DTensor is only this rank's part: use casstore.integrations.torch"
+                "a DTensor holds only this rank's shard: save it with "
+                "torch.distributed.checkpoint and casstore.integrations.torch.StorageWriter"
             )
-        return subclass_codec(cls, name) if allowed_class(name := name_of(cls)) is cls else None
+        return subclass_codec(cls, name) if _allowed_class(name := name_of(cls)) is cls else None
     if value.layout in (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS):
         return _SPARSE
     if value.is_quantized:
         return _QUANTIZED
-    return _DENSE if value.layout == torch.strided and _public(value) else None
+    return _DENSE if value.layout == torch.strided and _public_attributes(value) else None
 
 
 def codec_named(name: str) -> Codec | None:
     if name in _BY_NAME:
         return _BY_NAME[name]
-    cls = allowed_class(name)
+    cls = _allowed_class(name)
     return subclass_codec(cls, name) if cls and issubclass(cls, torch.Tensor) else None

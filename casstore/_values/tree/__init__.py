@@ -1,1 +1,1 @@
-"""Converts between the values of a program and the trees of nodes that manifests store."""
+"""Converts between a program's values and the trees of nodes that manifests store."""

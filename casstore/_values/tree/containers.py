@@ -1,4 +1,4 @@
-"""Takes containers, records and objects apart, and puts them together again."""
+"""Splits containers, records and objects into their children, and rebuilds them."""
 
 import operator
 import sys
@@ -24,6 +24,8 @@ _MAPPING_TYPES = {kind: type_ for type_, kind in _MAPPING_KINDS.items()}
 
 
 class Opened(NamedTuple):
+    """A value that has been split into its children. `kind` and `extra` are as in `Branch`."""
+
     kind: str
     children: Children
     extra: Any = None
@@ -32,7 +34,10 @@ class Opened(NamedTuple):
 
 
 def open_container(value: Any) -> Opened | None:
-    """Take a value apart. Its type must match exactly, or it would come back as its base."""
+    """Split a value into its children, or return None if its type is not supported.
+
+    Types must match exactly, because an instance of a subclass would be loaded as its base class.
+    """
     type_ = type(value)
     if type_ in _MAPPING_KINDS:
         metadata = _metadata_of(value)
@@ -54,12 +59,17 @@ def open_container(value: Any) -> Opened | None:
 
 
 def open_object(value: Any, codec: Codec) -> Opened:
-    """A codec's dict gives the children, so that keys lead into it. Anything else is one child."""
+    """Encode a value with its codec, and return the result as children.
+
+    If the codec returns a dict, its items become the children, so that `keys=` can select them. Any
+    other result, and a dict that could be confused with reserved keys, becomes the one child
+    `VALUE`.
+    """
     assert codec.encode is not None
     encoded = codec.encode(value)
     is_dict = type(encoded) is dict and _KEY_TYPES.issuperset(map(type, encoded))
-    is_clear = is_dict and not (_is_wrapped(encoded) or MEMBER in encoded or SPEC in encoded)
-    children = dict(encoded) if is_clear else {VALUE: encoded}
+    is_unambiguous = is_dict and not (_is_wrapped(encoded) or MEMBER in encoded or SPEC in encoded)
+    children = dict(encoded) if is_unambiguous else {VALUE: encoded}
     if codec.spec_of is not None:
         spec = codec.spec_of(value)
         children[SPEC] = (spec.dtype, *spec.shape)
@@ -73,14 +83,16 @@ def _is_wrapped(children: Collection[Segment]) -> bool:
 def _metadata_of(mapping: Any) -> Any:
     attributes = getattr(mapping, "__dict__", {})
     if others := attributes.keys() - {"_metadata"}:
-        raise UnsupportedValueError(f"its attribute {min(others)!r} would be lost")
+        raise UnsupportedValueError(
+            f"the attribute {min(others)!r} would be lost: delete it, or store it as an item"
+        )
     return attributes.get("_metadata")
 
 
 def make_container(
     kind: str, children: Children, extra: Any, classes: Classes | None = None
 ) -> Any:
-    """Build a branch's value. A record or object whose class is unknown comes as plain data."""
+    """Build the value of a branch. A record or object of an unknown class becomes plain data."""
     if kind == "dict":
         return children
     if kind == "list":
@@ -88,7 +100,7 @@ def make_container(
     if kind == "tuple":
         return tuple(children.values())
     if kind == "size":
-        adapter_named("torch")
+        adapter_named("torch")  # imports torch, or raises a helpful error
         return sys.modules["torch"].Size(children.values())
     if kind == "record":
         return _make_record(str(extra), children, classes)
@@ -103,21 +115,23 @@ def make_container(
 def _codec_named(name: str, children: Collection[Segment]) -> Codec | None:
     try:
         return registry.codec_named(name, is_array=SPEC in children)
-    except UnsupportedValueError:  # torch is not installed, and the rest must still load
+    except UnsupportedValueError:  # without torch, the rest of the value must still load
         return None
 
 
 def _class_of(name: str, codec: Codec | None, classes: Classes | None) -> Any:
-    return codec.cls if codec is not None else None if classes is None else classes(name)
+    if codec is not None:
+        return codec.cls
+    return None if classes is None else classes(name)
 
 
 def _make_record(name: str, children: Children, classes: Classes | None) -> Any:
     cls = _class_of(name, codec := _codec_named(name, ()), classes)
-    if _is_wrapped(children):  # as a distributed checkpoint keeps some objects
+    if _is_wrapped(children):  # a distributed checkpoint may store an object as such a record
         if codec is not None and codec.decode is not None and codec.role != "custom":
             return decode(codec, children)
         if cls is not None and issubclass(cls, Enum):
-            return member_of(cls, children)
+            return enum_member(cls, children)
     return new_record(cls, children) if cls and registry.is_record_class(cls) else children
 
 
@@ -126,11 +140,11 @@ def _make_object(name: str, children: Children, classes: Classes | None) -> Any:
     if MEMBER in children:
         cls = _class_of(name, codec, classes)
         is_known = cls is not None and issubclass(cls, Enum)
-        return member_of(cls, children) if is_known else children.get(VALUE, children[MEMBER])
+        return enum_member(cls, children) if is_known else children.get(VALUE, children[MEMBER])
     if codec is not None and codec.decode is not None:
         return decode(codec, children)
     if classes is not None:
-        classes(name)  # raises where plain data will not do
+        classes(name)  # raises if the caller does not accept plain data
     warnings.warn(
         f"a stored {name} comes back as plain data: import its package, or call casstore.register",
         RuntimeWarning,
@@ -139,17 +153,24 @@ def _make_object(name: str, children: Children, classes: Classes | None) -> Any:
     return children[VALUE] if _is_wrapped(children) else children
 
 
-def member_of(cls: Any, children: Children) -> Any:
-    """An enum's member by its name, since `auto()` renumbers. One with no name goes by value."""
+def enum_member(cls: Any, children: Children) -> Any:
+    """Return a stored enum member.
+
+    Look it up by name, because `auto()` values change when members are added. A member without a
+    name, such as some combinations of flags, is looked up by value.
+    """
     name, members = children.get(MEMBER), cls.__members__
     if type(name) is str and name in members:
         return members[name]
     if type(name) is str and issubclass(cls, Flag) and members.keys() >= set(name.split("|")):
         return reduce(operator.or_, map(members.get, name.split("|")))
     with suppress(KeyError, TypeError, ValueError):
-        if (found := cls(children[VALUE]))._name_ == name or name is None:
-            return found
-    raise MismatchError(f"{name_of(cls)} has no member {name or children.get(VALUE)!r}")
+        if (member := cls(children[VALUE]))._name_ == name or name is None:
+            return member
+    raise MismatchError(
+        f"{name_of(cls)} has no member {name or children.get(VALUE)!r}, which is stored: "
+        "add that member to the enum, or an alias with its name"
+    )
 
 
 def decode(codec: Codec, children: Children) -> Any:
@@ -159,14 +180,14 @@ def decode(codec: Codec, children: Children) -> Any:
     except (CasStoreError, MemoryError, Warning):
         raise
     except Exception as error:
-        if codec.role == "custom" or codec.inner_classes is not None:  # the program's own code
+        if codec.role == "custom" or codec.inner_classes is not None:  # raised by user code
             error.add_note(f"raised while a stored {codec.name} was decoded")
             raise
         raise CorruptError(f"a stored {codec.name} is malformed: {error!r}") from None
 
 
 def codec_for(node: Branch) -> Codec | None:
-    """The codec that will decode a node, if it is an object of a known type."""
+    """Return the codec that decodes a node, or None unless it is an object of a known type."""
     if node.kind != "object" or MEMBER in node.children:
         return None
     codec = _codec_named(str(node.extra), node.children)
@@ -174,12 +195,12 @@ def codec_for(node: Branch) -> Codec | None:
 
 
 def keeps_kinds(codec: Codec | None) -> bool:
-    """Whether the arrays in an object come back as the kind that `encode` gave."""
+    """Return whether the arrays in an object keep their saved framework despite `framework=`."""
     return codec is not None and codec.role != "container"
 
 
 def classes_within(codec: Codec | None, outer: Classes | None) -> Classes | None:
-    """What finds the classes among an object's children."""
+    """Return the class lookup for the children of an object with this codec."""
     if codec is None or (find := codec.inner_classes) is None:
         return outer
 
@@ -194,20 +215,21 @@ def classes_within(codec: Codec | None, outer: Classes | None) -> Classes | None
 
 
 def classes_in(value: Any) -> dict[str, type]:
-    """The classes of the enums and records in a value, by name."""
-    found: dict[str, type] = {}
+    """Return the classes of the enums and records in a value, by name."""
+    classes: dict[str, type] = {}
     seen, pending = {}, [value]
     while pending:
-        if id(each := pending.pop()) in seen or type(each) in (str, int, float):
+        part = pending.pop()
+        if id(part) in seen or type(part) in (str, int, float):
             continue
-        seen[id(each)] = each
+        seen[id(part)] = part  # keep it alive, so that its id is not reused
         try:
-            opened = None if hasattr(each, "__dlpack__") else open_container(each)
+            opened = None if hasattr(part, "__dlpack__") else open_container(part)
         except UnsupportedValueError:
             continue
         if opened is not None:
-            if opened.record is not None or isinstance(each, Enum):
-                found[opened.extra] = type(each)
+            if opened.record is not None or isinstance(part, Enum):
+                classes[opened.extra] = type(part)
             pending += opened.children.values()
             pending += opened.record.attributes.values() if opened.record else ()
-    return found
+    return classes

@@ -1,4 +1,4 @@
-"""Refuses a tree that is too deep or too large, long before a walk of it would end."""
+"""Rejects a tree that is too deep or too large, without walking all of it."""
 
 import dataclasses
 from argparse import Namespace
@@ -15,15 +15,16 @@ from casstore.errors import LimitError
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COLLECTIONS = frozenset({list, tuple, set, frozenset, deque})
 _ATOMS = frozenset({type(None), bool, int, float})
-_PART_BYTES = 2  # the least that a part takes in a manifest: a digit and a comma
+_PART_BYTES = 2  # the minimum size of a part in a manifest: a digit and a comma
 _MEASURED_FROM_BYTES = 16 << 10
 
 
 class Extent:
-    """Counts what a walk of one tree has met, in bytes that a manifest would need at the least.
+    """Tracks a lower bound for the size of a tree's manifest while the tree is walked.
 
-    A few lists that each hold the next one twice stand for more parts than any walk can visit. So
-    once a walk has grown long, the tree is measured, with each container opened only once.
+    A few dozen lists that each contain the next list twice expand to more parts than a walk could
+    ever visit. So once the count passes a threshold, the whole tree is measured in a separate pass
+    that opens each container only once.
     """
 
     DEPTH: ClassVar[int] = limits.NESTING
@@ -34,51 +35,55 @@ class Extent:
         self.is_exceeded = False
 
     def enter(self, path: Path, parts: int) -> None:
-        """Count a container, before its parts are visited."""
+        """Count a container before its parts are visited. Raise `LimitError` past a limit."""
         if len(path) >= self.DEPTH:
             raise LimitError(
                 f"{show(path[:4], self._root)}... is nested more than {self.DEPTH} deep, "
-                "or contains itself"
+                "or contains itself: flatten it, or remove the cycle"
             )
         self.add(_PART_BYTES * parts)
 
     def add(self, size: int) -> None:
         self._bytes += size
         if self._bytes > self._next_check:
-            self._require(self._bytes)
+            self._check_size(self._bytes)
             self.measure()
 
     def measure(self) -> None:
+        """Measure the whole tree, unless that has been done. Raise `LimitError` if too large."""
         if self._next_check < limits.MANIFEST_HEAD_BYTES:
             self._next_check = limits.MANIFEST_HEAD_BYTES
             self._measure(self._tree, 0, {})
 
-    def _require(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > limits.MANIFEST_HEAD_BYTES:
             self.is_exceeded = True
             raise LimitError(
-                f"{self._root} has too many parts: their description would pass the limit of "
-                f"{limits.MANIFEST_HEAD_BYTES:,} bytes. A shared part counts wherever it stands"
+                f"{self._root} has too many parts: describing them would exceed the limit of "
+                f"{limits.MANIFEST_HEAD_BYTES:,} bytes. A shared part counts each time it occurs. "
+                "Convert long lists to arrays, and long text to bytes"
             )
 
     def _measure(self, part: Any, depth: int, known: dict[int, int]) -> int:
         if type(part) is str:
-            return len(part) * self._with_text
+            return len(part) if self._with_text else 0
         if (size := known.get(id(part))) is not None:
             return size
         if depth >= self.DEPTH or not (parts := _parts_of(part)):
             return 0
         known[id(part)] = 0  # the walk itself reports a cycle
-        self._require(size := _PART_BYTES * len(parts))
-        for each in () if _ATOMS.issuperset(map(type, parts)) else parts:
-            if type(each) not in _ATOMS:
-                self._require(size := size + self._measure(each, depth + 1, known))
+        self._check_size(size := _PART_BYTES * len(parts))
+        if not _ATOMS.issuperset(map(type, parts)):  # much faster than the loop, for long lists
+            for child in parts:
+                if type(child) not in _ATOMS:
+                    size += self._measure(child, depth + 1, known)
+                    self._check_size(size)
         known[id(part)] = size
         return size
 
 
 def _parts_of(value: Any) -> Collection[Any]:
-    """The parts that every walk visits. No code of the value's own runs."""
+    """Return the children that any walk must visit, without running the value's own code."""
     if (kind := type(value)) in _COLLECTIONS:
         return value  # type: ignore[no-any-return]
     if kind in _MAPPINGS:
@@ -92,5 +97,5 @@ def _parts_of(value: Any) -> Collection[Any]:
         return ()
     if is_named_tuple:
         return value  # type: ignore[no-any-return]
-    found = getattr(value, "__dict__", {})
-    return [found.get(field.name) for field in dataclasses.fields(kind)]
+    attributes = getattr(value, "__dict__", {})
+    return [attributes.get(field.name) for field in dataclasses.fields(kind)]

@@ -1,4 +1,4 @@
-"""Takes records apart by field, and builds them again: named tuples, dataclasses and pytrees."""
+"""Splits records (named tuples, dataclasses and pytrees) into fields, and rebuilds them."""
 
 import copy
 import dataclasses
@@ -6,36 +6,40 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from casstore._format.tree import Segment
 from casstore._values.registry import is_record_class
 from casstore._values.registry.base import name_of
 from casstore.errors import MismatchError
 
+if TYPE_CHECKING:
+    from casstore._values.adapters.for_jax import Pytree
+
 Children = dict[Segment, Any]
 
 _STATIC = "_static"
-_SET_UP = ("__init__", "__post_init__")
+_INITIALISERS = ("__init__", "__post_init__")
 
 
 class Record(NamedTuple):
     fields: Children
     attributes: Children
-    """Its other attributes and its static fields. Those that are data are saved too."""
+    """Other attributes, and a pytree's static fields. They are saved too, if they are data."""
     static: Collection[Segment]
-    """The attributes that any instance has, so that a template brings them back."""
+    """The names of attributes that every instance has, and that a template can therefore supply."""
     rebuild: Callable[[Children], Any]
 
 
 def open_record(value: Any) -> Record | None:
+    """Split a record into its fields and attributes. Return None if `value` is not a record."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         fields = dict(zip(value._fields, value, strict=True))
         return Record(fields, _attributes(value, fields), (), partial(_new_tuple, value))
     is_dataclass = dataclasses.is_dataclass(type(value))
     names = [field.name for field in dataclasses.fields(value)] if is_dataclass else []
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    # JAX takes None apart too, but what is saved must not hang on an import.
+    # JAX treats None as a pytree, but how None is saved must not depend on importing JAX.
     if sys.modules.get("jax") is not None and value is not None:
         from casstore._values.adapters.for_jax import Pytree
 
@@ -48,60 +52,62 @@ def open_record(value: Any) -> Record | None:
 
 def _attributes(value: Any, fields: Children) -> Children:
     state: Any = object.__getstate__(value) if hasattr(type(value), "__slots__") else None
-    found = getattr(value, "__dict__", {}) | (state[1] if type(state) is tuple else {})
+    attributes = getattr(value, "__dict__", {}) | (state[1] if type(state) is tuple else {})
     return {
-        name: each
-        for name, each in found.items()
+        name: attribute
+        for name, attribute in attributes.items()
         if name not in fields and not (name.startswith("__") and name.endswith("__"))
     }
 
 
 def _new_tuple(template: Any, children: Children) -> Any:
     record = template._make(children[name] for name in template._fields)
-    return _set(record, {k: v for k, v in children.items() if k not in template._fields})
+    return _set_attributes(record, {k: v for k, v in children.items() if k not in template._fields})
 
 
 def _with_attributes(template: Any, children: Children) -> Any:
-    """Copy a dataclass with new fields. `__init__` would run `__post_init__` on them again."""
+    """Copy a dataclass with new fields. Calling `__init__` would run `__post_init__` again."""
     record = copy.copy(template)
     for name in list(getattr(record, "__dict__", ())):
         if is_derived(record, name):
             del vars(record)[name]
-    return _set(record, children)
+    return _set_attributes(record, children)
 
 
-def _set(record: Any, children: Children) -> Any:
+def _set_attributes(record: Any, children: Children) -> Any:
     for name, value in children.items():
         object.__setattr__(record, str(name), value)
     return record
 
 
-def _dataclass_pytree(value: Any, pytree: Any, fields: Children) -> Record:
+def _dataclass_pytree(value: Any, pytree: "Pytree", fields: Children) -> Record:
     children = pytree.children
     others = {k: v for k, v in (fields | _attributes(value, fields)).items() if k not in children}
-    if not children.keys() <= fields.keys():  # they have no names, so are told by identity
+    if not children.keys() <= fields.keys():  # unnamed children: match them by identity
         static = _static_parts(pytree.static).values()
         dynamic = set(map(id, children.values())) - set(map(id, static))
-        others = {name: each for name, each in others.items() if id(each) not in dynamic}
+        others = {name: part for name, part in others.items() if id(part) not in dynamic}
 
     def rebuild(new: Children) -> Any:
-        stored = {name: each for name, each in new.items() if name not in children}
-        # Through the static data, from which `__post_init__` may derive more.
-        own = type(pytree)(_with_attributes(value, stored)).static if stored else pytree.static
-        return _set(pytree.unflatten(new, own), stored)
+        stored = {name: part for name, part in new.items() if name not in children}
+        # Update the static data too, because `__post_init__` may derive attributes from it.
+        new_static = (
+            type(pytree)(_with_attributes(value, stored)).static if stored else pytree.static
+        )
+        return _set_attributes(pytree.unflatten(new, new_static), stored)
 
     return Record(children, others, fields, rebuild)
 
 
 def _static_parts(static: Any) -> Children:
     if type(static) is dict:
-        return {f"{_STATIC}_{key}": each for key, each in static.items()}
+        return {f"{_STATIC}_{key}": part for key, part in static.items()}
     if type(static) in (tuple, list):
-        return {f"{_STATIC}_{at}": each for at, each in enumerate(static)}
+        return {f"{_STATIC}_{index}": part for index, part in enumerate(static)}
     return {_STATIC: static}
 
 
-def _pytree(value: Any, pytree: Any) -> Record:
+def _pytree(value: Any, pytree: "Pytree") -> Record:
     static = pytree.static
     parts = _static_parts(static)
     only_keys = list(map(id, parts.values())) == list(map(id, pytree.children))
@@ -111,7 +117,7 @@ def _pytree(value: Any, pytree: Any) -> Record:
     def rebuild(new: Children) -> Any:
         if parts.keys().isdisjoint(new):
             return pytree.unflatten(new, static)
-        values = [new.get(name, each) for name, each in parts.items()]
+        values = [new.get(name, part) for name, part in parts.items()]
         if type(static) is dict:
             return pytree.unflatten(new, dict(zip(static, values, strict=True)))
         return pytree.unflatten(new, values[0] if _STATIC in parts else type(static)(values))
@@ -120,43 +126,49 @@ def _pytree(value: Any, pytree: Any) -> Record:
 
 
 def is_derived(record: Any, name: Segment) -> bool:
-    """Whether an attribute is computed again when it is missing."""
+    """Return whether an attribute is a `cached_property`, which is recomputed if it is missing."""
     return isinstance(getattr(type(record), str(name), None), cached_property)
 
 
 def is_made_by_class(record: Any, name: Segment) -> bool:
-    """Whether the class's own set-up names the attribute, so that a template will have it."""
-    methods: Any = (vars(cls).get(each) for cls in type(record).__mro__ for each in _SET_UP)
+    """Return whether `__init__` or `__post_init__` mentions the attribute.
+
+    If so, a template is expected to have the attribute.
+    """
+    methods: Any = (
+        vars(cls).get(initialiser) for cls in type(record).__mro__ for initialiser in _INITIALISERS
+    )
     codes = (method.__code__ for method in methods if hasattr(method, "__code__"))
     return any(name in (*code.co_names, *code.co_consts) for code in codes)
 
 
-def takes_attributes(record: Any) -> bool:
+def accepts_attributes(record: Any) -> bool:
     return is_record_class(type(record)) and hasattr(record, "__dict__")
 
 
 def new_record(cls: Any, children: Children) -> Any:
-    """Build a record with no template, and without running its `__post_init__` a second time."""
+    """Build a record without a template, and without running `__post_init__` again."""
     names, factories = _fields_of(cls)
     missing = [name for name in names if name not in children]
     unknown = [name for name in children if name not in names and not hasattr(cls, str(name))]
-    has_room = cls.__dictoffset__ != 0 and all(type(name) is str for name in unknown)
-    if not factories.keys() >= set(missing) or (unknown and not has_room):
+    accepts_unknown = cls.__dictoffset__ != 0 and all(type(name) is str for name in unknown)
+    if not factories.keys() >= set(missing) or (unknown and not accepts_unknown):
         raise MismatchError(
             f"{name_of(cls)} has not the fields {list(children)} but {list(names)}: "
-            "load it with like=, or register it with encode= and decode="
+            "the class has changed since the save. Load it with like=, "
+            "or register it with encode= and decode="
         )
     if missing:
         message = f"the stored {name_of(cls)} lacks {missing}, so gets the defaults"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     children = children | {name: factories[name]() for name in missing}
     if not issubclass(cls, tuple):
-        return _set(object.__new__(cls), children)
-    return _set(tuple.__new__(cls, [children.pop(name) for name in names]), children)
+        return _set_attributes(object.__new__(cls), children)
+    return _set_attributes(tuple.__new__(cls, [children.pop(name) for name in names]), children)
 
 
 def _fields_of(cls: Any) -> tuple[list[str], dict[str, Any]]:
-    """The fields that an instance must have, and what makes the default of each that has one."""
+    """Return the fields that an instance must have, and a factory for each default value."""
     if not dataclasses.is_dataclass(cls):
         defaults = getattr(cls, "_field_defaults", {})
         return list(cls._fields), {name: partial(defaults.get, name) for name in defaults}

@@ -1,6 +1,6 @@
-"""The arguments of a load, checked and resolved on the caller's thread.
+"""Validates and resolves the arguments of a load.
 
-It is there that the caller's current GPU and CUDA streams can be seen.
+This runs on the caller's thread, because the current GPU and CUDA streams are per thread.
 """
 
 import sys
@@ -39,12 +39,12 @@ class BranchTemplate:
     value: Any
     opened: Opened
     children: "dict[Segment, Template]"
-    """Those of a record include its other attributes, which the stored value may lack."""
+    """For a record, this includes its other attributes, which the stored value may lack."""
 
 
 @dataclass(slots=True)
 class ObjectTemplate:
-    """An array that is stored as an object, such as a sparse one. Its parts are loaded anew."""
+    """An array that is stored as an object, such as a sparse tensor. Its parts get new memory."""
 
     value: Any
     codec: Codec
@@ -53,15 +53,15 @@ class ObjectTemplate:
 
 
 @dataclass(slots=True)
-class OwnKind:
-    """Marks an array that `framework=` does not reach, because an object is made from it."""
+class KeepFramework:
+    """Marks an array that `framework=` does not apply to, because a codec decodes it."""
 
     placement: Placement | None = None
 
 
 @dataclass(slots=True)
 class Placeholder:
-    """A part of a template with no array or record in it. The stored part takes its place."""
+    """A part of a template that contains no array or record. The stored part replaces it."""
 
     value: Any
 
@@ -70,6 +70,8 @@ Template = ArrayTemplate | BranchTemplate | ObjectTemplate | Placeholder
 
 
 class Request:
+    """The options of one load. `template` is the parsed `into=` or `like=`, if there is one."""
+
     def __init__(
         self,
         device: object = None,
@@ -87,7 +89,9 @@ class Request:
         if framework is not None and framework not in FRAMEWORKS:
             raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
         if into is not None and like is not None:
-            raise ValueError("give into= or like=, not both")
+            raise ValueError(
+                "pass into= to fill existing arrays or like= to get new ones, not both"
+            )
         if isinstance(keys, str | int):
             raise TypeError(f"keys= is a list of keys: use [{keys!r}]")
         self.keys = None if keys is None else [path_of(key) for key in keys]
@@ -109,16 +113,18 @@ class Request:
         if not isinstance(mmap, bool):
             raise TypeError(f"mmap must be True or False, not {mmap!r}")
         if mmap and (self.in_place or self.wants_gpu):
-            raise ValueError("mmap=True gives new arrays on the host: leave out into= and any GPU")
+            raise ValueError(
+                "mmap=True returns new arrays on the host: do not combine it with into= or a GPU"
+            )
         if not isinstance(incremental, bool):
             raise TypeError(f"incremental must be True or False, not {incremental!r}")
         if incremental and not self.in_place:
-            raise ValueError("incremental=True needs into=: the arrays to bring up to date")
+            raise ValueError("incremental=True needs into=: pass the arrays to update")
         if not isinstance(tied, bool):
             raise TypeError(f"tied must be True or False, not {tied!r}")
         self.mmap, self.incremental, self.tied = mmap, incremental, tied
         self.uses_gpu = self.wants_gpu
-        """Whether any array may go to a GPU, as the template's own arrays may ask."""
+        """Whether any array may go to a GPU, because of the arguments or of the template."""
         self._open_records: set[int] = set()
         self.template = None if root is None else self.template_of(root)
 
@@ -131,13 +137,13 @@ class Request:
         return self._template(value, ())
 
     def placement(self, kind: str) -> Placement:
-        """Where an array goes that was saved from the framework `kind`."""
+        """Return the placement for an array that was saved from the framework `kind`."""
         if kind in ("numpy", "cupy"):
             kind = "numpy" if self._gpu is None else "cupy"
         return self._place(self._framework or kind)
 
-    def own_placement(self, kind: str) -> Placement:
-        """`placement`, whatever `framework=` says. NumPy's arrays stay on the host."""
+    def saved_placement(self, kind: str) -> Placement:
+        """Like `placement`, but ignore `framework=`. NumPy arrays stay on the host."""
         if kind == "numpy" or (kind == "cupy" and self._gpu is None):
             return adapter_named("numpy").placement(None)
         return self._place(kind)
@@ -162,32 +168,34 @@ class Request:
             return Placeholder(value)
         try:
             for adapter in imported_adapters():
-                if adapter.owns(value) and (found := self._array(adapter, value, path)):
-                    return found
+                if adapter.owns(value) and (template := self._array_template(adapter, value, path)):
+                    return template
             opened = open_container(value)
         except UnsupportedValueError as error:
-            if path and type(value) is defaultdict:  # of any factory
+            if path and type(value) is defaultdict:  # a placeholder may have any factory
                 return Placeholder(value)
-            raise UnsupportedValueError(f"{show(path, self.argument)}: {error}") from None
+            raise UnsupportedValueError(
+                f"cannot use {show(path, self.argument)} as a template: {error}"
+            ) from None
         if opened is None:
             if not path:
                 raise UnsupportedValueError(
-                    f"{self.argument}= is an array or a tree of arrays, such as a state_dict(), "
-                    f"not a {type(value).__name__}"
+                    f"{self.argument}= must be an array or a tree of arrays, "
+                    f"such as a state_dict(), not a {type(value).__name__}"
                 )
             return Placeholder(value)
         if opened.kind == "object" and (opened.codec is None or opened.codec.role == "leaf"):
             return Placeholder(value)
         self._extent.enter(path, len(opened.children))
         if opened.record is not None:
-            return self._record(value, opened, opened.record.attributes, path)
+            return self._record_template(value, opened, opened.record.attributes, path)
         children = {key: self._template(v, (*path, key)) for key, v in opened.children.items()}
         if path and all(isinstance(child, Placeholder) for child in children.values()):
             return Placeholder(value)
         return BranchTemplate(value, opened, children)
 
-    def _array(self, adapter: Adapter, value: Any, path: Path) -> Template | None:
-        """The template of an array, or None if the program has its own codec for it."""
+    def _array_template(self, adapter: Adapter, value: Any, path: Path) -> Template | None:
+        """Return the template for an array, or None if its class has a custom codec."""
         try:
             spec = adapter.spec(value)
         except UnsupportedValueError:
@@ -197,17 +205,17 @@ class Request:
                 return None
             placement = adapter.placement_of(value)
             if self._device_given and not self.in_place:
-                placement = self.own_placement(adapter.name)
+                placement = self.saved_placement(adapter.name)
             if placement.gpu is not None:
                 self._use_gpu(placement.gpu)
             return ObjectTemplate(value, codec, codec.spec_of(value), placement)
         return ArrayTemplate(value, spec, self._reconcile(adapter.placement_of(value), path))
 
-    def _record(
+    def _record_template(
         self, value: Any, opened: Opened, attributes: dict[Segment, Any], path: Path
     ) -> Template:
         if id(value) in self._open_records:
-            raise LimitError(f"{show(path, self.argument)} contains itself")
+            raise LimitError(f"{show(path, self.argument)} contains itself: remove the cycle")
         self._open_records.add(id(value))
         try:
             children = {key: self._template(v, (*path, key)) for key, v in opened.children.items()}
@@ -222,18 +230,21 @@ class Request:
             self._open_records.discard(id(value))
         return BranchTemplate(value, opened, children)
 
-    def _reconcile(self, own: Placement, path: Path) -> Placement:
+    def _reconcile(self, current: Placement, path: Path) -> Placement:
         """Apply `device=` and `framework=`, which override `like=` and must agree with `into=`."""
-        placement = own
-        if self._device_given or self._framework not in (None, own.adapter.name):
-            placement = self.placement(own.adapter.name)
+        placement = current
+        if self._device_given or self._framework not in (None, current.adapter.name):
+            placement = self.placement(current.adapter.name)
         if placement.gpu is not None:
             self._use_gpu(placement.gpu)
         if not self.in_place:
             return placement
-        if (placement.adapter, placement.gpu) != (own.adapter, own.gpu):
-            raise MismatchError(f"{show(path, 'into')} is not on the device or framework asked for")
-        return own
+        if (placement.adapter, placement.gpu) != (current.adapter, current.gpu):
+            raise MismatchError(
+                f"{show(path, 'into')} is not on the device or in the framework that was requested"
+                ": leave out device= and framework=, since into= determines both"
+            )
+        return current
 
     def _use_gpu(self, gpu: int) -> None:
         require_gpu(gpu)
@@ -243,10 +254,12 @@ class Request:
 def check_version_argument(version: object) -> str | None:
     if version is None or isinstance(version, str):
         return version
-    raise TypeError(f"if_version= is the str in Info.version, not {type(version).__name__}")
+    raise TypeError(f"if_version= must be a str from Info.version, not {type(version).__name__}")
 
 
 def make_condition(overwrite: bool, if_version: str | None) -> tuple[bool, str | None]:
     if not overwrite and if_version is not None:
-        raise ValueError("overwrite=False and if_version= cannot both hold")
+        raise ValueError(
+            "overwrite=False requires a new name and if_version= an existing one: pass only one"
+        )
     return overwrite, check_version_argument(if_version)

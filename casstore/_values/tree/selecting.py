@@ -2,12 +2,18 @@
 
 from casstore._format.dtypes import TensorSpec
 from casstore._format.slices import Selection
-from casstore._format.tree import BYTES, Branch, Node, Path, Segment, Tensor, key_of, node_at
+from casstore._format.tree import BYTES, Branch, Node, Path, Segment, Tensor, key_of, node_at, show
 from casstore._values.tree.requests import Request
 
 
 class Selected:
+    """The parts of a stored tree that a request selects.
+
+    The constructor raises if a key does not exist or a slice does not fit.
+    """
+
     def __init__(self, name: str, root: Node, request: Request) -> None:
+        self.name = name
         self._keys = None if request.keys is None else set(request.keys)
         self._above_keys = {key[:depth] for key in request.keys or () for depth in range(len(key))}
         self._above_slices = {key[:depth] for key in request.slices for depth in range(len(key))}
@@ -17,23 +23,36 @@ class Selected:
         for key, index in request.slices.items():
             tensor = node_at(name, root, key)
             if isinstance(tensor, Branch) and (spec := tensor.spec) and "data" in tensor.children:
-                Selection(spec.shape, index)  # raises in the terms of the array
+                # The array is stored as an object, and its data may have additional axes.
+                self._select(key, spec, index)  # report errors for the shape that the user knows
                 if isinstance(tensor := tensor.children["data"], Tensor):
                     whole = (slice(None),) * (len(tensor.spec.shape) - len(spec.shape))
                     index = (*(index if isinstance(index, tuple) else (index,)), *whole)
             if not isinstance(tensor, Tensor) or tensor.kind == BYTES:
-                raise TypeError(f"{key_of(key)!r} in {name!r} is not an array, so has no slices")
+                raise TypeError(
+                    f"cannot slice {show(key)} of {name!r}: it is not an array, or not a dense "
+                    "one. Pass the key of a dense array, as listed in info(name).tensors"
+                )
             if not self._includes(key):
-                raise ValueError(f"{key_of(key)!r} is in slices=, but keys= leaves it out")
-            self.slices[tensor] = Selection(tensor.spec.shape, index)
+                raise ValueError(
+                    f"{key_of(key)!r} is in slices=, but keys= leaves it out: add it to keys="
+                )
+            self.slices[tensor] = self._select(key, tensor.spec, index)
+
+    def _select(self, key: Path, spec: TensorSpec, index: object) -> Selection:
+        try:
+            return Selection(spec.shape, index)
+        except (IndexError, TypeError, ValueError) as error:
+            error.args = (f"cannot slice {show(key)} of {self.name!r}, which is {spec}: {error}",)
+            raise
 
     def children_of(self, branch: Branch, path: Path) -> dict[Segment, Node]:
         if self._keys is None:
             return branch.children
         return {key: node for key, node in branch.children.items() if self._includes((*path, key))}
 
-    def takes_apart(self, branch: Branch, path: Path) -> bool:
-        """Whether a key leads into a branch, or a slice into the parts of an array."""
+    def selects_parts(self, branch: Branch, path: Path) -> bool:
+        """Return whether the request selects inside the branch, instead of the whole branch."""
         if path in self._above_slices and branch.spec is not None:
             return True
         return path in self._above_keys and not self._is_within_key(path)
@@ -42,14 +61,16 @@ class Selected:
         return any(path[:depth] in (self._keys or ()) for depth in range(len(path) + 1))
 
     def _includes(self, path: Path) -> bool:
-        """Whether anything at or below this path is wanted."""
+        """Return whether anything at or below this path is selected."""
         return self._keys is None or path in self._above_keys or self._is_within_key(path)
 
     def spec(self, tensor: Tensor) -> TensorSpec:
+        """Return the spec of a tensor after slicing."""
         selection = self.slices.get(tensor)
         return tensor.spec if selection is None else TensorSpec(tensor.spec.dtype, selection.shape)
 
     def spec_of_object(self, branch: Branch) -> TensorSpec | None:
+        """Return the spec, after slicing, of an array that is stored as an object."""
         spec, data = branch.spec, branch.children.get("data")
         if spec is None or not isinstance(data, Tensor) or data not in self.slices:
             return spec
