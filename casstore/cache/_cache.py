@@ -12,9 +12,9 @@ from casstore import AsyncStore, Store
 from casstore._core import Branch, Bridge, Flattened, Node, PerProcess, Request
 from casstore.cache._claims import claiming, claiming_async
 from casstore.cache._entries import MISS, Entries
-from casstore.cache._fingerprints import STANDS_FOR
-from casstore.cache._functions import Call, Memoized
-from casstore.cache._keys import EncodedKey, UncacheableError, digest_of_key
+from casstore.cache._fingerprint.fingerprint import STANDS_FOR
+from casstore.cache._fingerprint.functions import Call, Memoized
+from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key
 from casstore.errors import LimitError, UnsupportedValueError
 from casstore.store import Framework
 

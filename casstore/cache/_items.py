@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
 from casstore._core import Flattened, Repository, check_name
-from casstore.cache._contents import CodeFinder
 from casstore.cache._entries import MISS, Entries, check_max_bytes
-from casstore.cache._files import FileState, files_named_by
-from casstore.cache._fingerprints import Fingerprint
-from casstore.cache._keys import EncodedKey, UncacheableError, is_plain
-from casstore.cache._transforms import Transform
+from casstore.cache._fingerprint.contents import CodeFinder
+from casstore.cache._fingerprint.files import FileState, files_named_by
+from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, is_plain
+from casstore.cache._fingerprint.transforms import Transform
 from casstore.errors import (
     CasStoreError,
     CorruptError,

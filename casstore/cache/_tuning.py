@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
 from casstore._core import PLAIN_TYPES, Flattened
-from casstore.cache._bytecode import code_digest
 from casstore.cache._claims import claiming
 from casstore.cache._entries import MISS, Entries
-from casstore.cache._keys import EncodedKey, UncacheableError, digest_of_key
-from casstore.cache._libraries import qualified_name
+from casstore.cache._fingerprint.bytecode import code_digest
+from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key
+from casstore.cache._fingerprint.libraries import qualified_name
 from casstore.errors import LimitError, UnsupportedValueError
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 100

@@ -14,7 +14,7 @@ import scipy.special
 import torch
 
 from casstore.cache import Cache
-from casstore.cache._fingerprints import Fingerprint
+from casstore.cache._fingerprint.fingerprint import Fingerprint
 from casstore.datasets import CachedDataset
 from tests.helpers import run_python
 
@@ -160,7 +160,7 @@ def test_every_process_gets_the_same_fingerprint(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         import wave
-        from casstore.cache._fingerprints import Fingerprint
+        from casstore.cache._fingerprint.fingerprint import Fingerprint
         print(Fingerprint(wave.run).digest())
     """
     found = run_python(code, tmp_path / "1", env=os.environ | {"PYTHONHASHSEED": "1"})

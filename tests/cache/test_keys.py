@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from casstore import LimitError, UnsupportedValueError
 from casstore.cache import AsyncCache, Cache, TuneCache
-from casstore.cache._keys import EncodedKey, digest_of_key
+from casstore.cache._fingerprint.keys import EncodedKey, digest_of_key
 from tests.helpers import MIB, run_python
 
 Point = namedtuple("Point", "x y")

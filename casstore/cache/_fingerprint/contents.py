@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from casstore._core import PLAIN_TYPES
-from casstore.cache._libraries import library_class, library_named, library_of
+from casstore.cache._fingerprint.libraries import library_class, library_named, library_of
 
 _CODE = (FunctionType, type, ModuleType, partial, np.ufunc)
 # Each leads to most of the program.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from casstore._core import source_of
-from casstore.cache._libraries import (
+from casstore.cache._fingerprint.libraries import (
     library_class,
     library_named,
     library_of,

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from casstore.cache._contents import paths_in
+from casstore.cache._fingerprint.contents import paths_in
 
 _PATH_CHARS = 4096
 _HEADER_BYTES = 1 << 20

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._core import PLAIN_TYPES, Extent, source_of
-from casstore.cache._entry_store import EntryStore
-from casstore.cache._fingerprints import Fingerprint
-from casstore.cache._libraries import qualified_name
-from casstore.cache._states import attributes_of
+from casstore._core import KEY_BYTES, PLAIN_TYPES, Extent, source_of
+from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore.cache._fingerprint.libraries import qualified_name
+from casstore.cache._fingerprint.states import attributes_of
 from casstore.errors import LimitError, UnsupportedValueError
 
-DIGEST_BYTES = EntryStore.KEY_BYTES
+DIGEST_BYTES = KEY_BYTES
 
 _NUMPY_TWINS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)
 _PLAIN_LEAVES = PLAIN_TYPES | {bytes, bytearray, complex, range, type(pathlib.Path())}

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from casstore.cache._contents import CodeFinder
-from casstore.cache._fingerprints import Fingerprint
-from casstore.cache._keys import EncodedKey, UncacheableError, digest_of_key, is_plain
-from casstore.cache._libraries import library_class
+from casstore.cache._fingerprint.contents import CodeFinder
+from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key, is_plain
+from casstore.cache._fingerprint.libraries import library_class
 from casstore.errors import LimitError, UnsupportedValueError
 
 _REMEMBERED_STATES = 1024

@@ -24,12 +24,18 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._core import PLAIN_TYPES
-from casstore.cache import _states
-from casstore.cache._bytecode import Import, Reading, Use, code_digest, read_code, serialise
-from casstore.cache._contents import CodeFinder, is_code
-from casstore.cache._entry_store import EntryStore
-from casstore.cache._libraries import (
+from casstore._core import KEY_BYTES, PLAIN_TYPES
+from casstore.cache._fingerprint import states
+from casstore.cache._fingerprint.bytecode import (
+    Import,
+    Reading,
+    Use,
+    code_digest,
+    read_code,
+    serialise,
+)
+from casstore.cache._fingerprint.contents import CodeFinder, is_code
+from casstore.cache._fingerprint.libraries import (
     library_class,
     library_name_of,
     library_named,
@@ -38,7 +44,7 @@ from casstore.cache._libraries import (
     module_name,
     qualified_name,
 )
-from casstore.cache._randomness import generators_of, is_generator
+from casstore.cache._fingerprint.randomness import generators_of, is_generator
 from casstore.errors import UnsupportedValueError
 
 STANDS_FOR = "_casstore_stands_for"
@@ -121,7 +127,7 @@ class Fingerprint:
         for array in self.arrays:
             for piece in array.pieces():
                 hasher.update(piece.data)
-        return hasher.hexdigest(EntryStore.KEY_BYTES)
+        return hasher.hexdigest(KEY_BYTES)
 
     def has_same_variables(self) -> bool:
         """Whether no variable that it read has been assigned since, but by the described code."""
@@ -217,15 +223,15 @@ class Fingerprint:
             raise UnsupportedValueError("it holds a random generator")
         if kind is object:
             self._has_sentinel = True
-        if callable(value) and (named := library_name_of(value)) and not _states.is_open(value):
+        if callable(value) and (named := library_name_of(value)) and not states.is_open(value):
             return named
-        if (array := _states.array_of(value)) is not None:
+        if (array := states.array_of(value)) is not None:
             self.arrays.append(array)
             spec = array.kind, array.spec.dtype, list(array.spec.shape), repr(array.traits)
-            return "array", spec, self._nodes(_states.beside_array(value), indirect=True)
-        state = _states.state_of(value, self._scratch)
+            return "array", spec, self._nodes(states.beside_array(value), indirect=True)
+        state = states.state_of(value, self._scratch)
         if isinstance(value, set | frozenset):  # the recipe of a subclass lists them as they lie
-            return self._nodes([kind, frozenset(value), _states.attributes_of(value)])
+            return self._nodes([kind, frozenset(value), states.attributes_of(value)])
         if library_class(kind) is None and not isinstance(value, enum.Enum):
             self._watch_attributes(getattr(value, "__dict__", {}))
         if state.problem is not None:
@@ -243,11 +249,11 @@ class Fingerprint:
         if self._classes_apart:
             self.classes.append(cls)
             return "class", qualified_name(cls)
-        members = _states.members_of(cls)
+        members = states.members_of(cls)
         self._attributes += [(vars(cls), name, vars(cls).get(name, _ABSENT)) for name in members]
         is_library = library_named(cls.__module__) is not None
         ancestry = self._node(cls.__bases__), self._node(type(cls), indirect=True)
-        extras = self._nodes(_states.beside_members(cls), indirect=True)
+        extras = self._nodes(states.beside_members(cls), indirect=True)
         return qualified_name(cls), ancestry, self._items(members, is_library), extras
 
     # Functions
@@ -258,7 +264,7 @@ class Fingerprint:
             self.wants_data |= stands_for[2]
             return "wrapper", self._node(stands_for[1])
         library = library_of(function.__globals__)
-        if library is not None and _states.is_open(function):  # `singledispatch`
+        if library is not None and states.is_open(function):  # `singledispatch`
             return "dispatch", self._items(attributes["registry"])
         if library is not None and (named := library_name_of(function)):
             return named
@@ -312,7 +318,7 @@ class Fingerprint:
         while isinstance(value, ModuleType):
             if (library := library_of(vars(value))) is not None:
                 path = ".".join((value.__name__, *attributes))
-                replaced = self._found(_states.replacement_in(value, attributes), indirect=True)
+                replaced = self._found(states.replacement_in(value, attributes), indirect=True)
                 return value.__name__, library, replaced, self._reach(path, use, scope)
             if not attributes or (inner := self._read(vars(value), attributes[0])) is _ABSENT:
                 return self._node(value, indirect=not use.is_captured)

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from casstore.cache._fingerprints import Fingerprint
-from casstore.cache._keys import EncodedKey, UncacheableError
-from casstore.cache._randomness import has_drawn, random_state
+from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError
+from casstore.cache._fingerprint.randomness import has_drawn, random_state
 from casstore.errors import UnsupportedValueError
 
 _REMEMBERED_CLASSES = 256
