@@ -1,7 +1,7 @@
 import functools
 import inspect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from datetime import timedelta
 
 import anyio
@@ -313,3 +313,15 @@ async def test_either_cache_wraps_either_kind_of_function(quick_store, kind):
     assert (await double(np.arange(3))).tolist() == [0, 2, 4]
     assert counts(cache) == (5, 1)
     assert cache.memoize(abs)(-2) == 2
+
+
+def test_the_keys_of_named_functions_are_stable(store):
+    """casstore 0.1.0 and 0.2.0 stored these calls under these digests."""
+    cache, size = Cache(store, "c"), make_dataclass("Size", ["side"])
+    size.__module__ = "sizes"
+    cache.memoize(name="v1")(lambda *args, **kwargs: 1)(1, [size(2)], a=3, b=4)
+    cache.memoize(name="v2", key=lambda handle, n: n)(lambda handle, n: 1)(object(), 1)
+    assert store.names() == [
+        "c/cache-ea7aa1fc9efdbe10/1c882da0cea9278d6c00dcfddc80b093f5919728",
+        "c/cache-ea7aa1fc9efdbe10/593f8933a31aab30985fb6e9d179a0cbfce30221",
+    ]

@@ -2,6 +2,10 @@ import gc
 import inspect
 import os
 import weakref
+from argparse import Namespace
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
 
 import monai
 import nibabel
@@ -239,3 +243,25 @@ def test_an_items_images_are_freed_without_a_garbage_collection():
         assert image() is None
     finally:
         gc.enable()
+
+
+def test_frequent_types_in_metadata_keep_their_stored_form():
+    item = [Path("a"), torch.float16, np.dtype("f4"), np.int16]
+    tree = (
+        '["list",["path","a"],["torch.dtype","float16"],["numpy.dtype","<f4"],["numpy type","<i2"]]'
+    )
+    assert _monai_items.encode(item)["tree"] == tree
+    assert _monai_items.decode({"tree": tree}) == item
+
+
+@dataclass
+class Unregistered:
+    step: int = 0
+
+
+def test_items_take_registered_types_but_nothing_that_would_change(store):
+    item = {"on": date(2020, 1, 2), "options": Namespace(out=Path("a"))}
+    store.save("v", _monai_items.encode(item))
+    assert _monai_items.decode(store.load("v")) == item
+    with pytest.raises(UnsupportedValueError, match=r"item\['s'\]: .*Unregistered"):
+        _monai_items.encode({"s": Unregistered()})
