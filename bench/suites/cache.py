@@ -19,16 +19,16 @@ from casstore import Store
 from casstore.cache import AsyncCache, Cache, TuneCache
 
 _KIB, _MIB = 1 << 10, 1 << 20
-_ROOMY = 1 << 40
+_NO_LIMIT = 1 << 40
 _LRU = {"eviction_policy": "least-recently-used"}
 
 
 class _DiskCache:
-    """Its default policy does not track reads, which makes them its fastest."""
+    """diskcache. Its default eviction policy does not track reads, so it has the fastest gets."""
 
     def __init__(self, folder: Path, *, durable: bool = False, **settings: Any) -> None:
         disk = _SyncedDisk if durable else diskcache.Disk
-        settings = {"size_limit": _ROOMY, "sqlite_synchronous": 2 if durable else 0, **settings}
+        settings = {"size_limit": _NO_LIMIT, "sqlite_synchronous": 2 if durable else 0, **settings}
         cache = diskcache.Cache(str(folder), disk=disk, **settings)
         self.get, self.put = cache.get, cache.set
 
@@ -49,7 +49,7 @@ class _SyncedJaxCache(LRUCache):
         fsync(Path(self.path, f"{key}-cache"))
 
 
-def _ours(folder: Path, max_bytes: int = _ROOMY, **options: Any) -> Cache:
+def _ours(folder: Path, max_bytes: int = _NO_LIMIT, **options: Any) -> Cache:
     return Cache(Store(folder, **options), "bench", max_bytes=max_bytes)
 
 
@@ -68,7 +68,7 @@ def _getter(name: str, cache: Any, keys: list[str], value: Any, passes: int) -> 
 
 def _require_equal(expected: Any, found: Any) -> None:
     if found is None or bytes(found) != bytes(expected):
-        raise AssertionError("the cache did not give back what was put")
+        raise AssertionError("the cache did not return what was put")
 
 
 def _gets(session: Session, folder: Path, label: str, value: Any, count: int) -> None:
@@ -80,7 +80,7 @@ def _gets(session: Session, folder: Path, label: str, value: Any, count: int) ->
     }
     if isinstance(value, bytes):
         caches["JAX, unbounded"] = LRUCache(str(folder / "jax"), max_size=-1)
-        caches["JAX, LRU"] = LRUCache(str(folder / "jax-lru"), max_size=_ROOMY)
+        caches["JAX, LRU"] = LRUCache(str(folder / "jax-lru"), max_size=_NO_LIMIT)
     keys = [f"key-{number}" for number in np.random.default_rng(0).permutation(count)]
     contenders = [_getter(name, cache, keys, value, 3) for name, cache in caches.items()]
     awaited = AsyncCache(Store(folder / "ours"), "bench")
@@ -97,7 +97,7 @@ def _gets(session: Session, folder: Path, label: str, value: Any, count: int) ->
 
 
 def _first_gets(session: Session, folder: Path, value: bytes, count: int) -> None:
-    """More keys than casstore remembers the digests and headers of, taken in a circle."""
+    """Time gets that cycle through more keys than casstore remembers digests and heads for."""
     caches = {
         "casstore (LRU, checked)": _ours(folder / "ours", durable=False),
         "diskcache": _DiskCache(folder / "diskcache"),
@@ -125,12 +125,12 @@ def _puts(session: Session, folder: Path, label: str, value: bytes, count: int) 
     # diskcache evicts ten entries at a time, which must not include the newest.
     bounded = {"size_limit": limit, "cull_limit": max(1, min(10, count // 4)), **_LRU}
     for durable in (False, True):
-        at, jax_cache = folder / str(durable), _SyncedJaxCache if durable else LRUCache
+        path, jax_cache = folder / str(durable), _SyncedJaxCache if durable else LRUCache
         caches = {
-            "casstore (LRU)": _ours(at / "ours", limit, durable=durable),
-            "diskcache, LRU": _DiskCache(at / "disk", durable=durable, **bounded),
-            "JAX, unbounded": jax_cache(str(at / "jax"), max_size=-1),
-            "JAX, LRU": jax_cache(str(at / "jax-lru"), max_size=limit),
+            "casstore (LRU)": _ours(path / "ours", limit, durable=durable),
+            "diskcache, LRU": _DiskCache(path / "disk", durable=durable, **bounded),
+            "JAX, unbounded": jax_cache(str(path / "jax"), max_size=-1),
+            "JAX, LRU": jax_cache(str(path / "jax-lru"), max_size=limit),
         }
         contenders = [_putter(name, cache, value, count) for name, cache in caches.items()]
         kind = "Durable puts (peers plus fsync)" if durable else "Puts without syncs"
@@ -147,8 +147,8 @@ def _microseconds(work: Callable[[], object], calls: int) -> float:
 def _tuning(session: Session, folder: Path) -> None:
     tuned, candidates = TuneCache(Store(folder), "bench"), {"sum": np.sum, "max": np.max}
     key, settings = ("reduce", (1024, 1024), "float32"), {"op": "reduce", "rows": 1024}
-    for each in (key, settings):
-        tuned.best(each, candidates, measure=id, checksum="v1")
+    for tuned_key in (key, settings):
+        tuned.best(tuned_key, candidates, measure=id, checksum="v1")
     tuned.best(key, candidates, measure=id)
     lookups = {
         "get, tuple key": partial(tuned.get, key, "v1"),

@@ -28,7 +28,7 @@ def run(session: Session, folder: Path) -> None:
     # puts, so timing a tenth as many overstates its mean.
     times: tuple[list[float], ...] = ([], [])
     for _ in range(_TURNS):
-        os.sync()  # or only the small cache would evict files that never reached the disk
+        os.sync()  # otherwise only the small cache would evict files that are not on disk yet
         for cache, taken in zip(caches, times, strict=True):
             for key in itertools.islice(fresh, counts[1] // (10 * _TURNS)):
                 start = time.perf_counter()

@@ -9,12 +9,13 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 import anyio
 
 from casstore import AsyncStore, Store
-from casstore._core import Branch, Bridge, Flattened, Node, PerProcess, Request
+from casstore._core import Bridge, Flattened, PerProcess, Request
 from casstore.cache._claims import claiming, claiming_async
 from casstore.cache._entries import MISS, Entries
-from casstore.cache._fingerprint.fingerprint import STANDS_FOR
-from casstore.cache._fingerprint.functions import Call, Memoized
+from casstore.cache._fingerprint.fingerprint import WRAPPER_ATTRIBUTE
+from casstore.cache._fingerprint.functions import CallKey, MemoizedFunction
 from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key
+from casstore.cache._quick_reads import has_branch
 from casstore.errors import LimitError, UnsupportedValueError
 from casstore.store import Framework
 
@@ -37,15 +38,9 @@ def _request_for(device: Any, framework: str | None, like: Any) -> Request | Non
     return Request(device, framework, like=like)
 
 
-def _holds_record(node: Node) -> bool:
-    if not isinstance(node, Branch):
-        return False
-    return node.kind in ("record", "object") or any(map(_holds_record, node.children.values()))
-
-
 def _check_compute(compute: object) -> None:
     if not callable(compute):
-        raise TypeError(f"compute is a function of no arguments, not {type(compute).__name__}")
+        raise TypeError(f"compute must be a function of no arguments, not {type(compute).__name__}")
 
 
 def _digest_or_warn(digest_of: Callable[[R], str], key: R) -> str | None:
@@ -67,7 +62,7 @@ def _flatten_or_warn(value: Any) -> Flattened | None:
 def _call_blocking(compute: Callable[[], Any]) -> Any:
     if inspect.iscoroutine(value := compute()):
         value.close()
-        raise TypeError("compute gave a coroutine, which only AsyncCache can await")
+        raise TypeError("compute returned a coroutine: use AsyncCache, which can await it")
     return value
 
 
@@ -79,36 +74,36 @@ class _BaseCache:
     def __init__(
         self, store: Store | AsyncStore, namespace: str, *, max_bytes: int | None = None
     ) -> None:
-        self._store = store
         self._entries = Entries(store, namespace, max_bytes)
-        # On the store's own bridge, its `close()` also waits for the cache's cancelled calls.
+        self._hits = self._misses = 0
+        # Sharing the store's bridge makes its `close()` wait for the cache's cancelled calls too.
         self._bridge = store._bridge if isinstance(store, AsyncStore) else PerProcess(Bridge)
 
     @property
     def hits(self) -> int:
-        """How many lookups through this object found their entry."""
-        return self._entries.hits
+        """The number of lookups through this object that found an entry."""
+        return self._hits
 
     @property
     def misses(self) -> int:
-        """How many lookups found no entry. A `get_or_compute` counts only if it computes."""
-        return self._entries.misses
+        """The number of lookups that found no entry. `get_or_compute` counts if it computes."""
+        return self._misses
 
     def __len__(self) -> int:
-        """How many entries there are. It lists them, and reads none."""
-        return len(self._entries.stored.keys())
+        """Count the entries by listing them. No entry is read."""
+        return len(self._entries.digests())
 
     def __bool__(self) -> bool:
-        """True even when empty, so that `if cache:` asks whether there is a cache."""
+        """Return True even when empty, so that `if cache:` tests whether there is a cache."""
         return True
 
     def __repr__(self) -> str:
         arguments = f"{self._entries.namespace!r}, max_bytes={self._entries.max_bytes}"
-        return f"{type(self).__name__}({self._store!r}, {arguments})"
+        return f"{type(self).__name__}({self._entries.store!r}, {arguments})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(type(self), max_bytes=self._entries.max_bytes)
-        return make, (self._store, self._entries.namespace)
+        return make, (self._entries.store, self._entries.namespace)
 
     @overload
     def memoize(self, function: F, /, **options: Unpack[_MemoizeOptions]) -> F: ...
@@ -130,88 +125,100 @@ class _BaseCache:
     ) -> Any:
         """Decorate a plain or async function, so that each call is a `get_or_compute`.
 
-        Arguments count by value, and arrays by content; or `key`, which is called with the same
-        arguments, gives what counts. The function counts by its code, what it has captured, and the
-        code of your helpers, and with `globals` by the data in their global variables too; or else
-        by `name` alone. The other options are those of `get`.
+        The key covers the arguments by value, and arrays by content. To choose what it covers,
+        pass `key`, a function that is called with the same arguments.
+
+        The key also covers the function's code, its captured variables and the code of your
+        helpers. `globals=True` adds the data in their global variables, and `name` replaces all of
+        this. The other options are those of `get`.
         """
         request = partial(_request_for, device, framework, like)
 
         def decorate(function: Callable[..., Any]) -> Any:
-            memoized = Memoized(function, name, key, globals)
+            memoized = MemoizedFunction(function, name, key, globals)
 
             def call(*args: Any, **kwargs: Any) -> Any:
-                this, compute = Call(memoized, args, kwargs), partial(function, *args, **kwargs)
-                digest = _digest_or_warn(Call.digest, this)
-                return self._get_or_compute(digest, compute, request(), this)
+                call_key = CallKey(memoized, args, kwargs)
+                compute = partial(function, *args, **kwargs)
+                digest = _digest_or_warn(CallKey.digest, call_key)
+                return self._get_or_compute(digest, compute, request(), call_key)
 
             async def call_async(*args: Any, **kwargs: Any) -> Any:
-                this, compute = Call(memoized, args, kwargs), partial(function, *args, **kwargs)
-                digest = await self._digest(this)
-                return await self._get_or_compute_async(digest, compute, request(), this)
+                call_key = CallKey(memoized, args, kwargs)
+                compute = partial(function, *args, **kwargs)
+                digest = await self._digest(call_key)
+                return await self._get_or_compute_async(digest, compute, request(), call_key)
 
             is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
             wrapper: Any = update_wrapper(call_async if is_async else call, function)
-            identity = name if name is not None else (function, key)
-            setattr(wrapper, STANDS_FOR, (wrapper.__code__, (identity, framework, like), globals))
+            identity = (name if name is not None else (function, key)), framework, like
+            setattr(wrapper, WRAPPER_ATTRIBUTE, (wrapper.__code__, identity, globals))
             return wrapper
 
         return decorate if function is None else decorate(function)
+
+    def _count(self, value: Any) -> Any:
+        """Count the result of a lookup as a hit or a miss, and return it."""
+        if value is MISS:
+            self._misses += 1
+        else:
+            self._hits += 1
+        return value
 
     def _get_or_compute(
         self,
         digest: str | None,
         compute: Callable[[], Any],
         request: Request | None,
-        call: Call | None = None,
+        call: CallKey | None = None,
     ) -> Any:
         entries = self._entries
         if digest is None:
-            entries.count(MISS)
+            self._count(MISS)
             return _call_blocking(compute)
         if (value := entries.read(digest, request)) is not MISS:
-            return entries.count(value)
+            return self._count(value)
         with claiming(entries, digest):
-            if (value := entries.count(entries.read(digest, request))) is not MISS:
+            if (value := self._count(entries.read(digest, request))) is not MISS:
                 return value
             value = _call_blocking(compute)
-            return self._keep(digest, value, _flatten_or_warn(value), request, call)
+            return self._store_result(digest, value, _flatten_or_warn(value), request, call)
 
     async def _get_or_compute_async(
         self,
         digest: str | None,
         compute: Callable[[], Any],
         request: Request | None,
-        call: Call | None = None,
+        call: CallKey | None = None,
     ) -> Any:
         entries = self._entries
         if digest is None:
-            entries.count(MISS)
+            self._count(MISS)
             return await _call_awaiting(compute)
         if (value := await self._read_async(digest, request)) is not MISS:
-            return entries.count(value)
+            return self._count(value)
         async with claiming_async(entries, digest):
-            if (value := entries.count(await self._read_async(digest, request))) is not MISS:
+            if (value := self._count(await self._read_async(digest, request))) is not MISS:
                 return value
             value = await _call_awaiting(compute)
-            return await self._run(
-                self._keep, digest, value, _flatten_or_warn(value), request, call
+            return await self._in_thread(
+                self._store_result, digest, value, _flatten_or_warn(value), request, call
             )
 
-    def _keep(
+    def _store_result(
         self,
         digest: str,
         value: Any,
         flattened: Flattened | None,
         request: Request | None,
-        call: Call | None,
+        call: CallKey | None,
     ) -> Any:
-        """Store a computed value, and give it in the form that later hits will have."""
+        """Store a computed value, and return it in the form that later hits will have."""
         if flattened is None or (call is not None and not call.finish()):
             return value
         changes_form = (
             request is not None
-            or _holds_record(flattened.value)
+            or has_branch(flattened.value, "record", "object")
             or any(source.on_device for source in flattened.sources.values())
         )
         if self._entries.write(digest, flattened) and changes_form:
@@ -219,26 +226,27 @@ class _BaseCache:
             return value if stored is MISS else stored
         return value
 
-    async def _run(self, function: Callable[..., R], *args: Any, **options: Any) -> R:
+    async def _in_thread(self, function: Callable[..., R], *args: Any, **options: Any) -> R:
         return await self._bridge().run(partial(function, *args, **options))
 
-    async def _digest(self, key: EncodedKey | Call) -> str | None:
+    async def _digest(self, key: EncodedKey | CallKey) -> str | None:
         digest = partial(_digest_or_warn, lambda key: key.digest(), key)
-        return await self._run(digest) if key.arrays else digest()
+        return await self._in_thread(digest) if key.arrays else digest()
 
     async def _read_async(self, digest: str, request: Request | None) -> Any:
-        value = MISS if request else self._entries.stored.read_if_cached(digest, MISS)
+        value = MISS if request else self._entries.read_without_blocking(digest)
         if value is not MISS:
             await anyio.lowlevel.checkpoint()
             return value
-        return await self._run(self._entries.read, digest, request)
+        return await self._in_thread(self._entries.read, digest, request)
 
 
 class Cache(_BaseCache):
     """Values by key, in one namespace of a store, for any number of threads and processes.
 
-    With `max_bytes`, a put first evicts the least recently used entries until its own fits. A
-    damaged entry is a miss, and a failed write is a `RuntimeWarning`. No other name is touched.
+    With `max_bytes`, a put first evicts the least recently used entries until the new one fits. A
+    damaged entry is a miss, and a failed write is a `RuntimeWarning`. Other names in the store are
+    never changed.
     """
 
     def get(
@@ -250,14 +258,14 @@ class Cache(_BaseCache):
         framework: Framework | None = None,
         like: Any = None,
     ) -> Any:
-        """The value under `key`, checked, or `default`. The options are those of `Store.load`."""
+        """Return the verified value for `key`, or `default`. Options are as in `Store.load`."""
         entries, digest = self._entries, _digest_or_warn(digest_of_key, key)
         request = _request_for(device, framework, like)
         value = MISS if digest is None else entries.read(digest, request)
-        return default if entries.count(value) is MISS else value
+        return default if self._count(value) is MISS else value
 
     def put(self, key: Any, value: Any) -> bool:
-        """Store anything that `Store.save` takes, atomically. Says whether that succeeded."""
+        """Atomically store any value that `Store.save` accepts. Return whether it was stored."""
         digest, flattened = _digest_or_warn(digest_of_key, key), Flattened.of(value)
         return digest is not None and self._entries.write(digest, flattened)
 
@@ -270,32 +278,32 @@ class Cache(_BaseCache):
         framework: Framework | None = None,
         like: Any = None,
     ) -> Any:
-        """The value under `key`, which is `compute()` if there was none.
+        """Return the value for `key`. If there is none, call `compute()` and store its result.
 
         Of all threads, tasks and processes that ask at once, one computes and the others wait. If
-        it raises or dies, the next one computes.
+        that caller raises or dies, the next one computes.
         """
         _check_compute(compute)
         request = _request_for(device, framework, like)
         return self._get_or_compute(_digest_or_warn(digest_of_key, key), compute, request)
 
     def __contains__(self, key: Any) -> bool:
-        """Whether `get` would hit. It reads and checks the entry, but is not a use of it."""
+        """Return whether `get` would hit. This verifies the entry, but does not mark it as used."""
         digest = _digest_or_warn(digest_of_key, key)
-        return digest is not None and self._entries.read(digest, is_use=False) is not MISS
+        return digest is not None and self._entries.read(digest, touch=False) is not MISS
 
     def delete(self, key: Any) -> bool:
-        """Remove an entry. Says whether there was one."""
+        """Remove the entry for `key`. Return whether it existed."""
         digest = _digest_or_warn(digest_of_key, key)
-        return digest is not None and self._entries.stored.remove(digest)
+        return digest is not None and self._entries.remove(digest)
 
     def clear(self) -> None:
-        """Remove every entry of this namespace, and none of a namespace nested in it."""
-        self._entries.stored.clear()
+        """Remove every entry of this namespace. Nested namespaces are not affected."""
+        self._entries.clear()
 
 
 class AsyncCache(_BaseCache):
-    """The methods of `Cache`, awaited, on asyncio or trio. Both see the same entries."""
+    """The async form of `Cache`, for asyncio and trio. Both classes see the same entries."""
 
     async def get(
         self,
@@ -309,11 +317,11 @@ class AsyncCache(_BaseCache):
         request = _request_for(device, framework, like)
         digest = await self._digest(EncodedKey(key))
         value = MISS if digest is None else await self._read_async(digest, request)
-        return default if self._entries.count(value) is MISS else value
+        return default if self._count(value) is MISS else value
 
     async def put(self, key: Any, value: Any) -> bool:
         flattened, digest = Flattened.of(value), await self._digest(EncodedKey(key))
-        return digest is not None and await self._run(self._entries.write, digest, flattened)
+        return digest is not None and await self._in_thread(self._entries.write, digest, flattened)
 
     async def get_or_compute(
         self,
@@ -324,28 +332,28 @@ class AsyncCache(_BaseCache):
         framework: Framework | None = None,
         like: Any = None,
     ) -> Any:
-        """`Cache.get_or_compute`, awaited. `compute` runs in this task, and may be async."""
+        """Like `Cache.get_or_compute`. `compute` runs in the calling task, and may be async."""
         _check_compute(compute)
         request = _request_for(device, framework, like)
         digest = await self._digest(EncodedKey(key))
         return await self._get_or_compute_async(digest, compute, request)
 
     async def contains(self, key: Any) -> bool:
-        """Whether `get` would hit. It stands in for `key in cache`, which cannot be awaited."""
+        """Return whether `get` would hit. Use this in place of `key in cache`."""
         if (digest := await self._digest(EncodedKey(key))) is None:
             return False
-        return await self._run(self._entries.read, digest, is_use=False) is not MISS
+        return await self._in_thread(self._entries.read, digest, touch=False) is not MISS
 
     def __contains__(self, key: Any) -> bool:
         raise TypeError("`in` cannot be awaited: use `await cache.contains(key)`")
 
     async def delete(self, key: Any) -> bool:
         digest = await self._digest(EncodedKey(key))
-        return digest is not None and await self._run(self._entries.stored.remove, digest)
+        return digest is not None and await self._in_thread(self._entries.remove, digest)
 
     async def count(self) -> int:
-        """`len(cache)`, with the listing off the event loop."""
-        return await self._run(len, self)
+        """Return `len(cache)` without blocking the event loop."""
+        return await self._in_thread(len, self)
 
     async def clear(self) -> None:
-        await self._run(self._entries.stored.clear)
+        await self._in_thread(self._entries.clear)

@@ -1,4 +1,4 @@
-"""Names for kinds of device, on which the same candidate can be expected to win."""
+"""Identifies kinds of device, so that machines with the same hardware share tuning results."""
 
 import ctypes
 import re
@@ -15,27 +15,27 @@ _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_
 
 
 def device_id(device: Any = "cpu") -> str:
-    """An id for `TuneCache`, equal on machines with the same hardware.
+    """Return an id for `TuneCache` that is equal on machines with the same hardware.
 
     `device` is `"cpu"`, `"cuda"` for the current GPU, `"cuda:N"`, or a torch or JAX device. A CPU's
-    id has its model and usable cores; a GPU's its model, multiprocessors and CUDA driver version.
+    id covers its model and usable cores. A GPU's covers its model, multiprocessors and CUDA driver.
     """
     if re.fullmatch(r"cpu(:\d+)?|TFRT_CPU_\d+", text := str(device)):
         return _cpu_id()
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    # The number in a JAX device's name counts the GPUs of all processes of the job.
+    # A JAX device's name has its number in the whole job, and not on this machine.
     return _gpu_id(getattr(device, "local_hardware_id", int(match[1]) if match[1] else None))
 
 
 def _cpu_id() -> str:
     model, fields, cores = describe_cpu()
-    # Virtual machines give many generations one name, and ARM gives none.
+    # The model is not enough: virtual machines use one for many generations, and ARM has none.
     return f"cpu {model} {blake3(repr(fields).encode()).hexdigest(4)} {cores} cores"
 
 
 def _gpu_id(ordinal: int | None) -> str:
-    """A GPU's id, from the driver, so that it is the same under every framework or none."""
+    """Ask the driver for a GPU's id, so that it does not depend on any framework."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -44,7 +44,7 @@ def _gpu_id(ordinal: int | None) -> str:
     def call(function: str, *arguments: Any) -> None:
         if status := getattr(driver, function)(*arguments):
             wanted = "GPU" if ordinal is None else f"cuda:{ordinal}"
-            raise DeviceError(f"there is no usable {wanted}: {function} gave CUDA error {status}")
+            raise DeviceError(f"there is no usable {wanted}: {function} returned error {status}")
 
     def number(function: str, *arguments: int) -> int:
         call(function, ctypes.byref(result := ctypes.c_int()), *arguments)

@@ -1,65 +1,200 @@
-"""The entries of one namespace, by digest. All of it blocks, and none of it calls user code."""
+"""Reads and writes the entries of one cache namespace.
+
+An entry is a manifest that holds all of its tensors inline. It references no chunk, so writing it
+needs no transaction and removing it frees its space at once.
+"""
 
 import logging
 import operator
+import os
+import re
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from casstore._core import Flattened, Repository, Request, check_name
-from casstore.cache._entry_store import EntryStore
-from casstore.errors import CorruptError, FormatError, LimitError
+from casstore import AsyncStore, Store
+from casstore._core import (
+    KEY_BYTES,
+    File,
+    Flattened,
+    Repository,
+    Request,
+    check_name,
+    fill_inline,
+    limits,
+    load_many,
+    manifest,
+    mark_used,
+    names,
+    place_inline,
+    scratch,
+    shielded,
+)
+from casstore.cache._quick_reads import FIRST_READ_BYTES, NeedsFullLoadError, decode, read_large
+from casstore.errors import CorruptError, FormatError, LimitError, NotFoundError
 
 MISS: Any = object()
+
+_READ_ERRORS = (OSError, CorruptError, FormatError, LimitError)
+_QUICK_READ_ERRORS = (NeedsFullLoadError, *_READ_ERRORS)
+_DIGEST = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}")
 
 _log = logging.getLogger("casstore.cache")
 
 
-def check_max_bytes(max_bytes: Any) -> int | None:
+def _check_max_bytes(max_bytes: Any) -> int | None:
     if max_bytes is None:
         return None
     if isinstance(max_bytes, bool) or not hasattr(max_bytes, "__index__"):
-        raise TypeError(f"max_bytes is an int or None, not {max_bytes!r}")
+        raise TypeError(f"max_bytes must be an int or None, not {max_bytes!r}")
     if max_bytes < 0:
-        raise ValueError(f"max_bytes cannot be negative, as {max_bytes} is: None means no limit")
+        raise ValueError(f"max_bytes cannot be negative, but is {max_bytes}: use None for no limit")
     return operator.index(max_bytes)
 
 
 class Entries:
-    """Reads and writes entries. Damage is a miss, and a failed write is a warning."""
+    """The entries of one namespace, by the digests of their keys. The methods block on I/O."""
 
-    def __init__(self, store: object, namespace: str, max_bytes: int | None) -> None:
-        self.repository = Repository.of(store)
+    def __init__(self, store: Store | AsyncStore, namespace: str, max_bytes: int | None) -> None:
+        self.store = store
+        self.repository = repository = Repository.of(store)
         self.namespace = check_name(namespace)
-        self.max_bytes = check_max_bytes(max_bytes)
-        self.stored = EntryStore(self.repository, namespace, self.max_bytes)
-        self.hits = self.misses = 0
-        self.claims_lock = f"{self.stored.group}-claims"
+        self.max_bytes = _check_max_bytes(max_bytes)
+        self.group = names.self_contained_group(namespace)
+        self._prefix = f"{namespace}/{self.group}/"
+        if names.is_hashed(names.path_of(self._prefix + "00" * KEY_BYTES)):
+            raise LimitError(f"the namespace {namespace[:40]!r}... is too long to be a path")
+        folder = names.folder_of(self._prefix[:-1])
+        self._backend = repository.backend
+        self._lru = self._backend.lru_folder(folder, self.group, self.max_bytes, repository.durable)
+        self._directory = repository.directory and f"{repository.directory}/{folder}"
 
-    def count(self, value: Any) -> Any:
-        if value is MISS:
-            self.misses += 1
-        else:
-            self.hits += 1
-        return value
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.namespace, self.max_bytes)
 
-    def read(self, digest: str, request: Request | None = None, *, is_use: bool = True) -> Any:
-        """Read an entry's value, or give `MISS`."""
+    def name_of(self, digest: str) -> str:
+        return self._prefix + digest
+
+    def digests(self) -> list[str]:
+        listing = self._backend.walk(self._lru.folder, None)
+        files = (path.rpartition("/")[2] for _, paths in listing for path in paths)
+        stems = (file.removesuffix(names.SUFFIX) for file in files if file.endswith(names.SUFFIX))
+        return list(filter(_DIGEST.fullmatch, stems))
+
+    def touch(self, digest: str) -> None:
+        """Mark an entry as recently used, which delays its eviction."""
+        if not self.repository.read_only:
+            self._lru.touch(digest)
+
+    def read(self, digest: str, request: Request | None = None, *, touch: bool = True) -> Any:
+        """Return an entry's value, or `MISS`. An unreadable entry is logged, and is a miss."""
         try:
-            return self.stored.read(digest, request, is_use, MISS)
-        except (OSError, CorruptError, FormatError, LimitError) as error:
+            return self.read_or_raise(digest, request, touch)
+        except _READ_ERRORS as error:
             _log.warning("an entry of the cache %r cannot be read: %s", self.namespace, error)
             return MISS
 
-    def write(self, digest: str, flattened: Flattened) -> bool:
-        """Store an entry, and say whether that worked. If not, the key's older value goes too."""
+    def read_or_raise(self, digest: str, request: Request | None, touch: bool) -> Any:
+        """Return an entry's verified value, or `MISS` if there is none. Raise if it is damaged."""
+        repository, name = self.repository, self._prefix + digest
+        if request is None and self._directory is not None:
+            path, fd = f"{self._directory}/{digest}{names.SUFFIX}", -1
+            try:
+                # A `File` would make a small hit a fifth slower. With `map` and unpacking, no
+                # Ctrl-C can arrive between opening and assigning, which would leak the descriptor.
+                (fd,) = map(os.open, (path,), (os.O_RDONLY,))
+                if len(data := os.read(fd, FIRST_READ_BYTES)) < FIRST_READ_BYTES:
+                    value = decode(data, name, repository.chunks)
+                else:
+                    with File(path, path) as file:
+                        value = read_large(file, name, repository.chunks)
+                if touch and not repository.read_only:
+                    mark_used(fd)
+                return value
+            except FileNotFoundError:
+                return MISS
+            except _QUICK_READ_ERRORS:
+                pass
+            finally:
+                if fd >= 0:
+                    os.close(fd)
         try:
-            self.stored.write(digest, flattened)
+            [value] = load_many(repository, [name], request or Request())
+        except NotFoundError:
+            return MISS
+        if touch:
+            self.touch(digest)
+        return value
+
+    def read_without_blocking(self, digest: str) -> Any:
+        """Return the value of a small, valid entry that is already in memory, or else `MISS`."""
+        data = self._backend.read_if_cached(self._lru.path_of(digest), FIRST_READ_BYTES)
+        if data is None:
+            return MISS
+        try:
+            value = decode(data, self._prefix + digest, self.repository.chunks, may_block=False)
+        except _QUICK_READ_ERRORS:
+            return MISS
+        self.touch(digest)
+        return value
+
+    def write(self, digest: str, flattened: Flattened) -> bool:
+        """Store an entry and return True. On failure, warn and remove the key's older value."""
+        try:
+            self._write(digest, flattened)
         except (OSError, LimitError) as error:
             with suppress(OSError):
-                self.stored.remove(digest)
+                self.remove(digest)
             if self.max_bytes != 0:
                 message = f"casstore's cache {self.namespace!r} did not store an entry: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
             return False
         return True
+
+    def _write(self, digest: str, flattened: Flattened) -> None:
+        self.repository.require_writable()
+        self._require_room(size := flattened.nbytes)
+        limits.enforce("the size of the value in bytes", size, limits.MANIFEST_INLINE_BYTES)
+        with scratch(place_inline(flattened.sources, lambda size, end: True)) as inline:
+            fill_inline(inline, flattened.sources)
+            body = manifest.encode_body(flattened.value, flattened.meta, inline.data)
+            head = manifest.encode_head(self._prefix + digest, body, inline.data)
+            self._require_room(len(head) + inline.size)
+            shielded(lambda: self._lru.put(digest, [head, inline.data]))
+
+    def _require_room(self, size: int) -> None:
+        if self.max_bytes is not None and size > self.max_bytes:
+            raise LimitError(f"the entry needs {size:,} bytes, but max_bytes is {self.max_bytes:,}")
+
+    def remove(self, digest: str) -> bool:
+        self.repository.require_writable()
+        return shielded(lambda: self._lru.remove(digest))
+
+    def prune(self, digests: Iterable[str]) -> int:
+        """Remove these entries, then the largest until the rest fit. Return how many were removed.
+
+        The removals are not synced, because it does no harm if a power cut undoes them.
+        """
+        self.repository.require_writable()
+        unsynced = self._backend.lru_folder(self._lru.folder, self.group, self.max_bytes, False)
+        removed = sum(shielded(partial(unsynced.remove, digest)) for digest in digests)
+        removed += sum(shielded(partial(unsynced.remove, digest)) for digest in self._over_limit())
+        return removed
+
+    def _over_limit(self) -> list[str]:
+        """Return the digests of the largest entries, without which the rest fit `max_bytes`."""
+        if self.max_bytes is None:
+            return []
+        digests = self.digests()
+        sizes = self.repository.parallel_map(self._backend.size, [*map(self._lru.path_of, digests)])
+        by_size = sorted((size or 0, digest) for size, digest in zip(sizes, digests, strict=True))
+        totals = accumulate(size for size, _ in by_size)
+        with_totals = zip(by_size, totals, strict=True)
+        return [digest for (_, digest), total in with_totals if total > self.max_bytes]
+
+    def clear(self) -> None:
+        self.repository.require_writable()
+        shielded(self._lru.clear)

@@ -1,4 +1,4 @@
-"""Preprocessed items of a dataset, each computed once and kept in a store."""
+"""The cache behind `CachedDataset` and the MONAI datasets, which preprocess each item once."""
 
 import copy
 import os
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
 from casstore._core import Flattened, Repository, check_name
-from casstore.cache._entries import MISS, Entries, check_max_bytes
+from casstore.cache._entries import MISS, Entries
 from casstore.cache._fingerprint.contents import CodeFinder
 from casstore.cache._fingerprint.files import FileState, files_named_by
 from casstore.cache._fingerprint.fingerprint import Fingerprint
@@ -25,27 +25,27 @@ from casstore.errors import (
 )
 from casstore.store import blocking_of
 
-_ENTRIES = "preprocessed"
+_NAMESPACE = "preprocessed"
 _VALUE_NAME = re.compile(r"[0-9a-f]{16}/[0-9a-f]{40}")
 
 
-class _Place(NamedTuple):
-    """Where an item's result is kept."""
+class _ItemKey(NamedTuple):
+    """Identifies the cached result of one item."""
 
     digest: str
     value_name: str
-    """Its name if it is an ordinary value."""
+    """The name under which the result is saved if it is an ordinary value."""
     files: list[FileState]
     identity: Any
-    """The item, or what `key` makes of it."""
+    """The item, or `key(item)` if the user gave a key function."""
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _private(item: Any) -> Any:
-    """A copy that the transform may change, or the item itself if it holds a handle."""
+def _copy_if_possible(item: Any) -> Any:
+    """Return a copy for the transform to change, or the item itself if it cannot be copied."""
     try:
         return copy.deepcopy(item)
     except TypeError:
@@ -53,10 +53,10 @@ def _private(item: Any) -> Any:
 
 
 class ItemCache:
-    """The results below one name, each under a digest of all that it depends on.
+    """Preprocessed items below one name, each under a digest of everything that it depends on.
 
-    A result is a cache's entry, which frees its space when it goes. Only if there is no limit, and
-    it needs chunks to be compressed or read by a GPU, is it an ordinary value.
+    A result is normally a cache entry. If there is no size limit, and the store compresses or a GPU
+    will read the result, it needs chunks and is saved as an ordinary value instead.
     """
 
     def __init__(
@@ -72,27 +72,17 @@ class ItemCache:
             raise TypeError(f"key must be a function of an item, not {key!r}")
         repository = Repository.of(store)
         self.store = blocking_of(store)
-        self._name, self._key, self._max_bytes = check_name(name), key, check_max_bytes(max_bytes)
+        self._name, self._key_function, self._max_bytes = check_name(name), key, max_bytes
         self._read_only = repository.read_only
-        self._own_folder = os.path.realpath(repository.local.root)
-        self._in_chunks = max_bytes is None and (for_gpu or repository.chunks.compress)
+        self._store_folder = os.path.realpath(repository.local_root)
+        self._needs_chunks = max_bytes is None and (for_gpu or repository.compress)
         self._code_finder = CodeFinder()
-        self._open_entries()
-
-    def _open_entries(self) -> None:
         self._entries: Entries | None = None
         try:
-            self._entries = Entries(self.store, f"{self._name}/{_ENTRIES}", self._max_bytes)
-        except LimitError:  # the name is too long for a folder
-            if self._max_bytes is not None:
+            self._entries = Entries(self.store, f"{name}/{_NAMESPACE}", max_bytes)
+        except LimitError:  # the name is too long for a folder, so use ordinary values
+            if max_bytes is not None:
                 raise
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_entries": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._open_entries()
 
     def set_transform(
         self,
@@ -103,125 +93,130 @@ class ItemCache:
         option: str = "fingerprint=",
         scratch: Mapping[type, str] | None = None,
     ) -> None:
-        """Key the results by `code`, or by what the user has `given` for it, or by both."""
-        self._transform = Transform(code, (also, self._key), given, option, scratch)
+        """Key the results by the fingerprint of `code`, by the user's `given` value, or by both."""
+        self._transform = Transform(code, (also, self._key_function), given, option, scratch)
 
     def get(
         self,
         item: Any,
         compute: Callable[[Any], Any],
-        finish: Callable[[Any], Any] = lambda value: value,
+        decode: Callable[[Any], Any] = lambda value: value,
         load: Callable[[str], Any] | None = None,
     ) -> tuple[Any, bool]:
-        """What `finish` makes of the stored result, or else what was computed; and which it is.
+        """Return `(decode(stored), True)`, or `(compute(item), False)` if nothing was stored.
 
-        `load` reads a result by its name, in place of the quick way to the host.
+        On a miss, the result is computed and stored first. `load`, if given, reads a result by its
+        name in place of the fast read to the host.
         """
         try:
-            place = self._place_of(item)
+            item_key = self._key_of(item)
         except UncacheableError as error:
             _warn(f"items are not cached: {error}")
-            return compute(_private(item)), False
+            return compute(_copy_if_possible(item)), False
         try:
-            if (value := self._read(place, load)) is not MISS:
-                return finish(value), True
+            if (value := self._read(item_key, load)) is not MISS:
+                return decode(value), True
         except NotFoundError:
-            pass  # it names a type that is gone
+            pass  # the result references a type that no longer exists
         except CorruptError as error:
-            _warn(f"computing an item again: {error}")
-        value, is_repeatable = self._transform.run(compute, _private(item))
-        is_fresh = place.files == files_named_by(item, self._own_folder)
-        # It is read back, so that a miss gives exactly what a hit will.
-        if is_repeatable and is_fresh and self._write(place, value):
+            _warn(f"computing an item again, because its cached result is damaged: {error}")
+        value, may_cache = self._transform.run(compute, _copy_if_possible(item))
+        has_same_files = item_key.files == files_named_by(item, self._store_folder)
+        # Read the result back, so that a miss returns exactly what a hit will.
+        if may_cache and has_same_files and self._write(item_key, value):
             with suppress(NotFoundError, CorruptError):
-                if (stored := self._read(place, load)) is not MISS:
-                    return finish(stored), True
+                if (stored := self._read(item_key, load)) is not MISS:
+                    return decode(stored), True
         return value, False
 
-    def _place_of(self, item: Any) -> _Place:
-        transform, files = self._transform.digest(), files_named_by(item, self._own_folder)
-        described: EncodedKey | Fingerprint
-        if self._key is None:
-            identity, described = item, Fingerprint(item, classes_apart=True)
-            code: list[Any] = described.classes
-            if (problem := described.problem_as_data) is not None:
-                _explicit_key(item, [])  # raises for a part that can be no key at all
-                raise UncacheableError(f"{problem}: pass key= to say what identifies an item")
+    def _key_of(self, item: Any) -> _ItemKey:
+        transform, files = self._transform.digest(), files_named_by(item, self._store_folder)
+        description: EncodedKey | Fingerprint
+        if self._key_function is None:
+            identity, description = item, Fingerprint(item, list_classes=True)
+            code: list[Any] = description.classes
+            if (problem := description.problem_as_data) is not None:
+                _explicit_key(item, [])  # raises if a part is not supported in keys
+                raise UncacheableError(f"{problem}: pass key= to identify items")
         else:
-            described = _explicit_key(identity := self._key(item), [])
-            code = [each for each in self._code_finder.find(item) if isinstance(each, type)]
-        parts = transform, self._transform.digest_of_classes(code), described.digest(), files
+            identity = self._key_function(item)
+            description = _explicit_key(identity, [])
+            code = [part for part in self._code_finder.find(item) if isinstance(part, type)]
+        parts = transform, self._transform.digest_of_classes(code), description.digest(), files
         digest = EncodedKey(parts).digest()
-        return _Place(digest, f"{self._name}/{transform[:16]}/{digest}", files, identity)
+        return _ItemKey(digest, f"{self._name}/{transform[:16]}/{digest}", files, identity)
 
-    def _name_in_first_release(self, place: _Place) -> str | None:
-        """Where 0.1.0 kept it, if its key there was sound: given by the user, or plain."""
+    def _legacy_name(self, item_key: _ItemKey) -> str | None:
+        """Return the name under which casstore 0.1.0 stored this result. It is only read.
+
+        Return None unless that name is reliable: the user gave the transform's fingerprint, and the
+        item is plain data or has a key function.
+        """
         if (given := self._transform.given_digest) is None:
             return None
-        if self._key is None and not is_plain(place.identity, records=True, any_order=True):
+        has_key = self._key_function is not None
+        if not (has_key or is_plain(item_key.identity, records=True, any_order=True)):
             return None
         with suppress(UnsupportedValueError, LimitError):
-            return (
-                f"{self._name}/{given[:16]}/{_explicit_key(place.identity, place.files).digest()}"
-            )
+            digest = _explicit_key(item_key.identity, item_key.files).digest()
+            return f"{self._name}/{given[:16]}/{digest}"
         return None
 
-    def _read(self, place: _Place, load: Callable[[str], Any] | None) -> Any:
-        ways = [self._read_entry, self._read_value]
-        for way in reversed(ways) if self._in_chunks else ways:
-            if (value := way(place, load)) is not MISS:
+    def _read(self, item_key: _ItemKey, load: Callable[[str], Any] | None) -> Any:
+        readers = [self._read_entry, self._read_value]
+        for read in reversed(readers) if self._needs_chunks else readers:
+            if (value := read(item_key, load)) is not MISS:
                 return value
         return MISS
 
-    def _read_entry(self, place: _Place, load: Callable[[str], Any] | None) -> Any:
+    def _read_entry(self, item_key: _ItemKey, load: Callable[[str], Any] | None) -> Any:
         if self._entries is None:
             return MISS
-        stored, is_use = self._entries.stored, self._max_bytes is not None
+        is_bounded = self._max_bytes is not None
         if load is None:
-            return stored.read(place.digest, None, is_use, MISS)
+            return self._entries.read_or_raise(item_key.digest, None, touch=is_bounded)
         try:
-            value = load(stored.name_of(place.digest))
+            value = load(self._entries.name_of(item_key.digest))
         except NotFoundError:
             return MISS
-        if is_use:
-            stored.touch(place.digest)
+        if is_bounded:
+            self._entries.touch(item_key.digest)
         return value
 
-    def _read_value(self, place: _Place, load: Callable[[str], Any] | None) -> Any:
+    def _read_value(self, item_key: _ItemKey, load: Callable[[str], Any] | None) -> Any:
         load = load or self.store.load
         with suppress(NotFoundError):
-            return load(place.value_name)
+            return load(item_key.value_name)
         with suppress(NotFoundError):
-            return MISS if (name := self._name_in_first_release(place)) is None else load(name)
+            return MISS if (name := self._legacy_name(item_key)) is None else load(name)
         return MISS
 
-    def _write(self, place: _Place, value: Any) -> bool:
+    def _write(self, item_key: _ItemKey, value: Any) -> bool:
         if self._read_only:
             return False
         try:
-            if self._entries is not None and not self._in_chunks:
-                return self._entries.write(place.digest, Flattened.of(value))
-            self.store.save(place.value_name, value)
+            if self._entries is not None and not self._needs_chunks:
+                return self._entries.write(item_key.digest, Flattened.of(value))
+            self.store.save(item_key.value_name, value)
         except (OSError, UnsupportedValueError, LimitError) as error:
             _warn(f"an item was not cached: {error}")
             return False
         return True
 
     def prune(self, items: Iterable[Any]) -> int:
-        """Remove every result but those of these items, and say how many went."""
+        """Remove all results except those of these items. Return how many were removed."""
         Repository.of(self.store).require_writable()
-        # Listed first, so that what others add meanwhile stays.
-        entries = set() if self._entries is None else set(self._entries.stored.keys())
+        # List first, so that results which other processes add meanwhile are kept.
+        entries = set() if self._entries is None else set(self._entries.digests())
         names = self.store.names(self._name)
-        values = {each for each in names if _VALUE_NAME.fullmatch(each[len(self._name) + 1 :])}
+        values = {name for name in names if _VALUE_NAME.fullmatch(name[len(self._name) + 1 :])}
         for item in items:
             with suppress(UncacheableError):
-                entries.discard((place := self._place_of(item)).digest)
+                item_key = self._key_of(item)
+                entries.discard(item_key.digest)
                 if values:
-                    values -= {place.value_name, self._name_in_first_release(place)}
-        removed = 0
-        if self._entries is not None:
-            removed = self._entries.stored.remove_many(entries) + self._entries.stored.trim()
+                    values -= {item_key.value_name, self._legacy_name(item_key)}
+        removed = 0 if self._entries is None else self._entries.prune(entries)
         for name in values:
             with suppress(NotFoundError):
                 self.store.delete(name)
@@ -229,7 +224,7 @@ class ItemCache:
             try:
                 self.store.gc()
             except (OSError, CasStoreError) as error:
-                _warn(f"some of the pruned items' space stays in use until gc(): {error}")
+                _warn(f"pruned items use space until gc() succeeds, and it failed: {error}")
         return removed + len(values)
 
 
@@ -237,4 +232,4 @@ def _explicit_key(identity: Any, files: list[FileState]) -> EncodedKey:
     try:
         return EncodedKey({"item": identity, "files": files}, exact=True, root="")
     except UnsupportedValueError as error:
-        raise UnsupportedValueError(f"{error}: pass key= to say what identifies an item") from None
+        raise UnsupportedValueError(f"{error}: pass key= to identify items") from None

@@ -1,4 +1,4 @@
-"""`TuneCache`: which of several candidates is the fastest on a device."""
+"""`TuneCache`, which remembers the fastest of several candidates on a device."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, diges
 from casstore.cache._fingerprint.libraries import qualified_name
 from casstore.errors import LimitError, UnsupportedValueError
 
-_FEWEST_RUNS, _MOST_RUNS = 3, 100
+_MIN_RUNS, _MAX_RUNS = 3, 100
 _SECONDS_PER_CANDIDATE = 0.05
 
 
@@ -31,15 +31,15 @@ class _Result(NamedTuple):
 
 
 class TuneCache:
-    """The results of autotuning on one kind of device, in memory and in a store.
+    """The results of autotuning on one kind of device, kept in memory and in a store.
 
-    A result counts only under the checksum that it was stored with. Each is a file of its own, so
-    processes that tune different keys cannot lose each other's.
+    A result is found only with the checksum that it was stored with. Each result is a separate
+    file, so processes that tune different keys cannot overwrite each other's results.
     """
 
     def __init__(self, store: Store | AsyncStore, device_id: str) -> None:
         if not isinstance(device_id, str):
-            raise TypeError(f"device_id is a str, not {type(device_id).__name__}")
+            raise TypeError(f"device_id must be a str, not {type(device_id).__name__}")
         if not device_id:
             raise ValueError("device_id cannot be empty")
         self._store, self._device_id = store, device_id
@@ -55,27 +55,27 @@ class TuneCache:
 
     @staticmethod
     def checksum(candidates: Mapping[str, Any]) -> str:
-        """The checksum that `best` uses by default: of the names, and the code or the settings."""
+        """Return the default checksum of `best`: the names, and each one's code or settings."""
         _check_candidates(candidates)
-        return digest_of_key({name: _outline(each) for name, each in candidates.items()})
+        return digest_of_key({name: _summarise(value) for name, value in candidates.items()})
 
     def get(self, key: Any, checksum: Any) -> Any:
-        """The choice stored for this key under this checksum, or None."""
+        """Return the choice that is stored for this key and checksum, or None."""
         if (result := self._find(self._digest(key, checksum))) is None:
             return None
         choice = result.choice
         return choice if type(choice) in PLAIN_TYPES else copy.deepcopy(choice)
 
     def timings(self, key: Any, checksum: Any) -> dict[str, float] | None:
-        """What `best` measured, by name, or None. Candidates that failed are left out."""
+        """Return what `best` measured by candidate name, or None. Failed candidates are omitted."""
         result = self._find(self._digest(key, checksum))
         return None if result is None else dict(result.timings)
 
     def put(self, key: Any, checksum: Any, choice: Any) -> None:
         """Store a choice that was made elsewhere: a name, an index, or other plain data."""
         if choice is None:
-            raise ValueError("a choice cannot be None, which is what get() gives for a miss")
-        self._keep(self._digest(key, checksum), _Result(choice, {}))
+            raise ValueError("a choice cannot be None, because get() returns None for a miss")
+        self._store_result(self._digest(key, checksum), _Result(choice, {}))
 
     def best(
         self,
@@ -85,22 +85,22 @@ class TuneCache:
         measure: Callable[[Any], float] | None = None,
         checksum: Any = None,
     ) -> str:
-        """The name of the candidate with the lowest `measure(candidate)`.
+        """Return the name of the candidate with the lowest `measure(candidate)`.
 
-        They are measured once, by one of all the threads and processes that ask. Those that raise
-        are skipped; if all do, so does this. By default a candidate is timed as `candidate()`.
+        Only one of all threads and processes that ask measures the candidates. By default, it times
+        `candidate()`. A candidate that raises is skipped. If all raise, this raises `RuntimeError`.
         """
         digest = self._digest(key, self.checksum(candidates) if checksum is None else checksum)
         if (name := self._winner(digest, candidates)) is not None:
             return name
         _check_candidates(candidates)
         if not (measure is None or callable(measure)):
-            raise TypeError(f"measure is a function of one candidate, not {measure!r}")
+            raise TypeError(f"measure must be a function of one candidate, not {measure!r}")
         with nullcontext() if digest is None else claiming(self._entries, digest):
             if (name := self._winner(digest, candidates)) is None:
                 timings = _measure_all(candidates, measure or _time_calls)
                 name = min(timings, key=timings.__getitem__)
-                self._keep(digest, _Result(name, timings))
+                self._store_result(digest, _Result(name, timings))
             return name
 
     def _digest(self, key: Any, checksum: Any) -> str | None:
@@ -124,45 +124,46 @@ class TuneCache:
             return None
         return name if isinstance(name := result.choice, str) and name in candidates else None
 
-    def _keep(self, digest: str | None, result: _Result) -> None:
+    def _store_result(self, digest: str | None, result: _Result) -> None:
         flattened = Flattened.of(result._asdict())
         if digest is not None:
             self._memory[digest] = copy.deepcopy(result)
             self._entries.write(digest, flattened)
 
 
-def _outline(value: Any, inside: tuple[int, ...] = ()) -> Any:
-    """A candidate's code and settings. Not its data, which a fingerprint would count.
+def _summarise(value: Any, ancestors: tuple[int, ...] = ()) -> Any:
+    """Describe a candidate's code and settings. Unlike a fingerprint, this leaves out its data.
 
-    Candidates hold the arrays that they are timed on, and any of them gives a right result.
+    Candidates hold the arrays that they are timed on, and a stale choice still computes correctly.
     """
-    if id(value) in inside:
+    if id(value) in ancestors:
         return None
-    of = functools.partial(_outline, inside=(*inside, id(value)))
+    describe = functools.partial(_summarise, ancestors=(*ancestors, id(value)))
     if isinstance(value, functools.partial):
-        return "partial", of(value.func), of(value.args), of(value.keywords)
+        return "partial", describe(value.func), describe(value.args), describe(value.keywords)
     if isinstance(value, MethodType):
-        return "method", of(value.__func__), of(value.__self__)
-    wrapped = of(value.__wrapped__) if callable(value) and hasattr(value, "__wrapped__") else None
+        return "method", describe(value.__func__), describe(value.__self__)
+    is_wrapper = callable(value) and hasattr(value, "__wrapped__")
+    wrapped = describe(value.__wrapped__) if is_wrapper else None
     if isinstance(value, FunctionType):
-        defaults = of(value.__defaults__), of(value.__kwdefaults__)
+        defaults = describe(value.__defaults__), describe(value.__kwdefaults__)
         return qualified_name(value), code_digest(value.__code__), defaults, wrapped
     with suppress(UnsupportedValueError, LimitError, UncacheableError):
         if not (encoded := EncodedKey(value, exact=True)).arrays:
             return encoded.digest()
     if type(value) in (list, tuple):
-        return [of(each) for each in value]
+        return [describe(part) for part in value]
     if type(value) is dict:
-        return {repr(of(name)): of(each) for name, each in value.items()}
+        return {repr(describe(name)): describe(part) for name, part in value.items()}
     name = getattr(value, "__name__", None)  # of a module, a builtin or a ufunc
     return qualified_name(type(value)), name if type(name) is str else None, wrapped
 
 
 def _check_candidates(candidates: object) -> None:
     if not isinstance(candidates, Mapping) or not all(type(name) is str for name in candidates):
-        raise TypeError("candidates is a dict whose keys, their names, are str")
+        raise TypeError("candidates must be a dict whose keys are str")
     if not candidates:
-        raise ValueError("there are no candidates")
+        raise ValueError("there are no candidates: pass at least one")
 
 
 def _measure_all(
@@ -172,7 +173,7 @@ def _measure_all(
     for name, candidate in candidates.items():
         try:
             if math.isnan(timing := float(measure(candidate))) or timing == math.inf:
-                raise ValueError(f"it measured {timing}")
+                raise ValueError(f"the measurement was {timing}")
         except Exception as error:
             failures[name] = error
         else:
@@ -185,18 +186,18 @@ def _measure_all(
 
 
 def _time_calls(candidate: Callable[[], Any]) -> float:
-    """The quickest of several calls, after one that may compile or fill caches."""
-    _finish(candidate())
+    """Return the shortest time of several calls, after one call to warm up."""
+    _wait_for_device(candidate())
     times: list[float] = []
-    while len(times) < (_MOST_RUNS if sum(times) < _SECONDS_PER_CANDIDATE else _FEWEST_RUNS):
+    while len(times) < (_MAX_RUNS if sum(times) < _SECONDS_PER_CANDIDATE else _MIN_RUNS):
         start = time.perf_counter()
-        _finish(candidate())
+        _wait_for_device(candidate())
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def _finish(result: Any) -> None:
-    """Wait for the device, because frameworks return before it is done."""
+def _wait_for_device(result: Any) -> None:
+    """Wait for the result, because frameworks return before the device has finished."""
     if (jax := sys.modules.get("jax")) is not None:
         jax.block_until_ready(result)
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():

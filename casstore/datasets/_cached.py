@@ -1,4 +1,4 @@
-"""Computes each item's preprocessing once, and loads it from then on."""
+"""`CachedDataset`, which preprocesses each item once and loads the result afterwards."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from casstore import AsyncStore, Store
 from casstore._core import Request, to_device
-from casstore.cache import _ItemCache as ItemCache
+from casstore.cache._items import ItemCache
 from casstore.datasets._indexing import TorchDataset, listed_indexes
 
 
@@ -52,15 +52,13 @@ class CachedDataset(TorchDataset):
         return len(self._source)
 
     def __getitem__(self, index: Any) -> Any:
-        """An item, or a list of them for a slice or a list of indexes."""
+        """Return an item, or a list of items for a slice or a list of indexes."""
         if isinstance(index, slice):
             index = range(len(self))[index]
         if (indexes := listed_indexes(index)) is not None:
-            return [self[each] for each in indexes]
-        item, load = (
-            self._source[operator.index(index)],
-            None if self._device is None else self._load,
-        )
+            return [self[position] for position in indexes]
+        item = self._source[operator.index(index)]
+        load = None if self._device is None else self._load
         value, loaded = self._items.get(item, self._transform, load=load)
         if not loaded and (request := Request(self._device)).wants_gpu:
             value = to_device(value, request)
@@ -70,10 +68,10 @@ class CachedDataset(TorchDataset):
         return map(self.__getitem__, range(len(self)))
 
     def prune(self) -> int:
-        """Free the space of every entry below the name that this dataset would not read.
+        """Remove every entry below the name that this dataset would not read. Return how many.
 
-        Those are the entries of other transforms, of changed files, and of items that are not in
-        the source, all of which it reads for this. Gives the number of entries removed.
+        These are the entries of other transforms, of changed files, and of items that are not in
+        the source. This reads the whole source.
         """
         return self._items.prune(self._source[index] for index in range(len(self)))
 

@@ -1,9 +1,9 @@
-"""MONAI's items as values that a store takes, without pickle.
+"""Converts MONAI's items to and from values that a store accepts, without pickle.
 
-An item has hundreds of small pieces of metadata. They become one JSON text, which parses far
-faster than as many nodes of a value, and in which every array starts with a tag. Images are set
-apart from the arrays in metadata, so that they alone can go to a GPU. Types other than MONAI's own
-are left to the registry.
+An item has hundreds of small pieces of metadata. They become one JSON string, which parses much
+faster than the same number of nodes in a value. Each JSON array starts with a tag for its type.
+Images are kept apart from the arrays in metadata, so that only images are loaded onto a GPU.
+Types that this module does not know are stored through the registry of types.
 """
 
 import enum
@@ -27,7 +27,7 @@ HOST_KEYS = ("tree", _OTHERS)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _SMALL_BYTES = 256
-# The registry's types that are frequent in metadata, and are one text: they stay in the JSON.
+# These registered types are frequent in metadata and encode as one string, so they go in the JSON.
 _TAGS = {
     "pathlib.PosixPath": "path",
     "torch.dtype": "torch.dtype",
@@ -38,7 +38,7 @@ _TAGS = {
 
 
 def encode(item: Any) -> dict[str, Any]:
-    apart: dict[str, list[Any]] = {IMAGES: [], _OTHERS: []}
+    outside_json: dict[str, list[Any]] = {IMAGES: [], _OTHERS: []}
 
     def node(value: Any, role: str, path: str) -> Any:
         kind = type(value)
@@ -60,23 +60,23 @@ def encode(item: Any) -> dict[str, Any]:
         if (leaf := _encode_leaf(value, role)) is not None:
             return leaf
         if kind not in (np.ndarray, torch.Tensor, bytes) and not isinstance(value, np.generic):
-            # A hit must equal a miss, so nothing may come back as plain data.
-            found: Any = Flattened.of(value, root=path, exact=True).value
-            is_tagged = isinstance(found, Branch) and found.extra in _TAGS
-            if is_tagged and type(text := found.children.get("value")) is str:
-                return [_TAGS[found.extra], text]
+            # A hit must equal a miss, so refuse any type that would load as plain data.
+            flattened: Any = Flattened.of(value, root=path, exact=True).value
+            is_tagged = isinstance(flattened, Branch) and flattened.extra in _TAGS
+            if is_tagged and type(text := flattened.children.get("value")) is str:
+                return [_TAGS[flattened.extra], text]
             role = _OTHERS
-        apart[role].append(value)
-        return [role, len(apart[role]) - 1]
+        outside_json[role].append(value)
+        return [role, len(outside_json[role]) - 1]
 
-    return {"tree": json.dumps(node(item, IMAGES, "item"), separators=(",", ":")), **apart}
+    return {"tree": json.dumps(node(item, IMAGES, "item"), separators=(",", ":")), **outside_json}
 
 
 def _encode_leaf(value: Any, role: str) -> list[Any] | None:
     kind = type(value)
     if isinstance(value, enum.Enum):
         return ["enum", kind.__module__, kind.__qualname__, value.name]
-    # An image's header has dozens of tiny arrays, of text too, in the file's byte order.
+    # An image's header has dozens of tiny arrays, some of text, in the file's byte order.
     if kind is np.ndarray and value.dtype.kind in "biufSU":
         is_text, is_tiny = value.dtype.kind in "SU", value.nbytes <= _SMALL_BYTES
         if is_text or (role != IMAGES and is_tiny):
@@ -90,14 +90,14 @@ def decode(value: dict[str, Any]) -> Any:
 
 
 def _decode(node: Any, value: dict[str, Any]) -> Any:
-    """Decode one node. A recursive closure would keep the images alive until a collection."""
+    """Decode one node. As a recursive closure, its reference cycle would keep the images alive."""
     tag, parts = node[0], node[1:]
     if tag in _LEAVES:
         return _LEAVES[tag](*parts)
-    for at, part in enumerate(parts):
-        if type(part) is list:  # most are leaves, which need no call of this function
+    for index, part in enumerate(parts):
+        if type(part) is list:  # most parts are leaves, so skip the recursive call for those
             leaf = _LEAVES.get(part[0])
-            parts[at] = _decode(part, value) if leaf is None else leaf(*part[1:])
+            parts[index] = _decode(part, value) if leaf is None else leaf(*part[1:])
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](parts)
     if tag in _MAPPINGS:
@@ -115,13 +115,13 @@ def _from_text(name: str, text: str) -> Any:
 
 
 def _enum_member(module: str, qualified_name: str, member: str) -> enum.Enum:
-    """Find an enum member, only in loaded modules: a stored name must not cause an import."""
-    found: Any = sys.modules.get(module.replace("__mp_main__", "__main__"))
+    """Find an enum member in the loaded modules. A stored name must never cause an import."""
+    enum_class: Any = sys.modules.get(module.replace("__mp_main__", "__main__"))
     for name in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    if not isinstance(found, enum.EnumType) or member not in found.__members__:
+        enum_class = getattr(enum_class, "__dict__", {}).get(name)
+    if not isinstance(enum_class, enum.EnumType) or member not in enum_class.__members__:
         raise NotFoundError(f"there is no enum member {module}.{qualified_name}.{member}")
-    return found[member]
+    return enum_class[member]
 
 
 _LEAVES: dict[str, Any] = {

@@ -1,6 +1,6 @@
 """JAX's persistent compilation cache, in a store.
 
-JAX runs what its cache gives it. Share the store only with those whom you would let run code.
+JAX executes the programs in its cache. Share the store only with people you trust to run code.
 """
 
 import importlib
@@ -23,14 +23,15 @@ _HOOK = "get_file_cache"
 
 
 def install(location: Location | Store, *, max_bytes: int | None = None) -> None:
-    """Keep JAX's compiled programs in the store at `location`, in atomic, checked entries.
+    """Keep JAX's compiled programs in the store at `location`, in atomic, verified entries.
 
-    `max_bytes` bounds their size, and defaults to `jax_compilation_cache_max_size`. Give a `Store`
-    to choose its options. Raises `RuntimeError`, and changes nothing, if this JAX has no such hook.
+    `max_bytes` limits their total size, and defaults to `jax_compilation_cache_max_size`. Pass a
+    `Store` to choose its options. If this version of JAX lacks the private hook that casstore
+    replaces, this raises `RuntimeError` and changes nothing.
     """
     module = _hooked_module()
     store = location if isinstance(location, Store) else Store(location)
-    Cache(store, _NAMESPACE, max_bytes=max_bytes)  # a bad bound raises here, not in a compilation
+    Cache(store, _NAMESPACE, max_bytes=max_bytes)  # check `max_bytes` now, not when compiling
     current = getattr(module, _HOOK)
     original = current.original if isinstance(current, _Hook) else current
     setattr(module, _HOOK, _Hook(module, original, store, max_bytes))
@@ -47,21 +48,21 @@ def _hooked_module() -> Any:
     try:
         module = importlib.import_module("jax._src.compilation_cache")
     except ImportError as error:
-        raise _moved(str(error)) from None
+        raise _unsupported_jax(str(error)) from None
     for name in (_HOOK, "reset_cache", "CacheInterface"):
         if not hasattr(module, name):
-            raise _moved(f"{module.__name__} has no {name}")
+            raise _unsupported_jax(f"{module.__name__} has no {name}")
     if len(inspect.signature(getattr(module, _HOOK)).parameters) != 1:
-        raise _moved(f"{_HOOK} no longer takes just a path")
+        raise _unsupported_jax(f"{_HOOK} no longer takes just a path")
     functions = filter(inspect.isfunction, vars(module).values())
     if not any(_HOOK in function.__code__.co_names for function in functions):
-        raise _moved(f"{module.__name__} no longer calls {_HOOK}")
+        raise _unsupported_jax(f"{module.__name__} no longer calls {_HOOK}")
     if unknown := set(module.CacheInterface.__abstractmethods__) - {"get", "put"}:
-        raise _moved(f"CacheInterface now needs {min(unknown)}")
+        raise _unsupported_jax(f"CacheInterface now needs {min(unknown)}")
     return module
 
 
-def _moved(reason: str) -> RuntimeError:
+def _unsupported_jax(reason: str) -> RuntimeError:
     return RuntimeError(
         f"casstore cannot hook the compilation cache of JAX {jax.__version__}: {reason}. Upgrade "
         "casstore, or use JAX's own cache by setting jax_compilation_cache_dir"
@@ -69,7 +70,7 @@ def _moved(reason: str) -> RuntimeError:
 
 
 class _Hook:
-    """Stands in for `get_file_cache`. JAX calls it at its first compilation after a reset."""
+    """Replaces `get_file_cache`, which JAX calls at its first compilation after a reset."""
 
     def __init__(self, module: Any, original: Any, store: Store, max_bytes: int | None) -> None:
         self.original = original
@@ -78,7 +79,7 @@ class _Hook:
         self._max_bytes = max_bytes
 
     def __call__(self, path: str) -> Any:
-        if os.fspath(path) != self._store.location:  # the program has chosen another cache since
+        if os.fspath(path) != self._store.location:  # the program has since chosen another cache
             return self.original(path)
         options, max_bytes = jax.config.values, self._max_bytes
         if max_bytes is None and options.get("jax_compilation_cache_max_size", -1) != -1:
@@ -86,28 +87,30 @@ class _Hook:
         cache = _compile_cache(self._module.CacheInterface, self._store, max_bytes)
         if options.get("jax_compilation_cache_check_contents"):
             if not hasattr(self._module, "VerificationCache"):
-                raise _moved("jax_compilation_cache_check_contents has no VerificationCache")
+                raise _unsupported_jax(
+                    "jax_compilation_cache_check_contents has no VerificationCache"
+                )
             cache = self._module.VerificationCache(cache)
         return cache, path
 
 
 def _compile_cache(interface: Any, store: Store, max_bytes: int | None) -> Any:
-    """Make JAX's cache object. Its class is local, so that a moved base gets a clear error."""
+    """Make JAX's cache object. The class is local because its base may be missing at import."""
     cache = Cache(store, _NAMESPACE, max_bytes=max_bytes)
 
     class CompileCache(interface):  # type: ignore[misc]
         _path = Path(store.location)
 
         def get(self, key: str) -> Any:
-            return cache.get(_checked(key))
+            return cache.get(_check_key(key))
 
         def put(self, key: str, value: bytes) -> None:
-            cache.put(_checked(key), value)
+            cache.put(_check_key(key), value)
 
     return CompileCache()
 
 
-def _checked(key: str) -> str:
+def _check_key(key: str) -> str:
     if not key:
         raise ValueError("key cannot be empty")
     return key

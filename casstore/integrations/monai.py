@@ -20,7 +20,7 @@ from monai.transforms import RandomizableTrait, Transform  # type: ignore[attr-d
 
 from casstore import Store
 from casstore._core import Repository, Request, to_device
-from casstore.cache import _ItemCache as ItemCache
+from casstore.cache._items import ItemCache
 from casstore.errors import UnsupportedValueError
 from casstore.integrations import _monai_items
 from casstore.integrations._monai_items import HOST_KEYS, IMAGES
@@ -32,15 +32,15 @@ _COMPOSE_OPTIONS = ("map_items", "unpack_items", "lazy", "overrides")
 
 
 class _UnstorableError(Exception):
-    """Carries the cause, and the result that is not to be lost."""
+    """A result cannot be stored. The arguments are the cause and the result itself."""
 
 
 def _is_cached(transform: Any) -> bool:
     return isinstance(transform, Transform) and not isinstance(transform, RandomizableTrait)
 
 
-def _used_by_subclass(dataset: Any) -> dict[str, Any]:
-    """The methods and attributes that a subclass's own `_pre_transform` uses."""
+def _used_by_subclass(dataset: "PersistentDataset") -> dict[str, Any]:
+    """Return the methods and attributes that a subclass's own `_pre_transform` uses."""
     names = _names_used_by(type(dataset))  # type: ignore[arg-type]
     return {name: inspect.getattr_static(dataset, name, None) for name in names}
 
@@ -48,14 +48,14 @@ def _used_by_subclass(dataset: Any) -> dict[str, Any]:
 @functools.lru_cache(maxsize=64)
 def _names_used_by(cls: type) -> list[str]:
     names, assigned = ["_pre_transform"], {"transform", "data", "cache_dir"}
-    own = [base for base in cls.__mro__ if base not in GDSDataset.__mro__]
-    for name in names:  # it grows
-        members = (vars(base).get(name) for base in own)
-        functions = (getattr(each, "fget", None) or inspect.unwrap(each) for each in members)  # type: ignore[arg-type]
-        codes = [each.__code__ for each in functions if inspect.isfunction(each)]
-        for code in codes:  # and so does this
+    subclasses = [base for base in cls.__mro__ if base not in GDSDataset.__mro__]
+    for name in names:  # the loop appends to `names` and `codes`, and visits what it appends
+        members = (vars(base).get(name) for base in subclasses)
+        functions = (getattr(member, "fget", None) or inspect.unwrap(member) for member in members)  # type: ignore[arg-type]
+        codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+        for code in codes:
             codes += filter(inspect.iscode, code.co_consts)
-            names += [each for each in code.co_names if each not in names]
+            names += [used for used in code.co_names if used not in names]
             assigned |= {s.argval for s in dis.get_instructions(code) if s.opname == "STORE_ATTR"}
     return [name for name in names[1:] if name not in assigned]
 
@@ -64,8 +64,8 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
     """Caches the transforms before the first random one, in the store at `cache_dir`.
 
     `cache_dir` may also be a `Store`. The key always covers those transforms and the item's files,
-    and a hit always has the metadata of a miss. `hash_func` and `hash_transform`, if given, stand
-    in for the item and for the transforms. The arguments about pickling have no effect.
+    and a hit has the same metadata as a miss. If given, `hash_func` identifies the item and
+    `hash_transform` identifies the transforms. The arguments about pickling have no effect.
 
     With `max_bytes`, the least recently used entries in that store make room for new ones.
     """
@@ -92,14 +92,13 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         )
         self.track_meta, self.weights_only = track_meta, weights_only
         self._store = cache_dir if isinstance(cache_dir, Store | None) else Store(cache_dir)
-        self.cache_dir = (
-            None if self._store is None else Path(Repository.of(self._store).local.root)
-        )
+        self.cache_dir: Path | None = None
         self._items: ItemCache | None = None
         if self._store is not None:
-            key, for_gpu = None if hash_func is pickle_hashing else hash_func, bool(self._load)
+            self.cache_dir = Path(Repository.of(self._store).local_root)
+            key = None if hash_func is pickle_hashing else hash_func
             self._items = ItemCache(
-                self._store, _NAME, max_bytes=max_bytes, key=key, for_gpu=for_gpu
+                self._store, _NAME, max_bytes=max_bytes, key=key, for_gpu=self._load is not None
             )
         self._given_hash: str | None = None
         self._keyed_by: list[Any] = []
@@ -114,10 +113,10 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         self._update_key()
 
     def _update_key(self) -> None:
-        """Describe the cached transforms, unless they are the objects that were described last."""
+        """Fingerprint the cached transforms, unless they are the same objects as last time."""
         if self._items is None:
             return
-        # Not the whole Compose, which also holds the random transforms and their state.
+        # The Compose itself is left out, because it also holds the random transforms.
         cached = list(itertools.takewhile(_is_cached, self.transform.transforms))
         settings = [getattr(self.transform, option, None) for option in _COMPOSE_OPTIONS]
         own = _used_by_subclass(self)
@@ -134,16 +133,15 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
         self._keyed_by = parts
 
     def prune(self) -> int:
-        """Free the space of every MONAI entry in the store that this dataset would not read.
+        """Remove every MONAI entry in the store that this dataset would not read. Return how many.
 
-        Those are the entries of other transforms, of changed files, and of items that are not in
-        `data`. Gives the number of entries removed.
+        These are the entries of other transforms, of changed files, and of items not in `data`.
         """
         self._update_key()
         return 0 if self._items is None else self._items.prune(self.data)
 
     def set_data(self, data: Sequence[Any]) -> None:
-        """Replace the items. No entry is removed: the store may be shared, and none is stale."""
+        """Replace the items. No entry is removed, because other datasets may share the store."""
         self.data = data
 
     def _cachecheck(self, item_transformed: Any) -> Any:
@@ -156,11 +154,11 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
             )
         except _UnstorableError as unstorable:
             error, result = unstorable.args
-            if self._load is not None:  # nor can it be sent to the GPU
+            if self._load is not None:  # an unencoded result cannot be moved to the GPU
                 raise error from None
             warnings.warn(f"an item was not cached: {error}", RuntimeWarning, stacklevel=2)
             return result
-        return item if loaded else self._without_storing(item)
+        return item if loaded else self._decode_unstored(item)
 
     def _compute(self, item: Any) -> Any:
         result = self._pre_transform(item)
@@ -172,14 +170,14 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
     def _decode(self, value: Any) -> Any:
         return _monai_items.decode(value)
 
-    def _without_storing(self, value: Any) -> Any:
+    def _decode_unstored(self, value: Any) -> Any:
         return _monai_items.decode(value)
 
 
 class GDSDataset(PersistentDataset):
-    """Gives CUDA tensors on GPU `device`, checked there, from a miss as from a hit.
+    """Returns CUDA tensors on GPU `device`, on a miss as on a hit. They are verified on the GPU.
 
-    A dict also gets `{key}_meta_dict` for each image, and a bare image with metadata comes as
+    A dict also gets `{key}_meta_dict` for each image, and a bare image with metadata is returned as
     `(image, meta)`.
     """
 
@@ -201,17 +199,16 @@ class GDSDataset(PersistentDataset):
     def _load(self, name: str) -> Any:
         assert self._store is not None
         load, device = self._store.load, f"cuda:{self.device}"
-        return load(name, keys=HOST_KEYS) | load(
-            name, keys=[IMAGES], device=device, framework="torch"
-        )
+        on_host = load(name, keys=HOST_KEYS)
+        return on_host | load(name, keys=[IMAGES], device=device, framework="torch")
 
     def _decode(self, value: Any) -> Any:
         return _with_meta_dicts(_monai_items.decode(value))
 
-    def _without_storing(self, value: Any) -> Any:
+    def _decode_unstored(self, value: Any) -> Any:
         request = Request(f"cuda:{self.device}", "torch")
         images = to_device(value[IMAGES], request)
-        return _with_meta_dicts(_monai_items.decode(value | {IMAGES: images}))
+        return self._decode(value | {IMAGES: images})
 
 
 def _meta_of(image: torch.Tensor) -> dict[Any, Any]:
@@ -223,7 +220,7 @@ def _with_meta_dicts(item: Any) -> Any:
     if isinstance(item, MetaTensor):
         return item, _meta_of(item)
     if isinstance(item, list):
-        return [_with_meta_dicts(each) if isinstance(each, dict) else each for each in item]
+        return [_with_meta_dicts(part) if isinstance(part, dict) else part for part in item]
     if isinstance(item, dict):
         for key, image in list(item.items()):
             if isinstance(image, torch.Tensor):

@@ -14,7 +14,7 @@ def bytes_on_disk(store):
 
 
 def room_for(entries, size):
-    """A `max_bytes` for just so many values of `size` bytes, if `size` is large enough."""
+    """Return a `max_bytes` that fits exactly this many values, if `size` is large enough."""
     return entries * (size + 400)
 
 
@@ -33,7 +33,7 @@ def running(code, *arguments):
 
 
 def run_together(code, store, count):
-    """Each process has `store` and its `rank`. They start the code at once."""
+    """Start `code` in `count` processes at the same moment. Each has `store` and `rank`."""
     prelude = f"""
 import os, sys, time
 from casstore import Store

@@ -117,7 +117,7 @@ def test_a_miss_gives_what_a_hit_will(cache):
 
 
 def test_bad_computes(cache):
-    with pytest.raises(TypeError, match="compute is a function"):
+    with pytest.raises(TypeError, match="compute must be a function"):
         cache.get_or_compute("key", 5)
     with pytest.raises(TypeError, match="AsyncCache"):
         cache.get_or_compute("key", lambda: asyncio.sleep(0))
@@ -239,7 +239,7 @@ async def test_a_task_never_waits_for_itself(cache, awaited):
 
 
 @pytest.mark.asyncio
-async def test_a_cancelled_put_does_not_land_on_a_later_one(store, monkeypatch):
+async def test_a_cancelled_put_does_not_overwrite_a_later_one(store, monkeypatch):
     staged, resume, fsync = threading.Event(), threading.Event(), os.fsync
 
     def slow_once(fd):

@@ -141,7 +141,7 @@ def test_processes_tune_a_shared_key_once_and_lose_nothing(store, tuned):
     ("call", "error", "message"),
     [
         (lambda tuned: tuned.best("key", {}), ValueError, "no candidates"),
-        (lambda tuned: tuned.best("key", [len], checksum=1), TypeError, "is a dict"),
+        (lambda tuned: tuned.best("key", [len], checksum=1), TypeError, "must be a dict"),
         (lambda tuned: tuned.best("key", {1: len}), TypeError, "are str"),
         (lambda tuned: tuned.best("key", COSTS, measure=1), TypeError, "measure"),
         (lambda tuned: tuned.put("key", 1, None), ValueError, "None"),
@@ -194,5 +194,5 @@ def test_a_gpu_id_comes_from_the_driver(tmp_path):
     assert done.stdout.splitlines() == [
         "cuda G0 sm_90 132 SMs driver 13000",
         "cuda G1 sm_90 132 SMs driver 13000",
-        "there is no usable cuda:2: cuDeviceGet gave CUDA error 101",
+        "there is no usable cuda:2: cuDeviceGet returned error 101",
     ]

@@ -2,7 +2,7 @@ import os
 import pickle
 import random
 import socket
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, make_dataclass
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -226,7 +226,7 @@ def test_random_draws_are_noticed_and_belong_in_then(store, draw):
         assert data[0] != data[0]
     assert store.names() == []
     frozen = CachedDataset(store, "c", [0], lambda _: random.random(), fingerprint="frozen")
-    with pytest.warns(RuntimeWarning, match="cached for good"):
+    with pytest.warns(RuntimeWarning, match="cached permanently"):
         assert frozen[0] == frozen[0]
     data = CachedDataset(store, "d", [0], transform := Counting(str), then=lambda x: (x, draw(x)))
     assert (data[0] != data[0], data[0][0], transform.calls) == (True, "0", 1)
@@ -308,3 +308,42 @@ def test_prune_frees_chunks_on_a_bucket_too(bucket):
         data = CachedDataset(store, "c", [version], partial(weights, 50_000), fingerprint="1")
         assert_same(data[0], weights(50_000, version))
     assert (data.prune(), len(bucket.paths("chunks"))) == (1, 1)
+
+
+Size = make_dataclass("Size", ["side"])
+Size.__module__ = "sizes"
+
+
+@pytest.mark.parametrize(
+    ("item", "options", "name_in_0_1", "digest_in_0_2"),
+    [
+        (
+            {"text": "a", "label": 1},
+            {"fingerprint": "v1"},
+            "c/538944881243f0d4/8d0a79fda5975dab4ef9d4369d5f0304072350da",
+            "cc8ecdb279f0614f582f9d5237edba279acbc4b6",
+        ),
+        (
+            Size(2),
+            {"fingerprint": "v1"},
+            "c/538944881243f0d4/065d2462c1a999a43bd1454e4dc0cc91569fb6d3",
+            None,  # it covers the version of Python
+        ),
+        (
+            object(),
+            {"fingerprint": 1, "key": lambda item: 1},
+            "c/aa6daa9dd4303409/ed0918db5a7ec1f70ba97b2dae52ba19b875e3ca",
+            "827da616030b5603b7e0a3d82cfa93e3fc97362f",
+        ),
+    ],
+)
+def test_results_under_a_given_fingerprint_keep_their_names(
+    store, item, options, name_in_0_1, digest_in_0_2
+):
+    store.save(name_in_0_1, "old")
+    data = CachedDataset(store, "c", [item], lambda item: "new", **options)
+    assert (data.prune(), data[0]) == (0, "old")
+    assert CachedDataset(store, "c", [], str).prune() == 1
+    assert data[0] == "new"
+    [name] = store.names()
+    assert digest_in_0_2 in (None, name.rpartition("/")[2])

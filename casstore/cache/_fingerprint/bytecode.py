@@ -1,7 +1,8 @@
-"""Reads from a function's instructions what it takes from outside itself."""
+"""Analyses bytecode to find the globals, captured variables and imports that a function uses."""
 
 import dis
 import functools
+import inspect
 import marshal
 from collections.abc import Iterator
 from types import CodeType
@@ -14,24 +15,24 @@ _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _STORES = {"STORE_GLOBAL", "STORE_DEREF"}
-_FILLERS = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME"}
+_IGNORED_OPCODES = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME"}
 _LOOKUPS = {"CALL", "BINARY_SUBSCR"}
 _PADDING = 4
 
 
-class Use(NamedTuple):
+class VariableLoad(NamedTuple):
     """One load of a global or a captured variable."""
 
     name: str
     is_captured: bool
     attributes: tuple[str, ...]
-    """Those read from it straight away: `np.linalg.norm` has two."""
+    """The attributes that are read directly after the load: `np.linalg.norm` has two."""
     argument: tuple[str, Any] | None
-    """Its only argument or subscript, if plain to see: a "constant", a "global", or "none"."""
-    next_text: str | None
-    """The string that comes straight after it, as a first argument does."""
-    is_counted: bool
-    """Whether this is only `name += 1`, `name[key] += ...` or `name.attribute += ...`."""
+    """The only argument or subscript, if it is simple, tagged "constant", "global" or "none"."""
+    next_string: str | None
+    """The string constant that is loaded next, which is usually the first argument."""
+    is_counter: bool
+    """Whether the load is only for `name += 1`, `name[key] += ...` or `name.attribute += ...`."""
 
 
 class Import(NamedTuple):
@@ -40,52 +41,53 @@ class Import(NamedTuple):
     members: tuple[str, ...]
 
 
-class Reading(NamedTuple):
+class CodeInfo(NamedTuple):
     digest: bytes
-    uses: tuple[Use, ...]
+    uses: tuple[VariableLoad, ...]
     imports: tuple[Import, ...]
     assigned: frozenset[str]
-    """The outer variables that it assigns, and the attributes that it counts in."""
+    """The outer variables that the code assigns, and the attributes that it updates with `+=`."""
     names: frozenset[str]
 
 
 def code_digest(code: CodeType) -> bytes:
-    """Digest code without its line numbers, so that moving it or editing comments is no change."""
-    return read_code(code).digest
+    """Digest code without its line numbers, so that moving it or editing comments has no effect."""
+    return analyse_code(code).digest
 
 
 @functools.lru_cache(maxsize=4096)
-def read_code(code: CodeType) -> Reading:
-    """Read a function's code, and that of the functions and classes inside it."""
-    uses: list[Use] = []
+def analyse_code(code: CodeType) -> CodeInfo:
+    """Analyse a function's code, including the functions and classes that it defines."""
+    uses: list[VariableLoad] = []
     imports: list[Import] = []
     assigned, names = set(), set(code.co_names)
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
-    steps += steps[:1] * _PADDING  # the end is never taken for part of a pattern
-    for at, step in enumerate(steps[:-_PADDING]):
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES]
+    steps += steps[:1] * _PADDING  # lets the patterns look past the end
+    for index, step in enumerate(steps[:-_PADDING]):
         is_free = step.opcode in dis.hasfree and step.argval in code.co_freevars
         if step.opname in _GLOBAL_LOADS or (step.opname in _CELL_LOADS and is_free):
-            uses.append(_use(steps, at))
+            uses.append(_parse_load(steps, index))
         elif step.opname == "IMPORT_NAME":
-            imports.append(Import(step.argval, steps[at - 2].argval, steps[at - 1].argval or ()))
+            level, members = steps[index - 2].argval, steps[index - 1].argval
+            imports.append(Import(step.argval, level, members or ()))
         elif step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and is_free):
             assigned.add(step.argval)
-        elif step.opname == "COPY" and steps[at + 1].opname == "LOAD_ATTR":
-            assigned.add(steps[at + 1].argval)
-    for inner in (read_code(each) for each in code.co_consts if isinstance(each, CodeType)):
+        elif step.opname == "COPY" and steps[index + 1].opname == "LOAD_ATTR":
+            assigned.add(steps[index + 1].argval)
+    for inner in map(analyse_code, filter(inspect.iscode, code.co_consts)):
         uses += (use for use in inner.uses if not use.is_captured or use.name in code.co_freevars)
         imports += inner.imports
         assigned |= inner.assigned
         names |= inner.names
     unique = tuple(dict.fromkeys(uses)), tuple(dict.fromkeys(imports))
-    return Reading(_digest(code), *unique, frozenset(assigned), frozenset(names))
+    return CodeInfo(_digest(code), *unique, frozenset(assigned), frozenset(names))
 
 
-def _use(steps: list[dis.Instruction], at: int) -> Use:
-    load, end = steps[at], at + 1
+def _parse_load(steps: list[dis.Instruction], index: int) -> VariableLoad:
+    load, end = steps[index], index + 1
     while steps[end].opname in _ATTRIBUTE_LOADS:
         end += 1
-    attributes = tuple(step.argval for step in steps[at + 1 : end])
+    attributes = tuple(step.argval for step in steps[index + 1 : end])
     first, second, third = steps[end : end + 3]
     argument = None
     if first.opname == "CALL" and first.arg == 0:
@@ -96,11 +98,12 @@ def _use(steps: list[dis.Instruction], at: int) -> Use:
         elif first.opname in _GLOBAL_LOADS:
             argument = "global", first.argval
     text = first.argval if first.opname == "LOAD_CONST" and type(first.argval) is str else None
-    is_counted = not attributes and _is_counting(load, first, second, third)
-    return Use(load.argval, load.opname in _CELL_LOADS, attributes, argument, text, is_counted)
+    is_counter = not attributes and _is_counter_update(load, first, second, third)
+    is_captured = load.opname in _CELL_LOADS
+    return VariableLoad(load.argval, is_captured, attributes, argument, text, is_counter)
 
 
-def _is_counting(load: dis.Instruction, *following: dis.Instruction) -> bool:
+def _is_counter_update(load: dis.Instruction, *following: dis.Instruction) -> bool:
     first, second, third = following
     if first.opname == "COPY":
         return first.arg == 1 and second.opname == "LOAD_ATTR"
@@ -115,23 +118,22 @@ def _digest(code: CodeType) -> bytes:
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     constants = list(_constants(code.co_consts))
-    return blake3(
-        serialise([code.co_code, code.co_exceptiontable, shape, names, constants])
-    ).digest()
+    parts = [code.co_code, code.co_exceptiontable, shape, names, constants]
+    return blake3(serialise(parts)).digest()
 
 
 def _constants(constants: Any) -> Iterator[Any]:
-    for each in constants:
-        if isinstance(each, CodeType):
-            yield "code", each.co_name, code_digest(each)
-        elif isinstance(each, frozenset):
-            yield "set", sorted(map(serialise, _constants(each)))
-        elif isinstance(each, slice):
-            yield "slice", each.start, each.stop, each.step
+    for constant in constants:
+        if isinstance(constant, CodeType):
+            yield "code", constant.co_name, code_digest(constant)
+        elif isinstance(constant, frozenset):
+            yield "set", sorted(map(serialise, _constants(constant)))
+        elif isinstance(constant, slice):
+            yield "slice", constant.start, constant.stop, constant.step
         else:
-            yield list(_constants(each)) if isinstance(each, tuple) else each
+            yield list(_constants(constant)) if isinstance(constant, tuple) else constant
 
 
 def serialise(plain: Any) -> bytes:
-    """Plain data as bytes, in the last version of `marshal` that does not depend on identity."""
+    """Serialise plain data with version 2 of `marshal`. Later versions depend on identity."""
     return marshal.dumps(plain, 2)

@@ -1,4 +1,4 @@
-"""Finds the files that an item stands for, and says what state they are in."""
+"""Finds the files that a dataset's item names, and reads their sizes and modification times."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from casstore.cache._fingerprint.contents import paths_in
 _PATH_CHARS = 4096
 _HEADER_BYTES = 1 << 20
 
-# Formats whose readers are given one file and open the others. "" is the bare stem.
+# The readers of these formats are given one file, and also open its companions with other suffixes.
+# The suffix "" means the bare stem.
 _FAMILIES = (
     (".hdr", ".img", ".hdr.gz", ".img.gz", ".hdr.bz2", ".img.bz2"),  # Analyze, NIfTI pairs
     (".par", ".rec"),  # Philips
@@ -32,28 +33,30 @@ _COMPANIONS = {
 }
 for _family in _FAMILIES:
     for _suffix in _family:
-        _others = (each for each in _family if each != _suffix)
+        _others = (other for other in _family if other != _suffix)
         _COMPANIONS[_suffix] = (*_COMPANIONS.get(_suffix, ()), *_others)
 _SUFFIXES = tuple(_COMPANIONS)
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.I | re.M)
 
 FileState = tuple[str, int, int]
+"""A path, a size and a modification time."""
 
 
 def files_named_by(item: Any, ignored: str) -> list[FileState]:
-    """The path, size and time of each file that the item names, with all that belong to it.
+    """Return the state of each file that an item names, and of that file's companions.
 
-    The folder `ignored` is left out of any folder that holds it.
+    A folder stands for every file below it, except those in the folder `ignored`.
     """
-    found: list[FileState] = []
+    states: list[FileState] = []
     for text in paths_in(item):
         path = os.path.expanduser(text.removeprefix("file://")) if len(text) < _PATH_CHARS else ""
         if os.path.basename(path.rstrip("/")) in ("", ".", ".."):
             continue
-        found += _states(path, ignored, ())
+        states += _states(path, ignored, ())
         if path.lower().endswith(_SUFFIXES):
-            found += (state for each in _companions(path) for state in _states(each, ignored, ()))
-    return found
+            for companion in _companions(path):
+                states += _states(companion, ignored, ())
+    return states
 
 
 def _states(path: str, ignored: str, parents: tuple[tuple[int, int], ...]) -> Iterator[FileState]:
@@ -63,7 +66,7 @@ def _states(path: str, ignored: str, parents: tuple[tuple[int, int], ...]) -> It
         return
     if not stat.S_ISDIR(status.st_mode):
         yield os.path.abspath(path), status.st_size, status.st_mtime_ns
-    elif (folder := (status.st_dev, status.st_ino)) not in parents:  # a link may lead back up
+    elif (folder := (status.st_dev, status.st_ino)) not in parents:  # links can form a cycle
         try:
             names = [] if os.path.realpath(path) == ignored else sorted(os.listdir(path))
         except OSError:  # the transform cannot list it either
@@ -73,16 +76,16 @@ def _states(path: str, ignored: str, parents: tuple[tuple[int, int], ...]) -> It
 
 
 def _companions(path: str) -> Iterator[str]:
-    suffix = next(each for each in _SUFFIXES if path.lower().endswith(each))
+    suffix = next(filter(path.lower().endswith, _SUFFIXES))
     for other in _COMPANIONS[suffix]:
         spellings = other, other.upper(), other.upper().replace(".GZ", ".gz")
-        yield from (path[: -len(suffix)] + each for each in dict.fromkeys(spellings))
+        yield from (path[: -len(suffix)] + spelling for spelling in dict.fromkeys(spellings))
     if suffix in (".mhd", ".nhdr"):
         yield from _data_files(path)
 
 
 def _data_files(header: str) -> Iterator[str]:
-    """The files that a MetaImage or NRRD header points to."""
+    """Yield the files that a MetaImage or NRRD header points to."""
     try:
         with open(header, "rb") as file:
             text = file.read(_HEADER_BYTES)
@@ -92,9 +95,8 @@ def _data_files(header: str) -> Iterator[str]:
         return
     names = [os.fsdecode(match[1])]
     if names[0].startswith("LIST"):
-        names = [
-            name for line in os.fsdecode(text[match.end() :]).splitlines() if (name := line.strip())
-        ]
-    elif "%" in names[0]:  # a numbered series
+        lines = os.fsdecode(text[match.end() :]).splitlines()
+        names = [line.strip() for line in lines if line.strip()]
+    elif "%" in names[0]:  # a numbered series, so use its whole folder
         names = [os.path.dirname(names[0])]
     yield from (os.path.join(os.path.dirname(os.path.abspath(header)), name) for name in names)

@@ -14,41 +14,44 @@ import numpy as np
 from blake3 import blake3
 
 from casstore._core import KEY_BYTES, PLAIN_TYPES, Extent, source_of
-from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore._repository.objects.sources import Source
+from casstore.cache._fingerprint.fingerprint import Fingerprint, digest_with_arrays
 from casstore.cache._fingerprint.libraries import qualified_name
 from casstore.cache._fingerprint.states import attributes_of
 from casstore.errors import LimitError, UnsupportedValueError
 
-DIGEST_BYTES = KEY_BYTES
-
-_NUMPY_TWINS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)
+_NUMPY_PYTHON_EQUIVALENTS = (np.integer, np.bool_, np.float64, np.str_, np.bytes_)
 _PLAIN_LEAVES = PLAIN_TYPES | {bytes, bytearray, complex, range, type(pathlib.Path())}
 _NUMPY_LEAVES = (np.number, np.bool_, np.str_, np.bytes_, np.dtype)
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
-_RECENT_KEYS, _RECENT_KEY_BYTES = 1 << 14, 512
-
-_recent: dict[bytes, str] = {}
+_MAX_REMEMBERED_KEY_BYTES = 512
 
 
 def digest_of_key(key: Any) -> str:
-    # `marshal` tells 1 from 1.0 as the digest does, takes dicts, and is ten times as quick.
-    # It writes a shared part once, so equal keys may differ here, which costs only a second entry.
+    """Return `EncodedKey(key).digest()`, from memory if the key is short and was used recently."""
+    # `marshal` tells 1 from 1.0, as the digest does. It accepts dicts and is ten times as fast.
     try:
-        shorthand = marshal.dumps(key)
+        marshalled = marshal.dumps(key)
     except ValueError:
         return EncodedKey(key).digest()
-    if (digest := _recent.get(shorthand)) is None:
-        is_text = type(key) is str
-        digest = blake3(_text(key)).hexdigest(DIGEST_BYTES) if is_text else EncodedKey(key).digest()
-        if len(shorthand) <= _RECENT_KEY_BYTES and (is_text or _marshals_faithfully(key)):
-            if len(_recent) >= _RECENT_KEYS:
-                _recent.clear()
-            _recent[shorthand] = digest
+    slot = _digest_slot(marshalled) if len(marshalled) <= _MAX_REMEMBERED_KEY_BYTES else None
+    if slot:
+        return slot[0]
+    is_text = type(key) is str
+    digest = blake3(_text(key)).hexdigest(KEY_BYTES) if is_text else EncodedKey(key).digest()
+    if slot is not None and (is_text or _marshals_faithfully(key)):
+        slot.append(digest)
     return digest
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _digest_slot(marshalled: bytes) -> list[str]:
+    """Return the list that holds this key's digest. It is empty until the caller fills it."""
+    return []
+
+
 def _marshals_faithfully(part: Any) -> bool:
-    """Whether `marshal` tells it from other keys. It writes any buffer as if it were `bytes`."""
+    """Return whether no other key marshals like this one. Every buffer marshals as `bytes`."""
     if (kind := type(part)) in PLAIN_TYPES:
         return True
     if kind in _CONTAINERS:
@@ -57,7 +60,11 @@ def _marshals_faithfully(part: Any) -> bool:
 
 
 def is_plain(value: Any, *, records: bool, any_order: bool = False) -> bool:
-    """Whether an `EncodedKey` says all about it. With `records`, all but its classes' code."""
+    """Return whether an `EncodedKey` captures everything about a value.
+
+    `records` also accepts dataclasses and named tuples, although their code is not captured.
+    `any_order` also accepts dicts that are not sorted, although their order is not captured.
+    """
     extent = Extent(value, "the key", with_text=False)
 
     def check(part: Any, depth: int) -> bool:
@@ -74,7 +81,7 @@ def is_plain(value: Any, *, records: bool, any_order: bool = False) -> bool:
         elif kind is not list and kind is not tuple:
             return _is_plain_array(part)
         extent.add(len(part))
-        return all(check(each, depth + 1) for each in part)
+        return all(check(child, depth + 1) for child in part)
 
     return check(value, 0)
 
@@ -98,14 +105,14 @@ def _is_record(value: Any) -> bool:
 
 
 def _undeclared_state(part: Any) -> Any:
-    """What an object holds beside its fields or items. None if there is nothing."""
+    """Return an object's attributes other than its fields or items, or None."""
     if not dataclasses.is_dataclass(part):
         state = dict(getattr(part, "__dict__", ()))
     elif isinstance(part, list | dict | set | tuple | str | int | float):
         return part
     else:
         declared = {field.name for field in dataclasses.fields(part)}
-        state = {name: each for name, each in attributes_of(part).items() if name not in declared}
+        state = {name: value for name, value in attributes_of(part).items() if name not in declared}
     derived = functools.cached_property
     kept = {n: v for n, v in state.items() if not isinstance(getattr(type(part), n, None), derived)}
     return kept or None
@@ -117,11 +124,11 @@ def _text(text: str) -> bytes:
 
 
 class UncacheableError(Exception):
-    """There is no sound key. The caller warns, and goes on without the cache."""
+    """No reliable key can be made. The caller warns, and continues without the cache."""
 
 
 class _UnsupportedPartError(Exception):
-    """Collects the path to the part while it unwinds, so that good keys need not track one."""
+    """Collects the path to the part as it propagates, so valid keys need no path."""
 
     path = ""
 
@@ -129,15 +136,15 @@ class _UnsupportedPartError(Exception):
 class EncodedKey:
     """A key as bytes. Every part is tagged and delimited, so no two keys share an encoding.
 
-    Arrays are only noted here, on the thread whose CUDA stream matters. `digest` reads them.
-    Unless `exact`, a `torch.Size` or a NumPy scalar stands for the Python value that it equals.
+    Arrays are collected on the caller's thread, to capture its CUDA stream. `digest` reads them.
+    Unless `exact`, a `torch.Size` or a NumPy scalar is encoded as the Python value that it equals.
     """
 
     def __init__(self, key: Any, *, exact: bool = False, root: str = "key") -> None:
         self._exact = exact
         self._extent = Extent(key, root, with_text=False)
         self._problem: str | None = None
-        self.arrays: list[Any] = []
+        self.arrays: list[Source] = []
         try:
             self._data = self._encode(key, 0)
         except _UnsupportedPartError as error:
@@ -146,11 +153,7 @@ class EncodedKey:
     def digest(self) -> str:
         if self._problem is not None:
             raise UncacheableError(self._problem)
-        hasher = blake3(self._data)
-        for array in self.arrays:
-            for piece in array.pieces():
-                hasher.update(piece.data)
-        return hasher.hexdigest(DIGEST_BYTES)
+        return digest_with_arrays(self._data, self.arrays)
 
     def _encode(self, part: Any, depth: int) -> bytes:
         kind = type(part)
@@ -170,13 +173,13 @@ class EncodedKey:
         if kind is tuple or kind is list:
             return (b"(%b)" if kind is tuple else b"[%b]") % self._values(enumerate(part), depth)
         if kind is set or kind is frozenset:
-            return b"<%b>" % b"".join(sorted(self._member(each, depth) for each in part))
+            return b"<%b>" % b"".join(sorted(self._member(member, depth) for member in part))
         if kind is dict:
             names = {self._member(name, depth): name for name in part}
             if len(names) < len(part):
                 raise _UnsupportedPartError("two keys of the dict cannot be told apart")
             order = sorted(names)
-            items = ((names[each], part[names[each]]) for each in order)
+            items = ((names[encoded], part[names[encoded]]) for encoded in order)
             return b"{%b|%b}" % (b"".join(order), self._values(items, depth))
         try:
             return self._other(part, depth + 1)
@@ -194,7 +197,7 @@ class EncodedKey:
         return b"".join(encoded)
 
     def _member(self, part: Any, depth: int) -> bytes:
-        """Encode a set's member or a dict's key. They sort by encoding, so none may be an array."""
+        """Encode a set's member or a dict's key. These sort by encoding, which omits arrays."""
         arrays = len(self.arrays)
         encoded = self._encode(part, depth + 1)
         if len(self.arrays) > arrays:
@@ -203,7 +206,7 @@ class EncodedKey:
 
     def _other(self, part: Any, depth: int) -> bytes:
         if not self._exact:
-            if isinstance(part, _NUMPY_TWINS) and not isinstance(part, np.timedelta64):
+            if isinstance(part, _NUMPY_PYTHON_EQUIVALENTS) and not isinstance(part, np.timedelta64):
                 return self._encode(part.item(), depth)
             if type(part) is getattr(sys.modules.get("torch"), "Size", None):
                 return self._encode(tuple(part), depth)
@@ -215,11 +218,11 @@ class EncodedKey:
             return encoded
         described = Fingerprint(state)
         if (problem := described.problem_as_data) is not None:
-            self._problem = f"a {kind} cannot be a key ({problem}): choose a plainer key"
+            self._problem = f"a {kind} cannot be a key ({problem}): use a simpler key"
         return b"u%b%b" % (described.digest().encode(), encoded)
 
     def _describe(self, part: Any) -> tuple[str, Any]:
-        """What kind of thing it is, and plainer data that tells it from others of that kind."""
+        """Return the name of a part's type, and simpler data that identifies the part."""
         kind = qualified_name(type(part))
         if isinstance(part, enum.Enum):
             return kind, part.value if isinstance(part, enum.Flag) else part.name
@@ -242,9 +245,10 @@ class EncodedKey:
         if (array := source_of(part)) is not None:
             self.arrays.append(array)
             return "array", (array.kind, array.spec.dtype, array.spec.shape, array.traits)
-        # Not through JAX's view of a pytree, which leaves out its static fields.
+        # Read the fields directly, because JAX's view of a pytree leaves out its static fields.
         if dataclasses.is_dataclass(part) and not isinstance(part, type):
-            return kind, {each.name: getattr(part, each.name) for each in dataclasses.fields(part)}
+            fields = dataclasses.fields(part)
+            return kind, {field.name: getattr(part, field.name) for field in fields}
         if isinstance(part, tuple) and (hasattr(part, "_fields") or kind == "torch.Size"):
             return kind, tuple(part)
         if type(part) in (Counter, defaultdict):

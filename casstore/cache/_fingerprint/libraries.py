@@ -1,4 +1,7 @@
-"""Tells installed libraries, which count by version, from the user's code, by where each lives."""
+"""Tells installed libraries from the user's code, by the location of each module's file.
+
+A fingerprint includes only the name and version of a library, but all of the user's code.
+"""
 
 import functools
 import importlib.machinery
@@ -32,58 +35,59 @@ def qualified_name(named: Any) -> str:
     return f"{module}.{named.__qualname__}".removeprefix("builtins.")
 
 
-def library_of(scope: Mapping[str, Any]) -> Library | None:
-    """The library of the module that has these globals. None for the user's own."""
+def library_of_globals(scope: Mapping[str, Any]) -> Library | None:
+    """Return the library of the module with these globals, or None for the user's module."""
     if (name := scope.get("__name__")) in ("__main__", "__mp_main__"):
         return None
     if isinstance(file := scope.get("__file__"), str):
         return _library_at(file)
     if (spec := scope.get("__spec__")) is not None:
         return _library_by_spec(spec)
-    # An extension's inner modules have no file of their own.
-    return library_named(name.rpartition(".")[0]) if isinstance(name, str) else None
+    # The submodules of a compiled extension have no file of their own.
+    return library_of_module(name.rpartition(".")[0]) if isinstance(name, str) else None
 
 
-def library_named(name: object) -> Library | None:
-    """The library of a module that has been imported."""
+def library_of_module(name: object) -> Library | None:
+    """Return the library of an imported module, or None if it is the user's or not imported."""
     module = sys.modules.get(name) if isinstance(name, str) else None
-    return None if module is None else library_of(getattr(module, "__dict__", {}))
+    return None if module is None else library_of_globals(getattr(module, "__dict__", {}))
 
 
 def library_to_import(name: str) -> Library | None:
-    """The library that an import would load, without loading it."""
+    """Return the library that importing `name` would load, without loading it."""
     if (package := name.partition(".")[0]) in sys.modules:
-        return library_named(package)
+        return library_of_module(package)
     spec = importlib.util.find_spec(package)
     return None if spec is None else _library_by_spec(spec)
 
 
-def library_name_of(value: Any) -> tuple[str, Library] | None:
-    """The name under which a library holds this very function or class, and that library."""
+def exported_name(value: Any) -> tuple[str, Library] | None:
+    """Return the name and library of a function or class, if that name leads back to it."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if not isinstance(name, str) or (library := library_named(module)) is None:
+    if not isinstance(name, str) or (library := library_of_module(module)) is None:
         return None
-    found: Any = sys.modules[str(module)]
+    exported: Any = sys.modules[str(module)]
     for step in name.split("."):
-        found = getattr(found, "__dict__", {}).get(step)
-    if isinstance(found, staticmethod | classmethod):
-        found = found.__func__
-    return (f"{module}.{name}", library) if found is value else None
+        exported = getattr(exported, "__dict__", {}).get(step)
+    if isinstance(exported, staticmethod | classmethod):
+        exported = exported.__func__
+    return (f"{module}.{name}", library) if exported is value else None
 
 
-def library_class(cls: type) -> tuple[str, Library | None] | None:
-    """The name and library of a class. None for the user's, and for one made at run time."""
+def library_class_name(cls: type) -> tuple[str, Library | None] | None:
+    """Return a class's name and library, or None if it is the user's or was made at run time."""
     if cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE:
-        return library_name_of(cls)
-    return qualified_name(cls), library_named(cls.__module__)  # compiled, and maybe not exported
+        return exported_name(cls)
+    # A compiled class may not be exported under its name.
+    return qualified_name(cls), library_of_module(cls.__module__)
 
 
 @functools.lru_cache(maxsize=1024)
 def library_that_exports(value: Any, name: str) -> Library | None:
-    """Search for an object that does not know its module, such as one of SciPy's ufuncs."""
+    """Search all modules for an object that has no `__module__`, such as a SciPy ufunc."""
     for module in sorted(sys.modules):
-        has_it = getattr(sys.modules.get(module), "__dict__", {}).get(name) is value
-        if has_it and (library := library_named(module)):
+        is_exported = getattr(sys.modules.get(module), "__dict__", {}).get(name) is value
+        if is_exported and (library := library_of_module(module)):
             return library
     return None
 
@@ -102,12 +106,12 @@ def _library_at(file: str) -> Library | None:
     path = Path(os.path.realpath(file))
     if path.is_relative_to(Path(os.path.realpath(casstore.__file__)).parent):
         return "casstore", casstore.__version__
-    # Some installers fill an environment with links, so the path as it was given counts too.
+    # Some installers fill an environment with symbolic links, so try the unresolved path too.
     for parts in (path.parts, Path(file).absolute().parts):
-        for at in reversed(range(len(parts) - 1)):
-            if parts[at] in _SITE_FOLDERS:
-                package = parts[at + 1]
-                return package.partition(".")[0], _version(Path(*parts[: at + 1]), package)
+        for index in reversed(range(len(parts) - 1)):
+            if parts[index] in _SITE_FOLDERS:
+                package = parts[index + 1]
+                return package.partition(".")[0], _version(Path(*parts[: index + 1]), package)
     if any(path.is_relative_to(folder) for folder in _standard_folders()):
         return _PYTHON
     if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):  # the user's compiled code
@@ -123,28 +127,29 @@ def _standard_folders() -> set[str]:
 
 @functools.cache
 def _version(site: Path, package: str) -> str:
-    """What changes when a top-level file or folder is installed anew with other content."""
+    """Return a string that changes when a top-level package is reinstalled with other content."""
     versions = []
     for record in _records(site).get(package, []):
-        # What is installed from a folder or a repository is often edited under one version.
+        # A package installed from a folder or a repository often changes under one version number.
         is_direct = record.with_name("direct_url.json").exists()
         versions += [record.parent.stem, _digest_of_sources(record, package) if is_direct else ""]
     if versions:
         return " ".join(versions)
     files = [site / package, *sorted((site / package).rglob("*"))]
-    states = [(f.name, f.stat()) for f in files if f.is_file() and f.suffix != ".pyc"]
-    return blake3(repr([(n, s.st_size, s.st_mtime_ns) for n, s in states]).encode()).hexdigest(16)
+    files = [file for file in files if file.is_file() and file.suffix != ".pyc"]
+    states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return blake3(repr(states).encode()).hexdigest(16)
 
 
 @functools.cache
 def _records(site: Path) -> dict[str, list[Path]]:
-    """The distributions that installed each top-level name. `importlib.metadata` takes seconds."""
-    found: dict[str, list[Path]] = {}
+    """Map each top-level name to its RECORD files. `importlib.metadata` would take seconds."""
+    records: dict[str, list[Path]] = {}
     for record in sorted(site.glob("*.dist-info/RECORD")):
         lines = record.read_text("utf-8", "replace").splitlines()
         for top in {line.partition("/")[0].partition(",")[0] for line in lines}:
-            found.setdefault(top, []).append(record)
-    return found
+            records.setdefault(top, []).append(record)
+    return records
 
 
 def _digest_of_sources(record: Path, package: str) -> str:
