@@ -1,4 +1,4 @@
-"""The checkpoints of a training run: saved by step, thinned out, resumed and followed."""
+"""Saves, prunes, resumes and follows the checkpoints of a training run."""
 
 from casstore.checkpoints._async import AsyncCheckpoints
 from casstore.checkpoints._run import Checkpoints

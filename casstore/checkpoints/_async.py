@@ -1,4 +1,4 @@
-"""`AsyncCheckpoints`: the same run, awaited."""
+"""`AsyncCheckpoints`, the async form of `Checkpoints`."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
@@ -8,14 +8,14 @@ import anyio
 
 from casstore import AsyncStore, BackgroundSave, Store
 from casstore._core import Bridge, PerProcess
-from casstore.checkpoints._run import Checkpoints, Follower, Search
+from casstore.checkpoints._run import Checkpoints, Follower, ResumeSearch
 from casstore.store import Location
 
 R = TypeVar("R")
 
 
 class AsyncCheckpoints:
-    """The methods of `Checkpoints`, awaited. So are `latest` and `best`."""
+    """The async form of `Checkpoints`. The properties `latest` and `best` are awaited too."""
 
     def __init__(
         self,
@@ -48,19 +48,19 @@ class AsyncCheckpoints:
 
     @property
     def sync(self) -> Checkpoints:
-        """The blocking `Checkpoints` underneath."""
+        """The blocking `Checkpoints` that this object wraps."""
         return self._run
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._then_uploads(self._store.__aexit__(kind, error, traceback), error)
+        await self._finish(self._store.__aexit__(kind, error, traceback), error)
 
     async def close(self) -> None:
-        await self._then_uploads(self._store.close(), None)
+        await self._finish(self._store.close(), None)
 
-    async def _then_uploads(self, saves: Awaitable[None], pending: BaseException | None) -> None:
+    async def _finish(self, saves: Awaitable[None], pending: BaseException | None) -> None:
         try:
             await saves
         except Exception as failure:
@@ -69,7 +69,7 @@ class AsyncCheckpoints:
         await self._finish_uploads(pending)
 
     async def _finish_uploads(self, pending: BaseException | None) -> None:
-        # A cancelled task does not wait for the network. The upload goes on without it.
+        # A cancelled task does not wait for the network. The upload continues in the background.
         if self._run._mirror and not isinstance(pending, anyio.get_cancelled_exc_class()):
             await self._call(self._run._finish_uploads, pending)
 
@@ -95,11 +95,11 @@ class AsyncCheckpoints:
     async def save(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None = None
     ) -> BackgroundSave:
-        """Await this for the snapshot, and its result for the save."""
-        step, meta = self._run._describe(step, metrics)
+        """Copy the state's arrays and start saving them. Await the result to wait for the save."""
+        step, meta = self._run._step_and_meta(step, metrics)
         base = await self._call(self._run._base_for, step)
         saving = await self._store.save_in_background(self.name(step), state, meta=meta, base=base)
-        # On a thread, because a save that is done already prunes at once.
+        # On a thread, because `_track` prunes at once if the save has already finished.
         return await self._bridge().run(partial(self._run._track, step, saving), outlast=True)
 
     async def load(self, step: int, **load_options: Any) -> Any:
@@ -108,19 +108,19 @@ class AsyncCheckpoints:
         return await self._store.load(self.name(step), **load_options)
 
     async def resume(self, **load_options: Any) -> tuple[int, Any] | None:
-        search = Search(self._run)
+        search = ResumeSearch(self._run)
         while (step := await self._call(search.next_step)) is not None:
             try:
                 state = await self._store.load(self.name(step), **load_options)
             except Exception as error:
-                await self._call(search.note_failure, step, error)
+                await self._call(search.record_failure, step, error)
             else:
-                self._run._upload_leftovers()
+                self._run._start_uploads()
                 return step, state
         return None
 
     def follow(self, after: int | None = None, timeout: float | None = None) -> AsyncIterator[int]:
-        """As `Checkpoints.follow`, for `async for`."""
+        """Yield new steps as `Checkpoints.follow` does, for `async for`."""
         return self._steps_of(Follower(self._run, after, timeout))
 
     async def _steps_of(self, follower: Follower) -> AsyncIterator[int]:

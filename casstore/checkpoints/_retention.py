@@ -1,4 +1,4 @@
-"""Which checkpoints to keep. It does no I/O."""
+"""Decides which checkpoints to keep, with no I/O."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from numbers import Integral, Real
 from typing import Any
 
 
-def check_count(label: str, number: object, least: int) -> int:
+def check_count(label: str, number: object, minimum: int) -> int:
     if getattr(number, "shape", None) == ():  # such as the step of a JAX train state
         number = number.item()  # type: ignore[attr-defined]
     if isinstance(number, bool) or not isinstance(number, Integral):
         raise TypeError(f"{label} must be an int, not {number!r}")
-    if int(number) < least:
-        raise ValueError(f"{label} must be at least {least}, not {number}")
+    if int(number) < minimum:
+        raise ValueError(f"{label} must be at least {minimum}, not {number}")
     return int(number)
 
 
@@ -33,16 +33,16 @@ class Retention:
         if self.mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}")
         if not isinstance(self.metric, str | None):
-            raise TypeError(f"metric is the name of one, not {self.metric!r}")
+            raise TypeError(f"metric must be the name of a metric, not {self.metric!r}")
         if self.keep_best and self.metric is None:
-            raise ValueError("keep_best= needs metric=, to say what is best")
+            raise ValueError("keep_best= needs metric=, the metric that ranks the steps")
 
     @property
     def keeps_all(self) -> bool:
         return self.keep_last is None and self.keep_every is None and not self.keep_best
 
     def ranked(self, metas: Mapping[int, Any]) -> list[int]:
-        """The steps that have the metric, best first. Of equals, the earlier is better."""
+        """Return the steps that have the metric, best first. The earlier step wins a tie."""
         scores = []
         for step, meta in metas.items():
             metrics = meta.get("metrics") if isinstance(meta, dict) else None
@@ -52,13 +52,14 @@ class Retention:
         return [step for _, step in sorted(scores)]
 
     def expired(self, steps: list[int], metas: Mapping[int, Any], current: int) -> list[int]:
-        """Which of `steps` may go, in a run that is at `current`. `metas` has the readable ones.
+        """Return the steps that may be deleted from a run that is at step `current`.
 
-        Later steps are from before the run went back. They stay, and are not among the last.
+        `metas` has the metadata of the readable steps. Steps above `current` date from before a
+        rollback. They are kept, and do not count towards `keep_last`.
         """
-        if self.keeps_all or not (behind := sorted(step for step in metas if step <= current)):
+        if self.keeps_all or not (reached := sorted(step for step in metas if step <= current)):
             return []
-        kept = {*behind[-(self.keep_last or 1) :], *self.ranked(metas)[: self.keep_best]}
+        kept = {*reached[-(self.keep_last or 1) :], *self.ranked(metas)[: self.keep_best]}
         if self.keep_every is not None:
             kept.update(step for step in steps if step % self.keep_every == 0)
-        return [step for step in steps if step < behind[-1] and step not in kept]
+        return [step for step in steps if step < reached[-1] and step not in kept]

@@ -1,4 +1,4 @@
-"""`Checkpoints`: the names `<run>/<step>` of one store."""
+"""`Checkpoints`, which stores the steps of a run under the names `<run>/<step>`."""
 
 import concurrent.futures
 import errno
@@ -20,14 +20,15 @@ from casstore.store import Location, blocking_of
 
 
 class Checkpoints:
-    """Saves the states of a run in the background, and deletes those that are not to be kept.
+    """Saves the states of a training run in the background, and deletes old ones.
 
-    With none of `keep_last`, `keep_best` and `keep_every`, all are kept. Otherwise a step stays if
-    any of them wants it, and the newest always does. `metric` and `mode` say what is best.
-    `deltas=True` stores each step as patches against the one before.
+    By default all steps are kept. With `keep_last`, `keep_best` or `keep_every`, a step is kept if
+    any of those rules selects it, and the newest step is always kept. `metric` and `mode` rank the
+    steps for `keep_best`. `deltas=True` stores each step as patches against the step before.
 
     `mirror` is a second store or its location, such as a bucket. Steps are uploaded to it in the
-    background and kept there by the same rules, and a step that only it has is fetched on use.
+    background, and are kept there by the same rules. A step that only the mirror has is downloaded
+    when it is loaded.
     """
 
     def __init__(
@@ -67,18 +68,18 @@ class Checkpoints:
         self._finish_uploads(error)
 
     def close(self) -> None:
-        """Wait for the saves, their pruning and uploads, and raise a failure that nobody has seen.
+        """Wait for all saves, pruning and uploads. Raise any error that has not been retrieved.
 
-        If the mirror is behind and cannot be reached, it raises, and may be called again.
+        This also raises if the mirror lacks a step and is unreachable. Call it again to retry.
         """
         self.__exit__(None, None, None)
 
     def name(self, step: int) -> str:
-        """The name of a step in the store, such as `"run1/100"`."""
+        """Return the name of a step in the store, such as `"run1/100"`."""
         return f"{self._prefix}{check_count('a step', step, 0)}"
 
     def steps(self) -> list[int]:
-        """The steps in the store, and those last seen in the mirror, in numeric order."""
+        """Return the steps in the store and those last seen in the mirror, in numeric order."""
         return sorted({*self._local.listed(), *(self._mirror.seen if self._mirror else ())})
 
     @property
@@ -99,56 +100,58 @@ class Checkpoints:
     def save(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None = None
     ) -> BackgroundSave:
-        """Copy the state's arrays, and return a future while the copy is saved.
+        """Copy the state's arrays, start saving the copy, and return a future for the save.
 
-        `metrics` may hold tensors of one element. With `deltas`, this waits for the save before.
+        `metrics` may contain tensors with one element. With `deltas=True`, this first waits for the
+        previous save.
         """
-        step, meta = self._describe(step, metrics)
+        step, meta = self._step_and_meta(step, metrics)
         base = self._base_for(step)
         saving = self._store.save_in_background(self.name(step), state, meta=meta, base=base)
         return self._track(step, saving)
 
     def load(self, step: int, **load_options: Any) -> Any:
-        """`Store.load` for a step. One that only the mirror has is fetched first."""
+        """Load a step with the options of `Store.load`. Download it if only the mirror has it."""
         self._fetch_if_absent(step)
         return self._store.load(self.name(step), **load_options)
 
     def resume(self, **load_options: Any) -> tuple[int, Any] | None:
-        """The highest step that loads, and its state. None if the run has no checkpoint.
+        """Return the highest step that loads and its state, or None if the run has no checkpoint.
 
-        Each damaged one gives a warning. If there are some and none loads, it raises. So it does
-        if the local store has none and the mirror cannot be reached.
+        A damaged step is skipped with a warning. If there are steps and none loads, this raises
+        `CorruptError`. It also raises if the local store has no usable step and the mirror is
+        unreachable.
         """
-        search = Search(self)
+        search = ResumeSearch(self)
         while (step := search.next_step()) is not None:
             try:
                 state = self._store.load(self.name(step), **load_options)
             except Exception as error:
-                search.note_failure(step, error)
+                search.record_failure(step, error)
             else:
-                self._upload_leftovers()
+                self._start_uploads()
                 return step, state
         return None
 
     def follow(self, after: int | None = None, timeout: float | None = None) -> Iterator[int]:
-        """Each step above `after`, as it appears. It ends once none has for `timeout` seconds."""
+        """Yield each step above `after` as it appears. Stop after `timeout` seconds with none."""
         return _steps_of(Follower(self, after, timeout))
 
     def prune(self) -> list[int]:
-        """Delete the steps that are not to be kept, free their space, and give those steps.
+        """Delete the steps that no rule keeps, free their space, and return those steps.
 
-        Saves do this themselves. It is for steps that something else wrote, such as DCP.
-        The mirror follows in the background.
+        Every save prunes by itself. Call this for steps that another program wrote, such as DCP.
+        The mirror is pruned in the background.
         """
-        self._local.has_garbage, self._local.known = True, {}
+        self._local.has_garbage, self._local.cached_infos = True, {}
         deleted = self._prune(None)
         if self._mirror is not None:
             self._mirror.prune()
         return deleted
 
-    # The parts that `AsyncCheckpoints` shares
+    # `AsyncCheckpoints` also calls the methods below.
 
-    def _describe(self, step: int, metrics: Mapping[str, Any] | None) -> tuple[int, Any]:
+    def _step_and_meta(self, step: int, metrics: Mapping[str, Any] | None) -> tuple[int, Any]:
         step, metric = check_count("a step", step, 0), self._retention.metric
         if not isinstance(metrics, Mapping | None):
             raise TypeError(f"metrics is a dict of names to numbers, not {type(metrics).__name__}")
@@ -161,13 +164,14 @@ class Checkpoints:
         return step, {"step": step, "metrics": plain}
 
     def _base_for(self, step: int) -> str | None:
+        """Return the name to store `step` as patches against, or None to store it whole."""
         if not self._deltas:
             return None
         if self._last is not None:
-            concurrent.futures.wait([self._last[1]])  # only a save that has succeeded is a base
-            if step < self._last[0]:  # its pruning may be about to delete the step before this one
+            concurrent.futures.wait([self._last[1]])  # a base must be stored before it is used
+            if step < self._last[0]:  # a rollback: the last save's pruning may delete the base
                 return None
-        earlier = max((each for each in self._local.listed() if each <= step), default=None)
+        earlier = max((other for other in self._local.listed() if other <= step), default=None)
         return None if earlier is None else self.name(earlier)
 
     def _track(self, step: int, saving: BackgroundSave) -> BackgroundSave:
@@ -176,13 +180,13 @@ class Checkpoints:
         return saving
 
     def _after_save(self, step: int, saving: Future[Info]) -> None:
-        # Not through `saving.exception()`, after which `close` would not raise it.
+        # `saving.exception()` would mark the error as seen, and then `close` would not raise it.
         if (error := Future.exception(saving)) is not None:
-            self._local.note_written(step)  # it may have landed
+            self._local.record_write(step)  # the save may still have committed
             self._local.has_garbage = True
             warnings.warn(f"the save of {self.name(step)!r} failed: {error}", stacklevel=1)
             return
-        self._local.note_written(step, saving.result())
+        self._local.record_write(step, saving.result())
         if self._mirror is not None:
             self._mirror.start((step, saving.result()))
         self._prune_or_warn(step)
@@ -191,7 +195,7 @@ class Checkpoints:
         try:
             self._prune(saved)
         except (CasStoreError, OSError) as failure:
-            warnings.warn(f"old steps of {self._prefix!r} stay for now: {failure}", stacklevel=1)
+            warnings.warn(f"could not prune the run {self._prefix!r}: {failure}", stacklevel=1)
 
     def _prune(self, saved: int | None) -> list[int]:
         if self._retention.keeps_all:
@@ -202,8 +206,9 @@ class Checkpoints:
         current = newest if saved is None else saved
         if self._last is not None:
             current = min(current, self._last[0])
-        expired, held = self._local.expired(infos, current), self._mirror and self._mirror.uploading
-        return self._local.delete([step for step in expired if step != held], infos)
+        expired = self._local.expired(infos, current)
+        uploading = self._mirror.uploading if self._mirror else None
+        return self._local.delete([step for step in expired if step != uploading], infos)
 
     def _expired(self, infos: Infos, current: int) -> list[int]:
         return self._retention.expired(sorted(infos), metas_of(infos), current)
@@ -212,12 +217,12 @@ class Checkpoints:
         if self._mirror is not None and not self._store.exists(self.name(step)):
             self._mirror.fetch(check_count("a step", step, 0))
 
-    def _upload_leftovers(self) -> None:
+    def _start_uploads(self) -> None:
         if self._mirror is not None:  # a killed run may have saved more than it uploaded
             self._mirror.start()
 
     def _finish_uploads(self, pending: BaseException | None) -> None:
-        """Wait for the mirror. Its failure is raised, or noted on an error that is `pending`."""
+        """Wait for the uploads. Raise their error, or add it as a note to the error `pending`."""
         try:
             if self._mirror is not None:
                 self._mirror.finish()
@@ -227,69 +232,70 @@ class Checkpoints:
             pending.add_note(f"the upload of {self._prefix!r} to its mirror failed too: {error}")
 
 
-class Search:
-    """The state of one `resume`, whichever way it loads."""
+class ResumeSearch:
+    """Chooses the steps that one `resume` tries, for both the blocking and the async form."""
 
     def __init__(self, run: Checkpoints) -> None:
         self._run, self._mirror = run, run._mirror
         self._failures: dict[int, Exception] = {}
-        self._damaged_here: set[int] = set()
-        self._there: list[int] = []
+        self._damaged_locally: set[int] = set()
+        self._mirrored: list[int] = []
 
     def next_step(self) -> int | None:
-        """The highest step that has not failed, once it is in the local store."""
+        """Return the highest step that has not failed, after downloading it if necessary."""
         while True:
-            here = self._run._local.listed()
-            self._look_at_mirror(may_fail=bool(set(here) - self._failures.keys()))
-            if (step := max({*here, *self._there} - self._failures.keys(), default=None)) is None:
+            local = self._run._local.listed()
+            self._list_mirror(may_fail=bool(set(local) - self._failures.keys()))
+            if not (candidates := {*local, *self._mirrored} - self._failures.keys()):
                 break
-            if self._mirror is None or step not in self._there:
+            step = max(candidates)
+            if self._mirror is None or step not in self._mirrored:
                 return step
             try:
-                self._mirror.fetch(step, over_damage=step in self._damaged_here)
+                self._mirror.fetch(step, replace_damaged=step in self._damaged_locally)
                 return step
-            except NotFoundError:  # it has been pruned meanwhile
-                if step in self._mirror.look():
+            except NotFoundError:  # the step may have been pruned meanwhile
+                if step in self._mirror.refresh():
                     raise
             except CorruptError as error:
-                if step in here and step not in self._damaged_here:
-                    return step  # only the mirror's is damaged
-                self._damaged_here.add(step)
-                self.note_failure(step, error)
+                if step in local and step not in self._damaged_locally:
+                    return step  # only the mirror's copy is damaged
+                self._damaged_locally.add(step)
+                self.record_failure(step, error)
         if self._failures:
             cause, count = self._failures[max(self._failures)], len(self._failures)
             problem = f"none of the {count} checkpoints of {self._run._prefix!r} loads: {cause}"
             raise CorruptError(problem) from cause
         return None
 
-    def _look_at_mirror(self, *, may_fail: bool) -> None:
+    def _list_mirror(self, *, may_fail: bool) -> None:
         if self._mirror is None:
             return
         try:
-            self._there = self._mirror.look()
+            self._mirrored = self._mirror.refresh()
         except OSError as error:
-            if not may_fail:  # a run must not start again because its mirror is away
+            if not may_fail:  # a run must not restart from zero because its mirror is unreachable
                 raise
             warnings.warn(f"resuming without {self._mirror.location}: {error}", stacklevel=4)
-            self._mirror, self._there = None, []
+            self._mirror, self._mirrored = None, []
 
-    def note_failure(self, step: int, error: Exception) -> None:
-        """Raise the error of a load, unless it is worth trying another copy or another step."""
+    def record_failure(self, step: int, error: Exception) -> None:
+        """Record that a load failed. Raise `error` unless another copy or step is worth trying."""
         name = self._run.name(step)
         is_bad_medium = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBADMSG)
         if not is_bad_medium and not isinstance(error, CorruptError):
             if not isinstance(error, NotFoundError) or step in self._run._local.listed():
                 raise error
-        elif step in self._there and step not in self._damaged_here:
-            self._damaged_here.add(step)
+        elif step in self._mirrored and step not in self._damaged_locally:
+            self._damaged_locally.add(step)
             warnings.warn(f"taking the checkpoint {name!r} from the mirror: {error}", stacklevel=3)
         else:
-            self._failures[step] = error.with_traceback(None)  # its frames hold the arrays
+            self._failures[step] = error.with_traceback(None)  # the frames would keep arrays alive
             warnings.warn(f"passing over the checkpoint {name!r}: {error}", stacklevel=3)
 
 
 class Follower:
-    """The state of one `follow`, whichever way it waits."""
+    """The state of one `follow`, for both the blocking and the async form."""
 
     def __init__(self, run: Checkpoints, after: int | None, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
@@ -301,14 +307,14 @@ class Follower:
         self._idle: tuple[float, Backoff] | None = None
 
     def next_step(self) -> int | None:
-        """The lowest new step. Each is looked up afresh, since a slow caller may lag far behind."""
+        """Return the lowest new step. List the steps each time, as old ones may be pruned."""
         steps = {step for step in self._run.steps() if step > self._after}
         if (step := min(steps - self._seen, default=None)) is not None:
             self._seen, self._idle = (self._seen & steps) | {step}, None
         return step
 
     def next_pause(self) -> float | None:
-        """How long to wait before the next look, or None if the time is up."""
+        """Return the seconds to wait before the next listing, or None after the timeout."""
         self._idle = self._idle or (time.monotonic() + self._timeout, Backoff(0.01, 1))
         left = self._idle[0] - time.monotonic()
         return min(left, self._idle[1].next_pause()) if left > 0 else None
@@ -325,5 +331,5 @@ def _steps_of(follower: Follower) -> Iterator[int]:
 
 
 def _plain(value: Any) -> Any:
-    """A tensor of one element as a number, and anything else as it is."""
+    """Return a tensor with one element as a number, and any other value unchanged."""
     return value.item() if math.prod(getattr(value, "shape", (0,))) == 1 else value

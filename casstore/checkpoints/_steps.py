@@ -16,9 +16,9 @@ Infos = dict[int, Info | None]
 """Each step's info, or None if its manifest is damaged."""
 
 
-def last_written(*sides: Infos) -> int | None:
-    """Where a run is. That is not its highest step if it has gone back."""
-    written = ((info.saved_at, step) for infos in sides for step, info in infos.items() if info)
+def last_written(*stores: Infos) -> int | None:
+    """Return the step that was saved last. After a rollback, that is not the highest step."""
+    written = ((info.saved_at, step) for infos in stores for step, info in infos.items() if info)
     return max(written, default=(0, None))[1]
 
 
@@ -26,60 +26,62 @@ def metas_of(infos: Infos) -> dict[int, object]:
     return {step: info.meta for step, info in infos.items() if info}
 
 
-def _brief(info: Info) -> Info:
+def _without_tensors(info: Info) -> Info:
     return replace(info, tensors={})
 
 
 class Steps:
-    """`expired` says which steps may go, in a run that is at a given one."""
+    """A run's steps in one store. `expired(infos, current)` returns those that may be deleted."""
 
     def __init__(
         self, store: Store, prefix: str, expired: Callable[[Infos, int], list[int]]
     ) -> None:
         self.store, self._prefix, self.expired = store, prefix, expired
-        self.known: dict[int, Info] = {}
-        """So that a save need not read every manifest again."""
-        self.has_garbage = True  # a killed run may have left some
+        self.cached_infos: dict[int, Info] = {}
+        """With these, pruning after a save need not read every manifest again."""
+        self.has_garbage = True  # a killed run may have left unreferenced chunks
 
     def name(self, step: int) -> str:
         return f"{self._prefix}{step}"
 
     def listed(self) -> list[int]:
-        rests = (name[len(self._prefix) :] for name in self.store.names(self._prefix))
-        return sorted(int(rest) for rest in rests if _STEP.fullmatch(rest))
+        suffixes = (name[len(self._prefix) :] for name in self.store.names(self._prefix))
+        return sorted(int(suffix) for suffix in suffixes if _STEP.fullmatch(suffix))
 
     def infos(self, steps: list[int] | None = None, *, fresh: bool = False) -> Infos:
-        """Those of `steps` that exist, or of all steps."""
+        """Return the infos of those `steps` that exist, by default all. `fresh` skips the cache."""
         steps = self.listed() if steps is None else steps
-        known = {} if fresh else self.known
-        found: Infos = {step: known.get(step) for step in steps}
+        cached = {} if fresh else self.cached_infos
+        infos: Infos = {step: cached.get(step) for step in steps}
 
         def read(step: int) -> None:
-            try:  # what a save has noted meanwhile is newer
-                found[step] = known.setdefault(step, _brief(self.store.info(self.name(step))))
+            try:
+                info = _without_tensors(self.store.info(self.name(step)))
+                infos[step] = cached.setdefault(step, info)  # a save may have cached a newer one
             except NotFoundError:
-                del found[step]
+                del infos[step]
             except CorruptError:
                 pass
 
-        unknown = [step for step in steps if found[step] is None]
+        unknown = [step for step in steps if infos[step] is None]
         parallel_map(read, unknown, Repository.of(self.store).concurrency)
-        return found
+        return infos
 
-    def note_written(self, step: int, info: Info | None = None) -> None:
-        if step in self.known:  # it has been replaced
+    def record_write(self, step: int, info: Info | None = None) -> None:
+        """Update the cache after a write to a step. Without `info`, the step will be read again."""
+        if step in self.cached_infos:  # the write replaced an older version
             self.has_garbage = True
         if info is None:
-            self.known.pop(step, None)
+            self.cached_infos.pop(step, None)
         else:
-            self.known[step] = _brief(info)
+            self.cached_infos[step] = _without_tensors(info)
 
     def delete(self, steps: list[int], infos: Infos) -> list[int]:
-        """Delete those that are still as `infos` has them, and free their space."""
+        """Delete and return the steps that are still at their version in `infos`. Free space."""
         deleted = []
         for step in steps:
-            self.known.pop(step, None)
-            with suppress(NotFoundError, ConflictError):  # someone else has been quicker
+            self.cached_infos.pop(step, None)
+            with suppress(NotFoundError, ConflictError):  # it was deleted or replaced meanwhile
                 info = infos[step]
                 self.store.delete(self.name(step), if_version=info.version if info else None)
                 self.has_garbage = True
