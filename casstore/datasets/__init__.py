@@ -1,4 +1,4 @@
-"""Datasets that training jobs read from, and caches of preprocessing."""
+"""Datasets for training jobs, and caches of preprocessed items."""
 
 from casstore.datasets._cached import CachedDataset
 from casstore.datasets._dataset import Dataset

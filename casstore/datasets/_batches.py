@@ -1,4 +1,4 @@
-"""The batches of one epoch, fetched ahead of their consumer."""
+"""The batches of one epoch, prefetched on other threads."""
 
 import operator
 import threading
@@ -12,17 +12,20 @@ from casstore._core import Bridge, Job, PerProcess, Request, to_device
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import TorchDataset
 from casstore.datasets._orders import EpochPlan, Order
+from casstore.datasets._packs import OpenPack
 from casstore.datasets._stacking import ElementReader
 from casstore.datasets._view import View
 from casstore.datasets._waiting import Wait
-from casstore.datasets._window import Window
+from casstore.datasets._window import PackWindow
 from casstore.errors import MismatchError
 
-_AHEAD = 2
-_FREE = nullcontext()
+_BATCHES_AHEAD = 2
+_NO_LOCK = nullcontext()
 
 
 class _Dataset(Protocol):
+    """The parts of `Dataset` that `Batches` uses."""
+
     _view: View
     _elements: ElementReader
 
@@ -32,9 +35,10 @@ class _Dataset(Protocol):
 
 
 class Batches(TorchDataset):
-    """One epoch's batches. It has a length, and each loop over it starts again.
+    """The batches of one epoch. Each loop over this object starts from the first batch.
 
-    It can be indexed by step, so it is also a dataset for a `DataLoader` with `batch_size=None`.
+    It has a length and can be indexed by step, so it also works as the dataset of a `DataLoader`
+    with `batch_size=None`.
     """
 
     def __init__(
@@ -55,8 +59,8 @@ class Batches(TorchDataset):
         self._collate = collate
         self._framework = framework
         self._request = partial(Request, device, framework)
-        self._request()  # a bad device raises here, not at the first batch
-        self._indexed = PerProcess(list[tuple[Order, Window]])
+        self._request()  # reject an invalid device now, and not at the first batch
+        self._indexed = PerProcess(list[tuple[Order, PackWindow]])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_indexed": PerProcess(list)}
@@ -71,76 +75,75 @@ class Batches(TorchDataset):
 
     def __iter__(self) -> Iterator[Any]:
         self._dataset._waiting_for(self._limit).block()
-        with closing(self._prefetched(*self._begin())) as futures:
-            for future in futures:
-                yield future.result()
+        with closing(self._prefetched(*self._start_epoch())) as jobs:
+            for job in jobs:
+                yield job.result()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        await self._dataset._waiting_for(self._limit).sleep()
-        with closing(self._prefetched(*await Bridge().run(self._begin))) as futures:
-            for future in futures:
-                await future.wait()
-                yield future.result()
+        await self._dataset._waiting_for(self._limit).wait()
+        with closing(self._prefetched(*await Bridge().run(self._start_epoch))) as jobs:
+            for job in jobs:
+                await job.wait()
+                yield job.result()
 
     def __getitem__(self, step: int) -> Any:
-        """One batch. Packs are fetched ahead for a caller whose steps rise."""
-        if not (begun := self._indexed()):
+        """Return one batch. Packs are prefetched for a caller that asks for rising steps."""
+        if not (started := self._indexed()):
             self._dataset._waiting_for(self._limit).block()
-            begun.append(self._begin())
-        order, window = begun[0]
+            started.append(self._start_epoch())
+        order, window = started[0]
         if not -order.steps <= (step := operator.index(step)) < order.steps:
             raise IndexError(f"step {step} is out of range for {order.steps} batches")
         step %= order.steps
         try:
-            return self._fetch(order, step, window.move_to(step), self._request(), _FREE)
+            return self._fetch(order, step, window.move_to(step), self._request(), _NO_LOCK)
         except BaseException:
-            begun.clear()  # a pack that failed is fetched again
+            started.clear()  # so that a failed fetch of a pack is not kept
             raise
 
-    def _begin(self) -> tuple[Order, Window]:
+    def _start_epoch(self) -> tuple[Order, PackWindow]:
         elements = self._dataset._elements
         order = self._plan.order(self._dataset._view, self._length)
-        fetches_packs = elements.concurrency > 1 or self._plan.shuffle == "packs"
-        return order, Window(order.visits() if fetches_packs else [], elements.open_whole)
+        fetches_packs = elements.is_high_latency or self._plan.shuffle == "packs"
+        return order, PackWindow(order.visits() if fetches_packs else [], elements.open_whole)
 
-    def _prefetched(self, order: Order, window: Window) -> Generator[Job[Any], None, None]:
+    def _prefetched(self, order: Order, window: PackWindow) -> Generator[Job[Any], None, None]:
         ahead: deque[Job[Any]] = deque()
         shared = self._request(), threading.Lock()
         try:
             for step in range(order.steps):
-                # The packs' jobs start first, so that the batch's cannot take their threads.
+                # Start the packs' jobs first, or the batch's job could take the thread they need.
                 fetch = partial(self._fetch, order, step, window.move_to(step), *shared)
                 ahead.append(Job[Any]().start(fetch))
-                while len(ahead) > (_AHEAD if step < order.steps - 1 else 0):
-                    yield ahead[0]  # it stays listed, so that it is cancelled too
+                while len(ahead) > (_BATCHES_AHEAD if step < order.steps - 1 else 0):
+                    yield ahead[0]  # still in `ahead`, so that closing the generator cancels it
                     ahead.popleft()
         finally:
-            for future in ahead:
-                future.cancel()
+            for job in ahead:
+                job.cancel()
             window.close()
 
     def _fetch(
         self,
         order: Order,
         step: int,
-        packs: dict[str, Job[Any]],
+        packs: dict[str, Job[OpenPack]],
         request: Request,
-        turn: AbstractContextManager[object],
+        lock: AbstractContextManager[object],
     ) -> Any:
         elements, view = self._dataset._elements, order.view
         build = elements.batch if self._collate is None else elements.elements
-        # Threads that read small elements concurrently only contend for Python. Requests overlap.
-        reading, building = (_FREE, turn) if elements.concurrency > 1 else (turn, _FREE)
+        # Only requests run concurrently. Threads that build batches would just contend for the GIL.
+        overlaps = elements.is_high_latency
+        reading, building = (_NO_LOCK, lock) if overlaps else (lock, _NO_LOCK)
         with reading, self._dataset._reading(view):
-            places = [view.locate(index) for index in order.share(step)]
-            fetched = (
-                elements.fetch(places, view.nbytes, packs) if elements.concurrency > 1 else None
-            )
+            places = [view.locate(index) for index in order.indexes(step)]
+            fetched = elements.fetch(places, view.nbytes, packs) if overlaps else None
             with building:
                 try:
                     batch = build(places, view.nbytes, self._framework, fetched)
                 except MismatchError as error:
-                    raise SpecError(f"{error}: pass collate= to join them") from None
+                    raise SpecError(f"{error}: pass collate= to combine such elements") from None
         if self._collate is not None:
             batch = self._collate(batch)
         return to_device(batch, request) if request.wants_gpu else batch

@@ -21,17 +21,17 @@ from casstore.datasets._waiting import Wait
 from casstore.errors import CorruptError, NotFoundError
 from casstore.store import Framework
 
-_HOP_BYTES = 1 << 20
+_FOLLOW_BYTES = 1 << 20
 
 
 class Dataset(TorchDataset):
-    """A sequence of checked elements. It works as it is in a torch `DataLoader`.
+    """A sequence of verified elements. It can be passed directly to a torch `DataLoader`.
 
-    It stays as it was opened until `refresh()`, and an index never moves. While it is first being
-    written, its length is the gap-free prefix.
+    The object shows the dataset as it was when opened, until `refresh()`. An element's index never
+    changes. While a dataset is first being written, its length is that of the gap-free prefix.
 
-    `spec` is checked against the stored one. `wait` waits for the dataset to exist. `timeout`
-    bounds every wait's time without progress, in seconds.
+    `spec` is checked against the stored spec. `wait=True` waits for the dataset to exist. `timeout`
+    is the number of seconds without progress after which any wait raises `TimeoutError`.
     """
 
     def __init__(
@@ -55,32 +55,36 @@ class Dataset(TorchDataset):
         wait: bool = False,
         timeout: float | None = None,
     ) -> Self:
-        """The constructor, awaited."""
+        """Open a dataset without blocking the event loop. The arguments are the constructor's."""
         dataset = cls.__new__(cls)
-        await dataset._opening(store, name, spec, wait, timeout).sleep()
+        await dataset._opening(store, name, spec, wait, timeout).wait()
         return dataset
 
     def _opening(
         self, store: Store | AsyncStore, name: str, spec: Any, wait: bool, timeout: float | None
     ) -> Wait:
         if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout is a number of seconds or None, not {timeout!r}")
-        self._store, self._repository = store, Repository.of(store)
-        self._elements = ElementReader(self._repository.chunks)
-        self._wanted = None if spec is None else _specs.decode(_specs.encode(spec))
+            raise ValueError(f"timeout must be None or at least 0, not {timeout!r}")
+        self._connect(store)
+        self._wanted_spec = None if spec is None else _specs.decode(_specs.encode(spec))
         self._timeout = timeout
         return Wait(
             f"the dataset {name!r}", timeout, partial(self._try_open, check_name(name), wait)
         )
 
+    def _connect(self, store: Store | AsyncStore) -> None:
+        repository = Repository.of(store)
+        self._store, self._generations = store, repository.generations
+        self._elements = ElementReader(repository.chunks)
+
     def _try_open(self, name: str, wait: bool) -> bool:
         def read(root: Snapshot) -> View:
             if not root.manifest.is_dataset:
                 raise DatasetError(f"{name!r} is a value, not a dataset: read it with load()")
-            return View.read(self._repository, root.manifest)
+            return View.read(self._generations, root.manifest)
 
         try:
-            self._adopt(self._repository.read(name, read, inline=False))
+            self._set_view(Repository.of(self._store).read(name, read, inline=False))
         except NotFoundError:
             if wait:
                 return False
@@ -88,17 +92,17 @@ class Dataset(TorchDataset):
         self._view.raise_failure()
         return True
 
-    def _adopt(self, view: View) -> None:
-        if self._wanted is not None and (stored := view.spec) is not None:
-            _specs.require_fit(stored, self._wanted)
+    def _set_view(self, view: View) -> None:
+        if self._wanted_spec is not None and (stored := view.spec) is not None:
+            _specs.require_fit(stored, self._wanted_spec)
         self._view = view
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_repository": None, "_elements": None}
+        return {**vars(self), "_generations": None, "_elements": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        repository = Repository.of(state["_store"])
-        vars(self).update(state, _repository=repository, _elements=ElementReader(repository.chunks))
+        vars(self).update(state)
+        self._connect(self._store)
 
     def __repr__(self) -> str:
         state = "" if self.complete else " so far"
@@ -106,12 +110,12 @@ class Dataset(TorchDataset):
 
     @property
     def spec(self) -> Any:
-        """What the elements look like. None while there is neither an element nor a given spec."""
+        """The structure of the elements. None until a writer adds an element or passes a spec."""
         return self._view.spec
 
     @property
     def meta(self) -> Any:
-        """What its writers gave as `meta=`, such as the names of its classes, or None."""
+        """The value that the writers passed as `meta=`, such as the names of classes, or None."""
         return decode_meta(self._view.encoded_meta)
 
     @property
@@ -121,25 +125,26 @@ class Dataset(TorchDataset):
 
     @property
     def shards(self) -> list[Self]:
-        """Each shard as a dataset of its own, for reading them in another order."""
+        """Each shard as a separate dataset, for reading the shards in another order."""
         datasets = []
-        for view in self._view.each_shard():
-            datasets.append(dataset := object.__new__(type(self)))
+        for view in self._view.shard_views():
+            dataset = object.__new__(type(self))
             vars(dataset).update(vars(self), _view=view)
+            datasets.append(dataset)
         return datasets
 
     def refresh(self) -> None:
-        """See what has been written or appended since. Raises `DatasetError` if a writer failed."""
+        """Pick up new and appended elements. Raise `DatasetError` if a writer failed."""
         self._catch_up()
-        self._adopt(self._view.grown(self._repository))
+        self._set_view(self._view.with_appends(self._generations))
         self._view.raise_failure()
 
     def _catch_up(self) -> None:
         with reporting_replacement():
-            self._adopt(self._view.refreshed(self._repository))
+            self._set_view(self._view.refreshed(self._generations))
 
     def _waiting_for(self, length: int) -> Wait:
-        """A wait until there are that many elements, or the dataset is complete."""
+        """Return a wait that ends once there are `length` elements, or the dataset is complete."""
 
         def ready() -> bool:
             if len(self) < length:
@@ -148,21 +153,21 @@ class Dataset(TorchDataset):
                 self._view.raise_failure()
             return len(self) >= length or self.complete
 
-        what = f"the writers of {self._view.name!r}"
-        return Wait(what, self._timeout, ready, lambda: [s.version for s in self._view.shards])
+        subject = f"the writers of {self._view.name!r}"
+        return Wait(subject, self._timeout, ready, lambda: [s.version for s in self._view.shards])
 
     def __len__(self) -> int:
         return self._view.length
 
     def __getitem__(self, index: Any) -> Any:
-        """An element, or a list of them for a slice or a list of indexes."""
+        """Return an element, or a list of elements for a slice or a list of indexes."""
         view = self._view
         if type(index) is not int or not 0 <= index < view.length:
             if isinstance(index, slice):
                 return self.__getitems__(range(view.length)[index])
             if (indexes := listed_indexes(index)) is not None:
                 return self.__getitems__(indexes)
-            index = _within(view.length, index)
+            index = _checked_index(view.length, index)
         pack, position = view.locate(index)
         try:
             return self._elements.element(pack, position, view.nbytes)
@@ -172,16 +177,15 @@ class Dataset(TorchDataset):
 
     @contextmanager
     def _reading(self, view: View) -> Iterator[None]:
-        generations = self._repository.generations
-        with reporting_replacement(), generations.reading(view.name, view.generation.id):
+        with reporting_replacement(), self._generations.reading(view.name, view.generation.id):
             yield
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Fetch several elements, for torch's `DataLoader`. On a bucket, the requests overlap."""
+        """Return several elements, for torch's `DataLoader`. Requests run in parallel."""
         view, elements = self._view, self._elements
-        if not (elements.concurrency > 1 and all(isinstance(index, Integral) for index in indices)):
+        if not (elements.is_high_latency and all(isinstance(index, Integral) for index in indices)):
             return [self[index] for index in indices]
-        places = [view.locate(_within(view.length, index)) for index in indices]
+        places = [view.locate(_checked_index(view.length, index)) for index in indices]
         with self._reading(view):
             fetched = elements.fetch(places, view.nbytes, {})
             return elements.elements(places, view.nbytes, None, fetched)
@@ -189,12 +193,13 @@ class Dataset(TorchDataset):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def follow(self, *, start: int = 0) -> "_Following":
-        """The elements from `start` on as they come, until every shard is sealed.
+    def follow(self, *, start: int = 0) -> "_Follower":
+        """Yield the elements from `start` on as they are written, until every shard is sealed.
 
-        For `for` and `async for`. A writer's failure is raised after what was written before it.
+        Use it with `for` or `async for`. If a writer has failed, `DatasetError` is raised after the
+        elements that are readable.
         """
-        return _Following(self, whole_number("start", start))
+        return _Follower(self, whole_number("start", start))
 
     def batches(
         self,
@@ -212,26 +217,28 @@ class Dataset(TorchDataset):
         device: Any = None,
         framework: Framework | None = None,
     ) -> Batches:
-        """One rank's batches of one epoch, fetched ahead, for `for` and `async for`.
+        """Return one rank's prefetched batches of one epoch, for `for` or `async for`.
 
-        `seed` and `epoch` fix the shuffle. `shuffle="packs"` mixes 32 packs at a time, so that each
-        is fetched once. `start` counts the epoch's elements that all ranks together have consumed.
-        `limit` makes the epoch the first `limit` elements, and waits for them. A batch has its
-        elements' structure with the leaves stacked, or is what `collate` makes of the list of them.
+        `seed` and `epoch` decide the shuffle. `shuffle="packs"` mixes 32 packs at a time, so that
+        each pack is fetched once. `start` is the number of the epoch's elements that all ranks
+        together have already consumed. `limit` restricts the epoch to the first `limit` elements,
+        and waits for them to be written.
 
-        The result is also a dataset for a torch `DataLoader` with `batch_size=None`.
+        A batch has the structure of its elements, with the leaves stacked. With `collate`, a batch
+        is `collate(elements)` instead. The result also works as the dataset of a torch `DataLoader`
+        with `batch_size=None`.
         """
         plan = EpochPlan(size, shuffle, seed, epoch, start, limit, rank, world_size, drop_last)
         return Batches(self, plan, collate, device, framework)
 
 
-def _within(length: int, index: Any) -> int:
+def _checked_index(length: int, index: Any) -> int:
     if not -length <= (number := operator.index(index)) < length:
         raise IndexError(f"index {number} is out of range for {length} elements")
     return number % length
 
 
-class _Following:
+class _Follower:
     def __init__(self, dataset: Dataset, start: int) -> None:
         self._dataset = dataset
         self._next = start
@@ -253,16 +260,17 @@ class _Following:
 
     async def __anext__(self) -> Any:
         if not self._fetched:
-            await self._dataset._waiting_for(self._next + 1).sleep()
+            await self._dataset._waiting_for(self._next + 1).wait()
             self._keep(await Bridge().run(self._fetch))
         if not self._fetched:
             raise StopAsyncIteration
         return self._fetched.popleft()
 
     def _fetch(self) -> list[Any]:
+        """Read up to about `_FOLLOW_BYTES` of elements, to spread the cost of a thread switch."""
         shards = self._dataset._view.shards
         average = sum(shard.nbytes for shard in shards) / max(1, sum(s.count for s in shards))
-        count = 1 + int(_HOP_BYTES / max(average, 4096))
+        count = 1 + int(_FOLLOW_BYTES / max(average, 4096))
         return list(self._dataset[self._next : self._next + count])
 
     def _keep(self, elements: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The errors of datasets, and the checks of their arguments."""
+"""The errors of datasets, and a check for their integer arguments."""
 
 import operator
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from casstore.errors import CasStoreError, MismatchError
 
 
 class DatasetError(CasStoreError, RuntimeError):
-    """A dataset's writer failed, it was replaced, a wait timed out, or its spec does not fit."""
+    """A dataset's writer failed, the dataset was replaced, a wait timed out, or a spec differs."""
 
 
 class SpecError(DatasetError, MismatchError):
@@ -23,6 +23,7 @@ class WaitTimeoutError(DatasetError, TimeoutError):
 
 @contextmanager
 def reporting_replacement() -> Iterator[None]:
+    """Turn the core's `ReplacedError` into a `DatasetError`."""
     try:
         yield
     except ReplacedError as error:

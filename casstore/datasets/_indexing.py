@@ -1,4 +1,4 @@
-"""What the datasets share as sequences."""
+"""The sequence behaviour that the dataset classes share."""
 
 import operator
 from typing import TYPE_CHECKING, Any
@@ -15,12 +15,12 @@ else:
 
 
 def listed_indexes(index: Any) -> list[int] | None:
-    """The indexes in a list, a range or a NumPy array. None for anything else."""
+    """Return the indexes in a list, a range or a NumPy array, or None for any other type."""
     if isinstance(index, np.ndarray) and index.ndim:
         index = index.tolist()
     if not isinstance(index, list | range):
         return None
-    for each in index:
-        if isinstance(each, bool | np.bool_) or not hasattr(each, "__index__"):
-            raise TypeError(f"a list of indexes holds ints, not {type(each).__name__}")
-    return [operator.index(each) for each in index]
+    for item in index:
+        if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
+            raise TypeError(f"a list of indexes holds ints only, not {type(item).__name__}")
+    return [operator.index(item) for item in index]

@@ -1,4 +1,7 @@
-"""Which elements a rank reads in each step of an epoch. No order may ever change."""
+"""Decides which elements a rank reads in each step of an epoch.
+
+Users resume runs from a seed and a position, so no release may change any of these orders.
+"""
 
 import math
 from bisect import bisect_left
@@ -9,11 +12,12 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from casstore._core import Pack
 from casstore.datasets._errors import whole_number
 from casstore.datasets._view import View
 
 LANES = 32
-# The lane of each turn: its number with the bits reversed, so any run of turns is spread evenly.
+# A turn's lane is its number with the bits reversed, so consecutive turns use distant lanes.
 _LANE_OF_TURN = np.array([int(f"{turn:05b}"[::-1], 2) for turn in range(LANES)])
 
 _Indexes = NDArray[np.intp]
@@ -24,13 +28,15 @@ def _permutation(length: int, key: bytes) -> _Indexes:
     stream = blake3(key).digest(8 * length)
     low_bits = np.uint64((1 << length.bit_length()) - 1)
     keys: NDArray[np.uint64] = np.frombuffer(stream, "<u8") & ~low_bits
-    keys |= np.arange(length, dtype=np.uint64)  # no ties, and the sorted keys name their elements
+    keys |= np.arange(length, dtype=np.uint64)  # the index in the low bits also breaks ties
     keys.sort()
     return (keys & low_bits).astype(np.intp)
 
 
 @dataclass
 class EpochPlan:
+    """The validated arguments of `Dataset.batches` that decide the order."""
+
     size: int
     shuffle: bool | Literal["packs"]
     seed: int
@@ -60,71 +66,74 @@ class EpochPlan:
         return steps + (rest > 0 and not self.drop_last)
 
     def order(self, view: View, length: int) -> "Order":
-        kind = _PackShuffle if self.shuffle == "packs" else _Shuffle if self.shuffle else _InOrder
-        return kind(self, view, length)
+        if self.shuffle == "packs":
+            return _PackShuffle(self, view, length)
+        return (_Shuffle if self.shuffle else _InOrder)(self, view, length)
 
 
 class Visit(NamedTuple):
-    """From which step to which a rank reads a pack, and how many of its elements."""
+    """The first and last step in which a rank reads a pack, and how many elements it reads."""
 
     first: int
     last: int
     elements: int
-    pack: Any
+    pack: Pack
 
 
 class Order:
-    """One row of all indexes, whatever the ranks and the size. Each step takes the next block.
+    """A sequence of all indexes, of which each step takes the next block.
 
-    So what all ranks have consumed is always a prefix, from which any others can resume.
+    The sequence does not depend on the batch size or the number of ranks. The elements consumed so
+    far are always a prefix of it, so a run can resume with another size or number of ranks.
     """
 
-    _row: Any
+    _sequence: Any  # a range or an array
 
     def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
         self.view, self.steps = view, plan.steps(length)
-        self._plan, self._length, self._block = plan, length, plan.size * plan.world_size
+        self._plan, self._length, self._block_size = plan, length, plan.size * plan.world_size
 
-    def share(self, step: int) -> list[int]:
-        """This rank's indexes in one step."""
-        at = self._plan.start + step * self._block
-        block = self._row[at : at + self._block]
-        own: list[int] = np.asarray(block[self._own_places(at, len(block))]).tolist()
-        # In the last step, a rank that would have nothing repeats another's element.
+    def indexes(self, step: int) -> list[int]:
+        """Return this rank's indexes in one step."""
+        offset = self._plan.start + step * self._block_size
+        block = self._sequence[offset : offset + self._block_size]
+        own: list[int] = np.asarray(block[self._own_positions(offset, len(block))]).tolist()
+        # In the last step, a rank with no element of its own repeats one of another rank.
         return own or [int(block[self._plan.rank % len(block)])]
 
     def visits(self) -> list[Visit]:
-        """The packs that this rank reads, if it is done with each soon after it has begun."""
+        """Return this rank's visits to packs, or [] if this order jumps between all packs."""
         return []
 
-    def _own_places(self, at: int, count: int) -> Any:
+    def _own_positions(self, offset: int, count: int) -> slice | _Indexes:
+        """Return this rank's positions in the block of `count` indexes that starts at `offset`."""
         return slice(self._plan.rank, None, self._plan.world_size)
 
 
 class _Shuffle(Order):
     def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
         super().__init__(plan, view, length)
-        self._row = _permutation(length, plan.key)
+        self._sequence = _permutation(length, plan.key)
 
 
 class _InOrder(Order):
     def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
         super().__init__(plan, view, length)
-        self._row = range(length)
+        self._sequence = range(length)
 
     def visits(self) -> list[Visit]:
         start, visits = self._plan.start, []
-        stop = min(self._length, start + self.steps * self._block)
+        stop = min(self._length, start + self.steps * self._block_size)
         own = range(start + self._plan.rank, stop, self._plan.world_size)
         for pack, ranges in self.view.packs(stop):
-            if read := [common for each in ranges if (common := _common(each, own))]:
-                first, last = ((at - start) // self._block for at in (read[0][0], read[-1][-1]))
+            if read := list(filter(None, (_intersection(indexes, own) for indexes in ranges))):
+                first = (read[0][0] - start) // self._block_size
+                last = (read[-1][-1] - start) // self._block_size
                 visits.append(Visit(first, last, sum(map(len, read)), pack))
         return visits
 
 
-def _common(one: range, other: range) -> range:
-    """The numbers that are in both."""
+def _intersection(one: range, other: range) -> range:
     divisor = math.gcd(one.step, other.step)
     apart, rest = divmod(other.start - one.start, divisor)
     if rest:
@@ -135,50 +144,51 @@ def _common(one: range, other: range) -> range:
 
 
 class _PackShuffle(Order):
-    """The packs are shuffled, each within itself too, and laid end to end.
+    """Shuffles the packs and the elements within each, and then mixes `LANES` packs at a time.
 
-    That line is cut into `LANES` lanes, which give one element each in turn. A rank takes those of
-    a block that come from its own lanes, so it reads few packs at a time, and others read others.
+    The shuffled packs are concatenated and cut into `LANES` lanes, which supply one element each in
+    turn. From each block, a rank takes the elements of its own lanes. So it reads few packs at a
+    time, and different ranks read different packs.
     """
 
     def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
         super().__init__(plan, view, length)
         packs = view.packs(length)
-        self._packs = []
+        self._packs: list[Pack] = []
         self._pack_of = np.empty(length, np.min_scalar_type(len(packs)))
-        for place, number in enumerate(_permutation(len(packs), plan.key + b"/packs").tolist()):
+        for position, number in enumerate(_permutation(len(packs), plan.key + b"/packs").tolist()):
             pack, ranges = packs[number]
             self._packs.append(pack)
-            for each in ranges:
-                self._pack_of[each.start : each.stop : each.step] = place
-        self._row = _permutation(length, plan.key)
-        line = self._row[np.argsort(self._pack_of[self._row], kind="stable")]
+            for indexes in ranges:
+                self._pack_of[indexes.start : indexes.stop : indexes.step] = position
+        self._sequence = _permutation(length, plan.key)
+        by_pack = self._sequence[np.argsort(self._pack_of[self._sequence], kind="stable")]
         for lane, turn in enumerate(np.argsort(_LANE_OF_TURN).tolist()):
-            part, line = np.split(line, [len(self._row[turn::LANES])])
-            # Every other lane runs backwards, so a pack that is cut is read in both at one time.
-            self._row[turn::LANES] = part[::-1] if lane % 2 else part
+            part, by_pack = np.split(by_pack, [len(self._sequence[turn::LANES])])
+            # Odd lanes run backwards, so two lanes that share a pack read it at the same time.
+            self._sequence[turn::LANES] = part[::-1] if lane % 2 else part
 
-    def _own_places(self, at: int, count: int) -> Any:
+    def _own_positions(self, offset: int, count: int) -> _Indexes:
         rank, ranks = self._plan.rank, self._plan.world_size
         if ranks == 1:
             return np.arange(count)
-        lanes = _LANE_OF_TURN[np.arange(at, at + count) % LANES]
+        lanes = _LANE_OF_TURN[np.arange(offset, offset + count) % LANES]
         counts = np.bincount(lanes * ranks // LANES, minlength=ranks)
-        if counts.max() - counts.min() > 1:  # whole lanes would not be fair shares
+        if counts.max() - counts.min() > 1:  # whole lanes would give the ranks unequal shares
             counts = np.diff(np.arange(ranks + 1) * count // ranks)
         return np.sort(np.argsort(lanes, kind="stable")[counts[:rank].sum() :][: counts[rank]])
 
     def visits(self) -> list[Visit]:
         if (full := self.steps - 1) < 0:
             return []
-        start, size = self._plan.start, self._plan.size
-        blocks = self._row[start : start + full * self._block].reshape(full, self._block)
-        whole = np.empty((full, size), self._pack_of.dtype)
-        for step in range(min(full, LANES)):  # the places repeat after that many steps
-            places = self._own_places(start + step * self._block, self._block)
-            whole[step::LANES] = self._pack_of[blocks[step::LANES, places]]
-        read = np.append(whole, self._pack_of[self.share(full)])
+        start, size, block_size = self._plan.start, self._plan.size, self._block_size
+        blocks = self._sequence[start : start + full * block_size].reshape(full, block_size)
+        pack_numbers = np.empty((full, size), self._pack_of.dtype)
+        for step in range(min(full, LANES)):  # the positions repeat every LANES steps
+            positions = self._own_positions(start + step * block_size, block_size)
+            pack_numbers[step::LANES] = self._pack_of[blocks[step::LANES, positions]]
+        read = np.append(pack_numbers, self._pack_of[self.indexes(full)])
         packs, firsts, counts = np.unique(read, return_index=True, return_counts=True)
         lasts = len(read) - 1 - np.unique(read[::-1], return_index=True)[1]
-        columns = (each.tolist() for each in (firsts // size, lasts // size, counts, packs))
+        columns = (column.tolist() for column in (firsts // size, lasts // size, counts, packs))
         return [Visit._make((*row, self._packs[pack])) for *row, pack in zip(*columns, strict=True)]

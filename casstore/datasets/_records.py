@@ -1,4 +1,4 @@
-"""Turns an element into a layout and a record, and back. `_format/packs.py` describes both."""
+"""Converts an element to a layout and a record, and back. `_format/packs.py` describes both."""
 
 import functools
 import json
@@ -37,13 +37,13 @@ from casstore._core import (
 from casstore.errors import CorruptError
 
 INLINE_BYTES = 1 << 20
-"""Of one element. Its further tensors become ordinary chunks."""
+"""The limit for one element's inline tensors. Its other tensors become ordinary chunks."""
 
 _SMALL_BYTES = 4096
 _ALIGNMENT = 16
 _CHECKSUMS = "checksums"
 _DAMAGED = "the plain data of an element is damaged"
-_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
+_scan_json = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 
 Builder = Callable[[bytes, list[Any], Objects], Any]
 
@@ -59,7 +59,7 @@ def _fits_record(size: int, end: int) -> bool:
 
 
 class Element:
-    """A value as a record, with a copy of its small tensors. `large` are still the caller's."""
+    """A value encoded as a record. Inline tensors are copied, but those in `large` are not."""
 
     def __init__(self, value: Any) -> None:
         flattened = Flattened.of(value, None, "element", ties=False)
@@ -74,20 +74,20 @@ class Element:
         fill_inline(as_memory(self.record), flattened.sources)
 
     def layout(self) -> bytes:
-        """Encode the layout, once the large tensors have their chunks."""
+        """Encode the layout. The large tensors must have been stored first."""
         chunks: list[Chunk] = []
-        for tensor in self.large:  # the one place in a layout that format 1 lets a reader pass over
+        for tensor in self.large:  # a layout's chunk table has no column for checksums
             checksums = [chunk.checksums.hex() for chunk in tensor.chunks]
             tensor.traits = {**tensor.traits, _CHECKSUMS: checksums}
         node = tree.to_json(self._skeleton, chunks)
         document = [node, self._inline_bytes, [(chunk.digest, chunk.size) for chunk in chunks]]
-        limits.enforce(
-            "the element's layout", len(text := manifest.encode_json(document)), 16 << 20
-        )
+        text = manifest.encode_json(document)
+        limits.enforce("the element's layout", len(text), 16 << 20)
         return text
 
 
 def _without_slots(node: Node, slots: list[Any]) -> Node:
+    """Return the tree with None in place of its plain data, which is appended to `slots`."""
     if _is_slot(node):
         slots.append(tree.to_json(node, []))
         return None
@@ -97,7 +97,8 @@ def _without_slots(node: Node, slots: list[Any]) -> Node:
     return Branch(node.kind, children, node.extra)
 
 
-def _untagged(slots: list[Any]) -> list[Any]:
+def _decode_slots(slots: list[Any]) -> list[Any]:
+    """Decode the slots that are JSON lists. The others, such as numbers, are their own values."""
     try:
         nodes = [
             tree.require_plain(tree.from_json(slot, [], 0)) if type(slot) is list else slot
@@ -105,7 +106,7 @@ def _untagged(slots: list[Any]) -> list[Any]:
         ]
     except (ValueError, TypeError, RecursionError):
         raise CorruptError(_DAMAGED) from None
-    return list(map(rebuild, nodes))  # an error of the program's own decoder is not damage
+    return list(map(rebuild, nodes))  # an error in a user's decoder must not count as damage
 
 
 class Layout:
@@ -122,10 +123,10 @@ class Layout:
                     chunk.checksums = bytes.fromhex(checksums)
         self.has_chunks = bool(chunks)
         self.leaves: dict[Path, Tensor | int] = {}
-        """Each tensor, and the number of each slot."""
+        """The tensor or the slot's number at each path."""
         self.branches: dict[Path, Branch] = {}
         self.objects: dict[Path, Branch] = {}
-        """The objects that hold tensors. Their parts are in neither of the above."""
+        """The objects that contain tensors. Their parts are not in `leaves` or `branches`."""
         self._slots: dict[Path, int] = {}
         self._find_leaves(self.root, (), in_object=False)
         self._builders: dict[str | None, Builder] = {}
@@ -143,28 +144,29 @@ class Layout:
             self.leaves[path] = node if isinstance(node, Tensor) else self._slots[path]
 
     def slots(self, record: bytes) -> list[Any]:
+        """Return the value of each slot in a record."""
         if not self._slots:
             return []
         try:
-            slots: list[Any] = _scan(
-                record[self.inline_bytes :].decode("utf-8", "surrogatepass"), 0
-            )[0]
+            text = record[self.inline_bytes :].decode("utf-8", "surrogatepass")
+            slots: list[Any] = _scan_json(text, 0)[0]
             if len(slots) != len(self._slots):
                 raise ValueError
         except (ValueError, TypeError, RecursionError, StopIteration):
             raise CorruptError(_DAMAGED) from None
-        return _untagged(slots) if list in map(type, slots) else slots
+        return _decode_slots(slots) if list in map(type, slots) else slots
 
     def slots_of_many(self, texts: list[bytes]) -> list[list[Any]]:
-        """Each slot's values, from what follows the tensors in several records, in one parse."""
+        """Parse the JSON of several records at once, and return a list of values for each slot."""
         with manifest.parsing("the plain data of an element"):
             rows = manifest.parse_json(b"[%b]" % b",".join(texts))
             columns = [list(column) for column in zip(*rows, strict=True)]
             if (len(rows), len(columns)) != (len(texts), len(self._slots)):
-                raise ValueError("it does not fit its layout")
-        return [_untagged(each) if list in map(type, each) else each for each in columns]
+                raise ValueError("a record does not match its layout")
+        return [_decode_slots(c) if list in map(type, c) else c for c in columns]
 
     def builder(self, framework: str | None) -> Builder:
+        """Return a function that builds an element from its record, its slots and the chunks."""
         if (build := self._builders.get(framework)) is None:
             build = self._builders[framework] = self._compile(self.root, (), framework)
         return build
@@ -190,28 +192,29 @@ class Layout:
         return build
 
     def object_at(self, path: Path, framework: str | None, record: bytes, chunks: Objects) -> Any:
-        """Build an object. Its codec is looked up each time, since it may be registered later."""
-        # From the nodes, because the classes in a slot may depend on the object around it.
+        """Build the object at `path`. Look up its codec each time: it may be registered late."""
+        # Decode the slots again, because the classes in a slot may depend on the enclosing object.
         items = manifest.parse_json(record[self.inline_bytes :])
         arrays = {}
 
-        def complete(node: Node, at: Path, framework: str | None) -> Node:
+        def fill_slots(node: Node, where: Path, framework: str | None) -> Node:
             if isinstance(node, Tensor):
                 arrays[node] = _tensor_builder(node, framework)(record, [], chunks)
                 return node
             if not isinstance(node, Branch):
-                return tree.from_json(items[self._slots[at]], [], 0)
+                return tree.from_json(items[self._slots[where]], [], 0)
             framework = None if keeps_kinds(codec_for(node)) else framework
-            children = {k: complete(v, (*at, k), framework) for k, v in node.children.items()}
+            children = {k: fill_slots(v, (*where, k), framework) for k, v in node.children.items()}
             return Branch(node.kind, children, node.extra)
 
-        return rebuild(complete(self.objects[path], path, framework), arrays.__getitem__)
+        return rebuild(fill_slots(self.objects[path], path, framework), arrays.__getitem__)
 
 
 layout_of = functools.lru_cache(maxsize=4096)(Layout)
 
 
 def fill(tensor: Tensor, record: bytes, chunks: Objects, out: Memory) -> None:
+    """Copy a tensor's bytes into `out`, from the record or from its chunks."""
     if tensor.inline_at is None:
         pieces = plan(tensor, out[:0])
         ChunkReader(chunks).fill([(piece, out[piece.offset :][: piece.size]) for piece in pieces])
@@ -229,7 +232,7 @@ def _tensor_builder(tensor: Tensor, framework: str | None) -> Builder:
     def build(record: bytes, slots: list[Any], chunks: Objects) -> Any:
         memory, finish = allocate_on_host(kind, spec, tensor.traits)
         fill(tensor, record, chunks, memory)
-        del memory  # with no view left, `bytes` need no copy
+        del memory  # with no view left, `finish` can return bytes without a copy
         return finish()
 
     return build

@@ -1,7 +1,7 @@
-"""What every element of a dataset looks like.
+"""Specs, which describe the structure that all elements of a dataset share.
 
-A spec is the element's tree with a `TensorSpec` for each array, where None is a dimension that
-varies, and a type for each other leaf. `list` stands for any list, and `object` for anything.
+A spec is the element's tree with a `TensorSpec` for each array and a type for each other leaf. A
+dimension that varies is None. `list` matches any list, and `object` matches anything.
 """
 
 from typing import Any
@@ -38,64 +38,73 @@ def _kind(spec: Any) -> type:
     return spec if isinstance(spec, type) else type(spec)
 
 
-def _mismatch(path: Path, found: Any, wanted: Any, hint: str = "") -> SpecError:
-    found, wanted = (s if isinstance(s, TensorSpec) else _kind(s).__name__ for s in (found, wanted))
-    return SpecError(f"{show(path, 'element')} is {found}, but the spec has {wanted}{hint}")
+def _mismatch(path: Path, actual: Any, wanted: Any, hint: str = "") -> SpecError:
+    actual, wanted = (
+        s if isinstance(s, TensorSpec) else _kind(s).__name__ for s in (actual, wanted)
+    )
+    return SpecError(f"{show(path, 'element')} is {actual}, but the spec has {wanted}{hint}")
 
 
-def _pairs(found: Any, wanted: Any, path: Path) -> list[tuple[Any, Any, Any]]:
-    """The children of two containers of one kind."""
+def _paired_children(actual: Any, wanted: Any, path: Path) -> list[tuple[Any, Any, Any]]:
+    """Return (key, actual child, wanted child) for two containers. Raise if their keys differ."""
     if not isinstance(wanted, dict):
-        found, wanted = dict(enumerate(found)), dict(enumerate(wanted))
-    for key in found.keys() ^ wanted.keys():
-        problem = "is not in the spec" if key in found else "is in the spec, but is missing"
+        actual, wanted = dict(enumerate(actual)), dict(enumerate(wanted))
+    for key in actual.keys() ^ wanted.keys():
+        problem = "is not in the spec" if key in actual else "is in the spec, but is missing"
         raise SpecError(f"{show((*path, key), 'element')} {problem}")
-    return [(key, found[key], wanted[key]) for key in wanted]
+    return [(key, actual[key], wanted[key]) for key in wanted]
 
 
-def _same_rank(found: TensorSpec, wanted: TensorSpec) -> bool:
-    return found.dtype == wanted.dtype and len(found.shape) == len(wanted.shape)
+def _same_dtype_and_rank(actual: TensorSpec, wanted: TensorSpec) -> bool:
+    return actual.dtype == wanted.dtype and len(actual.shape) == len(wanted.shape)
 
 
-def require_fit(found: Any, wanted: Any, path: Path = ()) -> None:
-    """Raise unless everything that fits `found` also fits `wanted`."""
-    if wanted is object or found == wanted or _kind(found) is wanted:
+def require_fit(actual: Any, wanted: Any, path: Path = ()) -> None:
+    """Raise `SpecError` unless every element that fits `actual` also fits `wanted`."""
+    if wanted is object or actual == wanted or _kind(actual) is wanted:
         return
-    if type(found) is not type(wanted) or isinstance(found, type):
-        raise _mismatch(path, found, wanted)
+    if type(actual) is not type(wanted) or isinstance(actual, type):
+        raise _mismatch(path, actual, wanted)
     if isinstance(wanted, TensorSpec):
-        dims = zip(found.shape, wanted.shape, strict=False)
-        if not _same_rank(found, wanted) or any(want not in (None, dim) for dim, want in dims):
-            raise _mismatch(path, found, wanted)
+        dims = zip(actual.shape, wanted.shape, strict=False)
+        if not _same_dtype_and_rank(actual, wanted) or any(
+            want not in (None, dim) for dim, want in dims
+        ):
+            raise _mismatch(path, actual, wanted)
         return
-    for key, child, wanted_child in _pairs(found, wanted, path):
+    for key, child, wanted_child in _paired_children(actual, wanted, path):
         require_fit(child, wanted_child, (*path, key))
 
 
-def widen(spec: Any, found: Any, path: Path = ()) -> Any:
-    """Widen an inferred spec to fit `found`: in dimensions, list lengths, None, int or float."""
-    if found == spec:
+def widen(spec: Any, actual: Any, path: Path = ()) -> Any:
+    """Return an inferred spec, widened so that `actual` fits it too.
+
+    Dimensions and list lengths may differ, any leaf may be None, and int may mix with float.
+    Any other difference raises `SpecError`.
+    """
+    if actual == spec:
         return spec
-    kinds = {_kind(spec), _kind(found)}
+    kinds = {_kind(spec), _kind(actual)}
     if kinds & {object, type(None)} or kinds == {int, float}:
         return object
-    if len(kinds) > 1 or (isinstance(spec, TensorSpec) and not _same_rank(found, spec)):
-        raise _mismatch(path, found, spec, ": pass spec= with `object` where anything may stand")
+    if len(kinds) > 1 or (isinstance(spec, TensorSpec) and not _same_dtype_and_rank(actual, spec)):
+        raise _mismatch(path, actual, spec, ": to allow both, use `object` in spec=")
     if isinstance(spec, TensorSpec):
-        dims = [a if a == b else None for a, b in zip(spec.shape, found.shape, strict=True)]
+        dims = [a if a == b else None for a, b in zip(spec.shape, actual.shape, strict=True)]
         return TensorSpec(spec.dtype, tuple(dims))  # type: ignore[arg-type]
-    if isinstance(spec, type) or isinstance(found, type):
+    if isinstance(spec, type) or isinstance(actual, type):
         return _kind(spec)
-    if type(spec) is list and len(spec) != len(found):
+    if type(spec) is list and len(spec) != len(actual):
         return list
     children = {
-        key: widen(own, other, (*path, key)) for key, other, own in _pairs(found, spec, path)
+        key: widen(own, other, (*path, key))
+        for key, other, own in _paired_children(actual, spec, path)
     }
     return children if type(spec) is dict else type(spec)(children.values())
 
 
 def encode(spec: Any) -> Any:
-    """Encode a spec as JSON, which also checks one that the caller gives."""
+    """Encode a spec as JSON data. Raise `TypeError` if it is not a valid spec."""
     return _encode(spec, (), Extent(spec, "spec"))
 
 
@@ -112,7 +121,7 @@ def _encode(spec: Any, path: Path, extent: Extent) -> Any:
         children = [_encode(child, (*path, key), extent) for key, child in spec.items()]
         return ["dict", children, list(spec)]
     elif type(spec) in (list, tuple):
-        children = [_encode(child, (*path, at), extent) for at, child in enumerate(spec)]
+        children = [_encode(child, (*path, index), extent) for index, child in enumerate(spec)]
         return [type(spec).__name__, children]
     raise TypeError(
         f"{show(path, 'spec')} is {spec!r}, but must be a container, a type such as int, "
@@ -126,8 +135,6 @@ def decode(item: Any) -> Any:
     if item[0] == "tensor":
         return TensorSpec(item[1], item[2])
     children = [decode(child) for child in item[1]]
-    return (
-        dict(zip(item[2], children, strict=True))
-        if item[0] == "dict"
-        else _BY_NAME[item[0]](children)
-    )
+    if item[0] == "dict":
+        return dict(zip(item[2], children, strict=True))
+    return _BY_NAME[item[0]](children)

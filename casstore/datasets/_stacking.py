@@ -1,7 +1,7 @@
-"""Reads elements out of packs, one by one or stacked into a batch."""
+"""Builds elements from their records, one by one or stacked into a batch."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -23,18 +23,18 @@ from casstore._core import (
     rebuild,
     show,
 )
-from casstore.datasets._packs import PackReader, Record
+from casstore.datasets._packs import PackReader, Place, Record
 from casstore.datasets._records import Layout, fill, layout_of
 from casstore.errors import MismatchError, UnsupportedValueError
 
-_THREADED_FROM_BYTES = 128 << 10
+_LARGE_BYTES = 128 << 10
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
-_Places = list[tuple[Pack, int]]
+_Places = list[Place]
 
 
 class ElementReader(PackReader):
-    """Reads elements by their pack and position, or builds them from what `fetch` has given."""
+    """Builds elements. `fetched` is the result of `fetch`, or None to read each record in turn."""
 
     def element(
         self, pack: Pack, position: int, total_bytes: int, framework: str | None = None
@@ -49,43 +49,41 @@ class ElementReader(PackReader):
         if fetched is None:
             return [self.element(*place, total_bytes, framework) for place in places]
 
-        def build(found: Record) -> Any:
-            layout, record = layout_of(found[0]), found[1]
+        def build(pair: Record) -> Any:
+            layout, record = layout_of(pair[0]), pair[1]
             return layout.builder(framework)(record, layout.slots(record), self.chunks)
 
-        return parallel_map(build, fetched, _threads_for_requests(fetched, self.concurrency))
+        return parallel_map(build, fetched, self._threads_for(fetched))
 
     def batch(
         self, places: _Places, total_bytes: int, framework: str | None, fetched: list[Record] | None
     ) -> Any:
-        """The elements with their leaves stacked. Raises `MismatchError` if they are ragged."""
+        """Return the elements with their leaves stacked. Raise `MismatchError` if ragged."""
         first = fetched[0] if fetched else self.read(*places[0], total_bytes)
-        stacking = _Stacking(layout_of(first[0]), len(places), self.chunks, framework)
+        builder = _BatchBuilder(layout_of(first[0]), len(places), self.chunks, framework)
 
         def add(rows: range) -> None:
             read = self.read
             records = (read(*places[row], total_bytes) if row else first for row in rows)
-            stacking.add_rows(rows, fetched[rows.start : rows.stop] if fetched else records)
+            builder.add_rows(rows, fetched[rows.start : rows.stop] if fetched else records)
 
-        # Threads gain only where a record takes much longer than handing over the GIL.
-        threads = cpu_concurrency() if len(first[1]) >= _THREADED_FROM_BYTES else 1
-        threads = (
-            max(threads, _threads_for_requests(fetched, self.concurrency)) if fetched else threads
-        )
+        # Threads help only if a record takes much longer to read than a switch of the GIL.
+        threads = cpu_concurrency() if len(first[1]) >= _LARGE_BYTES else 1
+        if fetched:
+            threads = max(threads, self._threads_for(fetched))
         step = -(-len(places) // threads)
-        shares = [range(len(places))[at : at + step] for at in range(0, len(places), step)]
+        shares = [range(len(places))[start : start + step] for start in range(0, len(places), step)]
         parallel_map(add, shares, threads)
-        return stacking.build()
+        return builder.build()
+
+    def _threads_for(self, fetched: list[Record]) -> int:
+        """Return how many threads suit these records. Each large tensor needs its own requests."""
+        has_chunks = any(layout_of(text).has_chunks for text in {text for text, _ in fetched})
+        return self.concurrency if has_chunks else 1
 
 
-def _threads_for_requests(fetched: list[Record], concurrency: int) -> int:
-    """The large tensors of an element are chunks, each with a request of its own."""
-    has_chunks = any(layout_of(text).has_chunks for text in {text for text, _ in fetched})
-    return concurrency if has_chunks else 1
-
-
-class _Plan:
-    """Where each leaf of one layout goes."""
+class _Destinations:
+    """Where in a batch each leaf of one layout goes."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -94,7 +92,7 @@ class _Plan:
         self.long_bytes: list[tuple[list[Any], Tensor]] = []
         self.slots: list[tuple[list[Any], int]] = []
         self.texts: dict[int, bytes] = {}
-        """The plain data of each row so far, still as JSON."""
+        """The unparsed JSON of each row's slots."""
 
 
 def _is_array(leaf: Tensor | int) -> TypeGuard[Tensor]:
@@ -105,10 +103,10 @@ def _ragged(path: Path, problem: str) -> MismatchError:
     return MismatchError(f"{show(path, 'element')} {problem} within a batch")
 
 
-class _Stacking:
+class _BatchBuilder:
     """Stacks arrays and numbers into arrays with one more axis, and other leaves into lists.
 
-    Each record is dealt out while it is in the CPU's cache, and is then dropped.
+    Each record is copied into the batch while it is still in the CPU's cache, and is then dropped.
     """
 
     def __init__(self, first: Layout, rows: int, chunks: Objects, framework: str | None) -> None:
@@ -125,33 +123,34 @@ class _Stacking:
         }
         self._number_kind = next((tensor.kind for tensor in self._tensors.values()), "numpy")
 
-    def add_rows(self, rows: range, records: Iterable[tuple[bytes, bytes]]) -> None:
-        plans: dict[bytes, _Plan] = {}
+    def add_rows(self, rows: range, records: Iterable[Record]) -> None:
+        by_layout: dict[bytes, _Destinations] = {}
         for row, (text, record) in zip(rows, records, strict=True):
-            if (plan := plans.get(text)) is None:
-                plan = plans[text] = self._plan(layout_of(text))
-            # Unlike NumPy's, this copy does not hand the GIL back and forth.
-            for flat, size, at in plan.small:
-                flat[row * size : (row + 1) * size] = memoryview(record)[at : at + size]
-            for memory, size, tensor in plan.large:
+            if (targets := by_layout.get(text)) is None:
+                targets = by_layout[text] = self._destinations(layout_of(text))
+            # Unlike a NumPy copy, a memoryview copy does not release the GIL.
+            for flat, size, start in targets.small:
+                flat[row * size : (row + 1) * size] = memoryview(record)[start : start + size]
+            for memory, size, tensor in targets.large:
                 fill(tensor, record, self._chunks, memory[row * size : (row + 1) * size])
-            for values, tensor in plan.long_bytes:
+            for values, tensor in targets.long_bytes:
                 values[row] = self._bytes(tensor, record)
-            for path in plan.layout.objects:
-                found = plan.layout.object_at(path, self._framework, record, self._chunks)
-                self._plain[path][row] = found
-            plan.texts[row] = record[plan.layout.inline_bytes :]
-        for plan in plans.values():
-            columns = plan.layout.slots_of_many(list(plan.texts.values()))
-            for values, slot in plan.slots:
-                for row, value in zip(plan.texts, columns[slot], strict=True):
+            for path in targets.layout.objects:
+                value = targets.layout.object_at(path, self._framework, record, self._chunks)
+                self._plain[path][row] = value
+            targets.texts[row] = record[targets.layout.inline_bytes :]
+        for targets in by_layout.values():
+            columns = targets.layout.slots_of_many(list(targets.texts.values()))
+            for values, slot in targets.slots:
+                for row, value in zip(targets.texts, columns[slot], strict=True):
                     values[row] = value
 
-    def _plan(self, layout: Layout) -> _Plan:
-        first, plan = self._first, _Plan(layout)
+    def _destinations(self, layout: Layout) -> _Destinations:
+        """Match a layout's leaves with the first element's, or raise `MismatchError`."""
+        first, targets = self._first, _Destinations(layout)
         leaves = {*first.leaves, *first.objects} ^ {*layout.leaves, *layout.objects}
         for path in leaves | (first.branches.keys() ^ layout.branches.keys()):
-            raise _ragged(path, "is there in only some elements")
+            raise _ragged(path, "is missing from some elements")
         for path in layout.objects.keys() & self._tensors.keys():
             raise _ragged(path, "varies in shape or type")
         for path, leaf in layout.leaves.items():
@@ -159,14 +158,14 @@ class _Stacking:
             if (leaf.spec if _is_array(leaf) else None) != (tensor and tensor.spec):
                 raise _ragged(path, "varies in shape or type")
             if isinstance(leaf, int):
-                plan.slots.append((self._plain[path], leaf))
+                targets.slots.append((self._plain[path], leaf))
             elif not leaf.is_array:
-                plan.long_bytes.append((self._plain[path], leaf))
-            elif leaf.inline_at is None or leaf.spec.nbytes >= _THREADED_FROM_BYTES:
-                plan.large.append((self._arrays[path][0], leaf.spec.nbytes, leaf))
+                targets.long_bytes.append((self._plain[path], leaf))
+            elif leaf.inline_at is None or leaf.spec.nbytes >= _LARGE_BYTES:
+                targets.large.append((self._arrays[path][0], leaf.spec.nbytes, leaf))
             else:
-                plan.small.append((self._arrays[path][0].data, leaf.spec.nbytes, leaf.inline_at))
-        return plan
+                targets.small.append((self._arrays[path][0].data, leaf.spec.nbytes, leaf.inline_at))
+        return targets
 
     def _bytes(self, tensor: Tensor, record: bytes) -> bytes:
         fill(tensor, record, self._chunks, data := np.empty(tensor.spec.nbytes, np.uint8))
@@ -180,24 +179,27 @@ class _Stacking:
             return self._arrays[path][1]()
         return self._stack_plain(path, self._plain[path])
 
-    def _allocate(self, kind: str, row: TensorSpec, traits: Traits) -> tuple[Any, Any]:
+    def _allocate(
+        self, kind: str, row: TensorSpec, traits: Traits
+    ) -> tuple[Memory, Callable[[], Any]]:
         spec = TensorSpec(row.dtype, (self._rows, *row.shape))
         key_traits = {name: traits[name] for name in traits.keys() & {"prng"}}
         return allocate_on_host(self._framework or kind, spec, key_traits)
 
     def _stack_plain(self, path: Path, values: list[Any]) -> Any:
+        """Return the values as one array if they are numbers or uniform arrays, else as a list."""
         kinds = set(map(type, values))
         if kinds in ({np.ndarray}, {np.datetime64}, {np.timedelta64}):  # text, times or structs
-            is_even = len({(each.shape, each.dtype.kind, each.dtype.names) for each in values}) == 1
-            return np.stack(values) if is_even else values
+            forms = {(value.shape, value.dtype.kind, value.dtype.names) for value in values}
+            return np.stack(values) if len(forms) == 1 else values
         if np.timedelta64 in kinds or not all(issubclass(kind, _NUMBERS) for kind in kinds):
             return values
         numbers = np.array(values)
-        if numbers.dtype.hasobject or not _all_kept(numbers, values):
+        if numbers.dtype.hasobject or not _integers_are_exact(numbers, values):
             return values
         try:
             return self._as_framework(numbers)
-        except UnsupportedValueError:  # JAX without 64 bits, which narrows Python's numbers too
+        except UnsupportedValueError:  # JAX without x64, which also narrows Python's numbers
             with np.errstate(over="ignore"):
                 narrow = numbers.astype(f"{numbers.dtype.kind}{numbers.itemsize // 2}")
             if numbers.dtype.kind in "iu" and not np.array_equal(narrow, numbers):
@@ -207,7 +209,7 @@ class _Stacking:
                     f"JAX rounds {show(path, 'element')} from {numbers.dtype} to {narrow.dtype} in "
                     "a batch: enable jax_enable_x64, pass collate=, or store it as that type",
                     RuntimeWarning,
-                    stacklevel=1,  # batches are made on other threads
+                    stacklevel=1,  # batches are built on threads with no caller to point at
                 )
             return self._as_framework(narrow)
 
@@ -218,8 +220,8 @@ class _Stacking:
         return finish()
 
 
-def _all_kept(numbers: Any, values: list[Any]) -> bool:
-    """Whether no integer changed. NumPy rounds large ones to floats when it mixes types."""
+def _integers_are_exact(numbers: Any, values: list[Any]) -> bool:
+    """Return whether every int is unchanged. NumPy rounds large ints that it mixes with floats."""
     if numbers.dtype.kind != "f":
         return True
     return all(

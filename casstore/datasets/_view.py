@@ -1,4 +1,4 @@
-"""A dataset as it stood at one moment."""
+"""An immutable view of a dataset, which maps each index to a position in a pack."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,18 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
-from casstore._core import Flattened, Generation, ReplacedError, Repository, Shard, parsing, rebuild
+from casstore._core import (
+    Flattened,
+    Generation,
+    Manifest,
+    Pack,
+    ReplacedError,
+    Shard,
+    parsing,
+    rebuild,
+)
+from casstore._format.datasets import decode_packs
+from casstore._repository.generations import Generations
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError
 from casstore.errors import CorruptError
@@ -23,58 +34,65 @@ def decode_meta(encoded: Any) -> Any:
 
 
 def widest_spec(name: str, generation: Generation, shards: Sequence[Shard]) -> Any:
-    """The spec of a generation's elements, and of those that it is appended to."""
+    """Return the spec that fits a generation's elements and those that it is appended to."""
     stored = [spec for spec in (generation.spec, *(s.spec for s in shards)) if spec is not None]
     with parsing(f"the spec of {name!r}"):
         return reduce(_specs.widen, map(_specs.decode, stored)) if stored else None
 
 
 class Interleaving:
-    """One element from each shard in turn, up to the first that an open shard has yet to write."""
+    """The order of a generation: one element from each shard in turn.
+
+    Sealed shards that have run out are skipped. The order ends at the first element that an open
+    shard has not written yet.
+    """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        # In a phase, the same shards take turns. It ends when one of them runs out.
+        # A phase is a series of rounds over the same shards. It ends when one of them runs out.
         self._starts: list[int] = []
         self._phases: list[tuple[int, list[int]]] = []
-        self.length = round_ = 0
+        self.length = round_number = 0
         active = [n for n, shard in enumerate(shards) if shard.count or not shard.sealed]
         while active:
             self._starts.append(self.length)
-            self._phases.append((round_, active))
+            self._phases.append((round_number, active))
             end = min(shards[n].count for n in active)
-            self.length += (end - round_) * len(active)
-            round_ = end
+            self.length += (end - round_number) * len(active)
+            round_number = end
             active = [n for n in active if shards[n].count > end or not shards[n].sealed]
             if waiting := [turn for turn, n in enumerate(active) if shards[n].count == end]:
                 self._starts.append(self.length)
-                self._phases.append((round_, active))
+                self._phases.append((round_number, active))
                 self.length += waiting[0]
                 break
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The shard, and the position in it."""
+        """Return the number of an element's shard, and its position in that shard."""
         phase = bisect_right(self._starts, index) - 1
         first_round, active = self._phases[phase]
-        round_, turn = divmod(index - self._starts[phase], len(active))
-        return active[turn], first_round + round_
+        round_number, turn = divmod(index - self._starts[phase], len(active))
+        return active[turn], first_round + round_number
 
-    def stretches(self, offset: int) -> Iterator[tuple[int, int, range]]:
-        """In order, a shard, a position in it, and the indexes plus `offset` from there on."""
+    def strides(self, offset: int) -> Iterator[tuple[int, int, range]]:
+        """Yield (shard, position, indexes) for each shard of each phase.
+
+        `indexes` are those of the shard's elements from `position` on, each plus `offset`.
+        """
         bounds = pairwise([*self._starts, self.length])
-        for (start, stop), (round_, active) in zip(bounds, self._phases, strict=True):
+        for (start, stop), (round_number, active) in zip(bounds, self._phases, strict=True):
             for turn, shard in enumerate(active):
-                yield shard, round_, range(offset + start + turn, offset + stop, len(active))
+                yield shard, round_number, range(offset + start + turn, offset + stop, len(active))
 
 
 class Part:
-    """One generation. It maps each of its indexes to a pack of a shard."""
+    """One generation of a view. `segments` has, for each shard, the packs of each segment."""
 
     def __init__(
         self,
         name: str,
         generation: Generation,
         shards: Sequence[Shard],
-        segments: Sequence[list[Any]],
+        segments: Sequence[list[list[Pack]]],
     ) -> None:
         self.name = name
         self.generation = generation
@@ -85,71 +103,76 @@ class Part:
         self._order = Interleaving(shards)
         self.length = self._order.length
         self._packs = [
-            [pack for packs in (*frozen, shard.packs) for pack in packs]
-            for shard, frozen in zip(shards, segments, strict=True)
+            [pack for packs in (*segment_packs, shard.packs) for pack in packs]
+            for shard, segment_packs in zip(shards, segments, strict=True)
         ]
-        self._starts = [[0, *accumulate(p.elements for p in each)] for each in self._packs]
+        self._starts = [[0, *accumulate(p.elements for p in packs)] for packs in self._packs]
         if [starts[-1] for starts in self._starts] != [shard.count for shard in shards]:
-            raise CorruptError(f"the packs of the dataset {name!r} do not add up to its length")
+            raise CorruptError(
+                f"the dataset {name!r} is damaged: its packs do not add up to its length"
+            )
 
     @classmethod
     def read(
         cls,
-        repository: Repository,
+        generations: Generations,
         name: str,
         generation: Generation,
         shards: Sequence[Shard],
-        known: Sequence[list[Any]] | None = None,
+        known: Sequence[list[list[Pack]]] | None = None,
     ) -> "Part":
-        """Make a part, reading only the segments that are not `known`."""
+        """Read a part. The segments in `known` are not read again."""
         segments = []
         for shard, old in zip(shards, known or [[] for _ in shards], strict=True):
             numbers = range(len(old), shard.segments)
-            new = [repository.generations.packs_in(name, shard, number) for number in numbers]
+            new = [decode_packs(generations.segment(name, shard, number)) for number in numbers]
             segments.append(old + new)
         return cls(name, generation, shards, segments)
 
-    def refreshed(self, repository: Repository) -> "Part":
-        generations, name = repository.generations, self.name
+    def refreshed(self, generations: Generations) -> "Part":
+        name = self.name
         shards = [
-            old if old.sealed else generations.head(name, self.generation, old.number)[0]
+            old if old.sealed else generations.shard(name, self.generation, old.number)
             for old in self.shards
         ]
         generation = generations.require_listed(name, self.generation.id)
         if [shard.version for shard in shards] == [shard.version for shard in self.shards]:
             return self
-        # Not its `complete`, which may be newer than these heads.
+        # Take only the metadata from the root. Its `complete` may be newer than these heads.
         generation = self.generation._replace(meta=generation.meta)
-        return self.read(repository, name, generation, shards, self.segments)
+        return self.read(generations, name, generation, shards, self.segments)
 
-    def locate(self, index: int) -> tuple[Any, int]:
-        """The pack of an element, and its position in that."""
+    def locate(self, index: int) -> tuple[Pack, int]:
+        """Return an element's pack, and its position in that pack."""
         shard, position = (0, index) if len(self._packs) == 1 else self._order.locate(index)
         starts = self._starts[shard]
-        at = bisect_right(starts, position) - 1
-        return self._packs[shard][at], position - starts[at]
+        number = bisect_right(starts, position) - 1
+        return self._packs[shard][number], position - starts[number]
 
-    def packs(self, offset: int, limit: int) -> list[tuple[Any, list[range]]]:
-        """As `View.packs`, if this part's indexes start at `offset`."""
-        found: dict[tuple[int, int], list[range]] = {}
-        for shard, position, indexes in self._order.stretches(offset):
+    def packs(self, offset: int, limit: int) -> list[tuple[Pack, list[range]]]:
+        """Return this part's share of `View.packs`. Its indexes start at `offset`."""
+        ranges_of: dict[tuple[int, int], list[range]] = {}
+        for shard, position, indexes in self._order.strides(offset):
             starts, indexes = self._starts[shard], indexes[: bisect_left(indexes, limit)]
             while indexes:
-                at = bisect_right(starts, position)
-                count, position = starts[at] - position, starts[at]
-                found.setdefault((shard, at - 1), []).append(indexes[:count])
+                number = bisect_right(starts, position) - 1
+                count, position = starts[number + 1] - position, starts[number + 1]
+                ranges_of.setdefault((shard, number), []).append(indexes[:count])
                 indexes = indexes[count:]
-        return [(self._packs[shard][at], ranges) for (shard, at), ranges in found.items()]
+        return [(self._packs[shard][n], ranges) for (shard, n), ranges in ranges_of.items()]
 
 
 class View:
-    """A generation and those appended to it, in a row. It never changes, and pickles small."""
+    """A generation and those appended to it, concatenated. It is immutable, and cheap to pickle.
+
+    A view of a single shard takes its metadata from `whole`, the view of all shards.
+    """
 
     def __init__(self, parts: Sequence[Part], whole: "View | None" = None) -> None:
         self._parts = parts
         self._is_whole = whole is None
         self._starts = [0, *accumulate(part.length for part in parts)]
-        last = parts[-1]  # no other can be unfinished
+        last = parts[-1]  # only the last part can be unfinished
         self.name, self.generation, self.complete = last.name, last.generation, last.complete
         self.shards = [shard for part in parts for shard in part.shards]
         self.length = self._starts[-1]
@@ -159,38 +182,37 @@ class View:
         self.locate = last.locate if len(parts) == 1 else self._locate_among_parts
 
     @classmethod
-    def read(cls, repository: Repository, root: Any, known: Sequence[Part] = ()) -> "View":
+    def read(cls, generations: Generations, root: Manifest, known: Sequence[Part] = ()) -> "View":
         old = {part.generation.id: part for part in known}
         return cls(
             [
-                old.get(generation.id) or Part.read(repository, root.name, generation, shards)
-                for generation, shards in repository.generations.visible(root)
+                old.get(generation.id) or Part.read(generations, root.name, generation, shards)
+                for generation, shards in generations.visible(root)
             ]
         )
 
-    def refreshed(self, repository: Repository) -> "View":
-        """With what its writers have added since."""
-        if self.complete or (last := self._parts[-1].refreshed(repository)) is self._parts[-1]:
+    def refreshed(self, generations: Generations) -> "View":
+        """Return the view with the elements that its unfinished generation has gained."""
+        if self.complete or (last := self._parts[-1].refreshed(generations)) is self._parts[-1]:
             return self
         return View([*self._parts[:-1], last], None if self._is_whole else self)
 
-    def grown(self, repository: Repository) -> "View":
-        """With the appends that have been finished since, unless the dataset was replaced."""
+    def with_appends(self, generations: Generations) -> "View":
+        """Return the view with the appends that have finished since. A rewrite is ignored."""
         if not (self._is_whole and self.complete):
             return self
-        root = repository.manifests.find(self.name)
-        if self.generation.id not in [
-            each.id for each in repository.generations.listed_in(root)[:-1]
-        ]:
+        root = generations.find_root(self.name)
+        older_ids = [generation.id for generation in generations.listed_in(root)[:-1]]
+        if root is None or self.generation.id not in older_ids:
             return self
         with suppress(ReplacedError):
-            view = self.read(repository, root, self._parts)
+            view = self.read(generations, root, self._parts)
             if self._parts[-1] in view._parts:
                 return view
         return self
 
-    def each_shard(self) -> list["View"]:
-        """For each shard's number, that shard of every part."""
+    def shard_views(self) -> list["View"]:
+        """Return a view for each shard number, with that shard of every part."""
         by_number: dict[int, list[Part]] = {}
         for part in self._parts:
             for shard, segments in zip(part.shards, part.segments, strict=True):
@@ -198,11 +220,11 @@ class View:
                 by_number.setdefault(shard.number, []).append(alone)
         return [View(parts, self) for parts in by_number.values()]
 
-    def packs(self, limit: int) -> list[tuple[Any, list[range]]]:
-        """The packs of the first `limit` elements with their indexes, by their first index."""
+    def packs(self, limit: int) -> list[tuple[Pack, list[range]]]:
+        """Return the packs of the first `limit` elements with their indexes, by first index."""
         parts = zip(self._parts, self._starts, strict=False)
-        found = (each for part, offset in parts for each in part.packs(offset, limit))
-        return sorted(found, key=lambda each: each[1][0].start)
+        pairs = (pair for part, offset in parts for pair in part.packs(offset, limit))
+        return sorted(pairs, key=lambda pair: pair[1][0].start)
 
     @property
     def spec(self) -> Any:
@@ -210,12 +232,13 @@ class View:
         return next((spec for spec in specs if spec is not None), None)
 
     def raise_failure(self) -> None:
+        """Raise `DatasetError` if the writer of a shard has failed."""
         for shard in self._parts[-1].shards:
             if shard.error is not None:
                 raise DatasetError(
                     f"the writer of shard {shard.number} of {self.name!r} failed: {shard.error}"
                 )
 
-    def _locate_among_parts(self, index: int) -> tuple[Any, int]:
-        at = bisect_right(self._starts, index) - 1
-        return self._parts[at].locate(index - self._starts[at])
+    def _locate_among_parts(self, index: int) -> tuple[Pack, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._parts[number].locate(index - self._starts[number])

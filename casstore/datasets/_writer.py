@@ -9,36 +9,45 @@ from functools import partial
 from typing import Any, Self
 
 import anyio
-from blake3 import blake3
 
 from casstore import AsyncStore, Info, Store
-from casstore._core import Bridge, Generation, Repository, Transaction, check_name
-from casstore.datasets import _roots, _specs
+from casstore._core import (
+    CHECKSUM_BYTES,
+    ENTRY,
+    Bridge,
+    Generation,
+    Repository,
+    Transaction,
+    check_name,
+)
+from casstore._format.datasets import MAX_SHARDS
+from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
+from casstore.datasets._generations import WritableGenerations, lock_name
 from casstore.datasets._records import Element
+from casstore.datasets._roots import Root
 from casstore.datasets._view import encode_meta, widest_spec
 from casstore.errors import CasStoreError, ConflictError
 from casstore.store import blocking_of
 
 PACK_BYTES = Transaction.CHUNK_BYTES
-_MAX_SHARDS = 1 << 16
-_INDEX_ENTRY_BYTES = 44
-_MESSAGE_CHARS = 4096
-_HOP_SECONDS = 0.02
+_INDEX_ENTRY_BYTES = ENTRY.size + CHECKSUM_BYTES
+_MAX_ERROR_CHARS = 4096
+_THREAD_CALL_SECONDS = 0.02
 
 
 class DatasetWriter:
     """Appends elements to shard `shard` of `shards`. Other processes may write the others.
 
-    With `resume`, it carries on after the `count` elements that are already there. Without, it
-    starts the dataset anew, and the old one stays in place until the new one is complete.
+    With `resume=True`, the writer continues after the `count` elements that are already stored.
+    With `resume=False`, it rewrites the dataset. The old one stays until the new one is complete.
 
-    With `append`, the elements follow those of the finished dataset, and readers get them once all
-    of these writers have closed. `resume=False` then drops only an unfinished append or rewrite.
-    `meta` is plain data for `Dataset.meta`.
+    With `append=True`, the elements follow those of the finished dataset. Readers see them once the
+    writers of all shards have closed. `resume=False` then drops only an unfinished append or
+    rewrite. `meta` is plain data for `Dataset.meta`.
 
-    Leaving `with` seals the shard. After an exception it keeps what was appended, and marks the
-    shard as failed, which readers see until a writer resumes it.
+    Leaving the `with` block seals the shard. After an exception, the writer keeps the appended
+    elements and marks the shard as failed. Readers see the failure until a writer resumes it.
     """
 
     def __init__(
@@ -53,45 +62,47 @@ class DatasetWriter:
         append: bool = False,
         meta: Any = None,
     ) -> None:
-        shards = whole_number("shards", shards, least=1, below=_MAX_SHARDS + 1)
+        shards = whole_number("shards", shards, least=1, below=MAX_SHARDS + 1)
         shard = whole_number("shard", shard, below=shards)
         given = None if spec is None else _specs.encode(spec)
         if type(append) is not bool:
             raise TypeError(f"append must be True or False, not {append!r}")
-        options = {"resume": resume, "append": append, "meta": encode_meta(meta)}
+        meta = encode_meta(meta)
         self._repository = repository = Repository.of(store)
         self._name = check_name(name)
-        self._records: list[tuple[bytes, bytearray]] = []  # each with its layout, for the next pack
+        self._generations = WritableGenerations(repository)
+        self._root = Root(repository, name, shard)
+        self._records: list[tuple[bytes, bytearray]] = []  # the next pack's layouts and records
         self._layouts: set[bytes] = set()
         self._pack_bytes = 0
         self._committing = threading.Lock()  # a signal handler may flush during a commit
         self._spec: Any = None
         self._failure: BaseException | None = None
         repository.require_writable()
-        key = blake3(f"{shard}/{name}".encode("utf-8", "surrogatepass")).hexdigest(16)
-        self._ownership = repository.local.lock(f"shard-{key}")
+        self._ownership = repository.lock(lock_name("shard", f"{shard}/{name}"))
         try:
             if not self._ownership.try_take():
-                raise ConflictError(f"shard {shard} of the dataset {name!r} has a live writer")
+                raise ConflictError(
+                    f"shard {shard} of the dataset {name!r} already has a live writer: "
+                    "close that writer, or pass another shard="
+                )
             with reporting_replacement():
-                self._open(_roots.join(repository, name, shard, shards, **options), shard, given)
+                parts = self._root.join(shards, resume=resume, append=append, meta=meta)
+                self._open(parts, shard, given)
         except BaseException:
             self._ownership.release()
             raise
 
     def _open(self, parts: list[Generation], number: int, given: Any) -> None:
-        repository, name = self._repository, self._name
         self._generation = parts[-1]
-        self._shard = repository.generations.head(name, self._generation, number)[0]
+        self._shard = self._generations.shard(self._name, self._generation, number)
         if len(parts) > 1 and not self._shard.sealed:
-            self._follow(parts[-2])
+            self._inherit_from(parts[-2])
         if given is not None:
             if self._generation.spec is None and self._shard.version is None:
-                self._commit()  # so that a spec with no head can only mean that heads are lost
-            self._generation = _roots.propose_spec(
-                repository, name, self._generation.id, given, True
-            )
-            if self._generation.spec_given:  # the two must be the same
+                self._commit()  # the head comes first: a spec with no head counts as damage
+            self._generation = self._root.propose_spec(self._generation, given, given=True)
+            if self._generation.spec_given:  # the two specs must be equal
                 _specs.require_fit(_specs.decode(given), _specs.decode(self._generation.spec))
                 _specs.require_fit(_specs.decode(self._generation.spec), _specs.decode(given))
         stored = self._shard.spec or self._generation.spec
@@ -103,38 +114,34 @@ class DatasetWriter:
         if not self._shard.sealed:
             self._commit(error=None)
 
-    def _follow(self, earlier: Generation) -> None:
-        """Take over the count and the spec of the generation that this one is appended to."""
-        generations, name, number = self._repository.generations, self._name, self._shard.number
+    def _inherit_from(self, earlier: Generation) -> None:
+        """Start from the count and the spec of the generation that this one is appended to."""
+        generations, name, number = self._generations, self._name, self._shard.number
         if self._shard.version is None:
             start = len(range(number, self._generation.start or 0, self._generation.shards))
             if earlier.shards == self._generation.shards:
-                head = generations.head(name, earlier, number)[0]
-                start = head.start + head.count
-            self._commit(start=start)  # a head comes before a spec
+                previous = generations.shard(name, earlier, number)
+                start = previous.start + previous.count
+            self._commit(start=start)  # the head comes before the spec
         if self._generation.spec is None:
-            shards = [shard for shard, _ in generations.heads(name, earlier)]
-            if (spec := widest_spec(name, earlier, shards)) is not None:
-                self._generation = _roots.propose_spec(
-                    self._repository,
-                    name,
-                    self._generation.id,
-                    _specs.encode(spec),
-                    earlier.spec_given,
+            spec = widest_spec(name, earlier, generations.shards(name, earlier))
+            if spec is not None:
+                self._generation = self._root.propose_spec(
+                    self._generation, _specs.encode(spec), given=earlier.spec_given
                 )
 
     @property
     def count(self) -> int:
-        """The elements in this shard, with those from before an append. It is where to resume."""
+        """The number of elements in this shard, with those from before an append. Resume here."""
         return self._shard.start + self._shard.count + len(self._records)
 
     def append(self, element: Any) -> None:
-        """Add any value that `Store.save` takes. It is copied before this returns."""
-        if not self._buffer(prepared := Element(element)):
+        """Add an element, which may be any value that `Store.save` takes. It is copied at once."""
+        if not self._try_buffer(prepared := Element(element)):
             self._write(prepared)
 
     def flush(self) -> None:
-        """Make all that was appended durable, and visible to readers."""
+        """Make all appended elements durable and visible to readers."""
         self._require_open()
         if self._records:
             self._commit()
@@ -147,9 +154,7 @@ class DatasetWriter:
             if not self._shard.sealed:
                 self._require_open()
                 self._commit(sealed=True)
-            _roots.complete_if_sealed(
-                self._repository, self._name, self._generation, self._shard.number
-            )
+            self._root.complete_if_sealed(self._generation)
 
     def __enter__(self) -> Self:
         return self
@@ -158,35 +163,38 @@ class DatasetWriter:
         if error is None:
             self.close()
         elif self._ownership.fd >= 0:
-            # Whatever goes wrong here, the caller's own error matters more.
+            # A failure to mark the shard must not hide the caller's error.
             with self._ownership, suppress(OSError, CasStoreError):
                 self._mark_failed(error)
 
     def _mark_failed(self, error: BaseException) -> None:
         if self._shard.sealed:
             return
-        if self._failure is not None:  # the commit may have landed all the same
+        if self._failure is not None:  # the failed commit may still have taken effect
             self._records.clear()
-            head = self._repository.generations.head
-            self._shard = head(self._name, self._generation, self._shard.number)[0]
-        self._commit(error=f"{type(error).__name__}: {error}"[:_MESSAGE_CHARS].removesuffix(": "))
+            self._shard = self._generations.shard(self._name, self._generation, self._shard.number)
+        message = f"{type(error).__name__}: {error}"
+        self._commit(error=message[:_MAX_ERROR_CHARS].removesuffix(": "))
 
     def _require_open(self) -> None:
         if self._ownership.fd < 0:
-            raise DatasetError(f"this writer of {self._name!r} is closed, or was forked")
+            raise DatasetError(
+                f"this writer of {self._name!r} is closed, or belongs to the parent process: "
+                "open a new writer"
+            )
         if self._failure is not None:
             raise DatasetError(
                 f"a write to {self._name!r} has failed: resume with a new writer"
             ) from self._failure
 
-    def _buffer(self, element: Element) -> bool:
-        """Take the element if that needs no I/O."""
+    def _try_buffer(self, element: Element) -> bool:
+        """Add an element to the next pack if that needs no I/O, and return whether it was added."""
         self._require_open()
         if self._shard.sealed:
             raise DatasetError(
                 f"shard {self._shard.number} of {self._name!r} is sealed: "
-                "once all shards are, pass append=True to add to the dataset, "
-                "or resume=False to write it anew"
+                "pass append=True to add to the dataset once all shards are sealed, "
+                "or resume=False to write it again from the start"
             )
         if self._spec is None or element.large or self._is_full_with(element):
             return False
@@ -205,18 +213,18 @@ class DatasetWriter:
         return self._pack_bytes + len(element.record) > PACK_BYTES - 4096 and len(self._records) > 0
 
     def _spec_with(self, element: Element) -> Any:
-        found = _specs.spec_of(element.root)
+        """Return the shard's spec once it includes `element`. Raise if the element does not fit."""
+        actual = _specs.spec_of(element.root)
         if self._required is not None:
-            _specs.require_fit(found, self._required)
-        return self._spec if self._generation.spec_given else _specs.widen(self._spec, found)
+            _specs.require_fit(actual, self._required)
+        return self._spec if self._generation.spec_given else _specs.widen(self._spec, actual)
 
     def _write(self, element: Element) -> None:
+        """Add an element that needs I/O: the first one, a large one, or one that starts a pack."""
         if self._spec is None:
             first = _specs.encode(_specs.spec_of(element.root))
             with reporting_replacement():
-                self._generation = _roots.propose_spec(
-                    self._repository, self._name, self._generation.id, first, False
-                )
+                self._generation = self._root.propose_spec(self._generation, first, given=False)
             self._spec = _specs.decode(self._generation.spec)
             if self._generation.spec_given:
                 self._required = self._spec
@@ -225,11 +233,12 @@ class DatasetWriter:
             self._commit()
         self._spec = spec
         if element.large:
-            self._commit(element)  # at once: only a manifest keeps its chunks from gc()
+            self._commit(element)  # at once, because gc() removes chunks that no manifest lists
         else:
             self._add(element)
 
     def _commit(self, large: Element | None = None, **changes: Any) -> None:
+        """Commit the buffered records and the element `large`, with `changes` to the shard."""
         try:
             with reporting_replacement():
                 self._repository.write(None, partial(self._commit_in, large, changes))
@@ -240,17 +249,16 @@ class DatasetWriter:
     def _commit_in(
         self, large: Element | None, changes: dict[str, Any], transaction: Transaction
     ) -> None:
-        generations = self._repository.generations
         with self._committing:
-            generations.require_listed(self._name, self._shard.generation)
+            self._generations.require_listed(self._name, self._shard.generation)
             if self._shard.sealed:
-                raise DatasetError(f"this writer of {self._name!r} was closed meanwhile")
+                raise DatasetError(f"this writer of {self._name!r} was closed during this call")
             chunks = [] if large is None else transaction.put(large.large)
             if large is not None:
                 self._add(large)
             spec = None if self._spec is None else _specs.encode(self._spec)
             shard, records = replace(self._shard, spec=spec, **changes), self._records.copy()
-            self._shard = generations.commit_shard(
+            self._shard = self._generations.commit_shard(
                 transaction, self._generation, shard, records, chunks
             )
             del self._records[: len(records)]
@@ -265,7 +273,7 @@ def save_dataset(
     spec: Any = None,
     meta: Any = None,
 ) -> Info:
-    """Write a whole dataset. An old one of that name stays until then, and may be the source."""
+    """Write a whole dataset. An old one stays until the end, so it may be the source."""
     source = iter(elements)
     with DatasetWriter(store, name, spec=spec, resume=False, meta=meta) as writer:
         for element in source:
@@ -274,7 +282,7 @@ def save_dataset(
 
 
 class AsyncDatasetWriter:
-    """`DatasetWriter` for `async with`. Several tasks may append."""
+    """The async form of `DatasetWriter`, for `async with`. Several tasks may append."""
 
     def __init__(
         self,
@@ -292,13 +300,13 @@ class AsyncDatasetWriter:
         self._open = partial(opening, resume=resume, append=append, meta=meta)
         self._opened: DatasetWriter | None = None
         self._bridge = Bridge()
-        self._turn = anyio.Lock()
+        self._task_lock = anyio.Lock()
         self._appending = threading.Lock()
 
     @property
     def _writer(self) -> DatasetWriter:
         if self._opened is None:
-            raise DatasetError("an AsyncDatasetWriter opens with `async with`")
+            raise DatasetError("this AsyncDatasetWriter is not open: enter it with `async with`")
         return self._opened
 
     @property
@@ -307,35 +315,35 @@ class AsyncDatasetWriter:
 
     async def append(self, element: Any) -> None:
         prepared = Element(element)
-        async with self._turn:
-            if not self._writer._buffer(prepared):
+        async with self._task_lock:
+            if not self._writer._try_buffer(prepared):
                 await self._run(partial(self._writer._write, prepared))
 
     async def flush(self) -> None:
-        async with self._turn:
+        async with self._task_lock:
             await self._run(self._writer.flush)
 
     async def __aenter__(self) -> Self:
         try:
             await self._run(lambda: setattr(self, "_opened", self._open()))
         except BaseException as error:
-            if self._opened is not None:  # cancelled a moment too late
+            if self._opened is not None:  # the task was cancelled after the writer had opened
                 await self.__aexit__(None, error, None)
             raise
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         with anyio.CancelScope(shield=True):
-            async with self._turn:
-                await self._bridge.clean_up(partial(self._leave, error))
+            async with self._task_lock:
+                await self._bridge.clean_up(partial(self._exit, error))
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _exit(self, error: BaseException | None) -> None:
         with self._appending:  # asyncio's own cancellation does not wait for anyio's threads
             self._writer.__exit__(None, error, None)
 
-    def _append_some(self, source: Iterator[Any]) -> bool:
-        """Append for a short while, so as to be cancellable. Says whether there may be more."""
-        deadline = time.monotonic() + _HOP_SECONDS
+    def _append_briefly(self, source: Iterator[Any]) -> bool:
+        """Append for a short time, to allow cancellation. Return whether to continue."""
+        deadline = time.monotonic() + _THREAD_CALL_SECONDS
         for element in source:
             with self._appending:
                 self._writer.append(element)
@@ -344,7 +352,8 @@ class AsyncDatasetWriter:
         return False
 
     async def _run(self, function: Callable[[], None]) -> None:
-        await self._bridge.run(function, outlast=True)  # the writer is for one thread at a time
+        """Run `function` on a thread. Wait even if cancelled: the writer is not thread-safe."""
+        await self._bridge.run(function, outlast=True)
 
 
 async def save_dataset_async(
@@ -355,14 +364,14 @@ async def save_dataset_async(
     spec: Any = None,
     meta: Any = None,
 ) -> Info:
-    """`save_dataset`, awaited. A blocking iterable is read off the event loop."""
+    """Write a whole dataset, as `save_dataset` does. A blocking iterable is read on a thread."""
     async with AsyncDatasetWriter(store, name, spec=spec, resume=False, meta=meta) as writer:
         if isinstance(elements, AsyncIterable):
             async for element in elements:
                 await writer.append(element)
         else:
             source = iter(elements)
-            while await anyio.to_thread.run_sync(writer._append_some, source):
+            while await anyio.to_thread.run_sync(writer._append_briefly, source):
                 pass
     blocking = blocking_of(store)
     return await Bridge().run(partial(blocking.info, name))

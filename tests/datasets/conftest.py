@@ -7,7 +7,7 @@ from casstore import Store
 def small_packs(monkeypatch):
     """A few elements to a pack, and a few packs to a segment."""
     monkeypatch.setattr("casstore.datasets._writer.PACK_BYTES", 5000)
-    monkeypatch.setattr("casstore._repository.generations._CHUNKS_PER_SEGMENT", 3)
+    monkeypatch.setattr("casstore.datasets._generations._CHUNKS_PER_SEGMENT", 3)
 
 
 @pytest.fixture

@@ -146,7 +146,7 @@ def test_an_append_that_fails_at_any_call_leaves_the_old_or_the_new_dataset(tmp_
 def test_an_append_follows_one_that_died_just_after_its_seal(store, monkeypatch, resume):
     save_dataset(store, "d", [0])
     with monkeypatch.context() as patch:
-        patch.setattr(_roots, "complete_if_sealed", lambda *_: None)
+        patch.setattr(_roots.Root, "complete_if_sealed", lambda *_: None)
         append(store, [1])
     append(store, [2], resume=resume)
     assert list(Dataset(store, "d")) == [0, 1, 2]

@@ -47,7 +47,7 @@ def order_of(data, size=8, shuffle="packs", start=0, rank=0, world=1, limit=None
 
 
 def shares(order):
-    return [order.share(step) for step in range(order.steps)]
+    return [order.indexes(step) for step in range(order.steps)]
 
 
 def test_the_order_never_changes(mixed, long):

@@ -100,7 +100,7 @@ def test_writers_and_readers_learn_that_their_dataset_is_gone(store):
 def test_killed_writers_resume_with_nothing_lost_or_doubled(store):
     code = """
         import sys, numpy, casstore, casstore.datasets as datasets
-        casstore._repository.generations._CHUNKS_PER_SEGMENT = 4
+        datasets._generations._CHUNKS_PER_SEGMENT = 4
         shard = int(sys.argv[2])
         with datasets.DatasetWriter(casstore.Store(sys.argv[1]), "d", shard=shard, shards=2) as w:
             print(w.count, flush=True)
