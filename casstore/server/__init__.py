@@ -1,4 +1,4 @@
-"""Tensors over HTTP: an ASGI app that speaks the MLFS protocol, and clients for it."""
+"""An ASGI app that serves tensors over the MLFS protocol, and its HTTP clients."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["AsyncClient", "Client", "create_app"]
 
 _MODULES = {"AsyncClient": "_client", "Client": "_client", "create_app": "_app"}
-_EXTRA = ("httptools", "httpx", "starlette", "uvicorn")
+_EXTRA_PACKAGES = ("httptools", "httpx", "starlette", "uvicorn")
 
 
 def _load(module: str) -> Any:
@@ -18,7 +18,7 @@ def _load(module: str) -> Any:
     try:
         return importlib.import_module(f"{__name__}.{module}")
     except ModuleNotFoundError as error:
-        if (package := str(error.name).partition(".")[0]) not in _EXTRA:
+        if (package := str(error.name).partition(".")[0]) not in _EXTRA_PACKAGES:
             raise
         message = f"{package} is not installed: install casstore with its extra [server]"
         raise ModuleNotFoundError(message, name=package) from None

@@ -1,9 +1,10 @@
-"""The routes, and who may use them."""
+"""The ASGI app: its routes and access control."""
 
 import hmac
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import anyio
@@ -16,13 +17,13 @@ from starlette.types import Receive, Scope, Send
 from casstore import AsyncStore, Store
 from casstore._core import Repository
 from casstore.errors import ReadOnlyError
-from casstore.server import _errors, _tree
+from casstore.server import _errors, _file_tree
 from casstore.server import _protocol as protocol
-from casstore.server._downloads import Queries, answer_blob
+from casstore.server._downloads import Queries, blob_response
 from casstore.server._errors import ForbiddenError, UnauthorizedError
-from casstore.server._jobs import Threads
+from casstore.server._jobs import StoreThreads
 from casstore.server._requests import Parameters, content_type, parse_flag
-from casstore.server._transfers import NeedsSlotError, Slot
+from casstore.server._slots import NeedsSlotError, Slot
 from casstore.server._uploads import Uploads
 from casstore.store import Location
 
@@ -37,16 +38,18 @@ def create_app(
     max_body_bytes: int = protocol.DEFAULT_MAX_BODY_BYTES,
     max_transfers: int = protocol.DEFAULT_MAX_TRANSFERS,
 ) -> Starlette:
-    """An ASGI app that serves a store, given as an object or a location.
+    """Create an ASGI app that serves a store, given as an object or a location.
 
-    With `token`, every route but `/health` needs `Authorization: Bearer TOKEN`. Without one,
-    whoever can reach the app may use it: the app cannot know which address it is served on.
-    Large uploads and downloads past `max_transfers` wait in a short line, and then get 503.
+    With `token`, every route except `/health` requires `Authorization: Bearer TOKEN`. Without a
+    token, anyone who can reach the app may use it, whatever address it is served on.
+
+    At most `max_transfers` large uploads and downloads run at once. Further requests wait in a
+    queue, and get status 503 if the queue is full or too slow.
     """
     if not isinstance(read_only, bool):
         raise TypeError(f"read_only must be True or False, not {read_only!r}")
     if max_body_bytes < 0:
-        raise ValueError("max_body_bytes cannot be negative")
+        raise ValueError(f"max_body_bytes cannot be negative, but is {max_body_bytes!r}")
     if not isinstance(max_transfers, int) or max_transfers < 1:
         raise ValueError(f"max_transfers must be at least 1, not {max_transfers!r}")
     token = None if token is None else protocol.check_token(token)
@@ -58,27 +61,42 @@ def create_app(
     server = _Server(store, token, read_only, max_body_bytes, max_transfers)
     return Starlette(
         routes=[
-            server.route("POST", "/upload", server.uploads.receive),
-            server.route("GET", "/query", server.query),
-            server.route("DELETE", "/delete", server.delete),
-            server.route("GET", "/info", server.info),
-            server.route("GET", "/names", server.names),
-            server.route("GET", "/blobs/{digest}", server.blob),
-            server.route("GET", "/health", server.health, public=True),
+            _route(server, "POST", "/upload", server.uploads.receive),
+            _route(server, "GET", "/query", server.query),
+            _route(server, "DELETE", "/delete", server.delete),
+            _route(server, "GET", "/info", server.info),
+            _route(server, "GET", "/names", server.names),
+            _route(server, "GET", "/blobs/{digest}", server.blob),
+            _route(server, "GET", "/health", server.health, public=True),
         ]
     )
 
 
-class _Endpoint:
-    """Answers a request. If that takes one of the slots, it keeps it until the last byte."""
+def _route(
+    server: "_Server", method: str, path: str, handler: Handler, public: bool = False
+) -> Route:
+    endpoint = _Endpoint(server, handler, public)
+    return Route(path, endpoint, methods=[method], name=path.split("/")[1])
 
-    def __init__(self, answer: Handler, slots: anyio.CapacityLimiter) -> None:
-        self._answer = answer
-        self._slots = slots
+
+@dataclass(eq=False)
+class _Endpoint:
+    """One route. It is an ASGI app so that it can hold a slot until the response has been sent."""
+
+    server: "_Server"
+    handler: Handler
+    public: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with Slot(self._slots, request := Request(scope, receive)):
-            response = await self._answer(request)
+        request = Request(scope, receive)
+        with Slot(self.server.slots, request):
+            try:
+                if not self.public:
+                    self.server.authorize(request)
+                response = await self.handler(request)
+            except _errors.EXPECTED as error:
+                response = _errors.response_to(error, self.server.location)
+            response.raw_headers.append((b"x-content-type-options", b"nosniff"))
             await response(scope, receive, send)
 
 
@@ -86,65 +104,54 @@ class _Server:
     def __init__(
         self, store: Store, token: str | None, read_only: bool, max_bytes: int, max_transfers: int
     ) -> None:
-        self._slots = anyio.CapacityLimiter(max_transfers)
+        self.slots = anyio.CapacityLimiter(max_transfers)
+        self.location = store.location
         self._store = store
         self._token = token
         self._read_only = read_only
         self._max_bytes = max_bytes
-        self._threads = Threads()
+        self._threads = StoreThreads()
         self._queries = Queries(store)
         self.uploads = Uploads(store, max_bytes, self._threads)
 
-    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
-        async def answer(request: Request) -> Response:
-            try:
-                if not public:
-                    self._admit(request, writes=method != "GET")
-                response = await handler(request)
-            except _errors.EXPECTED as error:
-                response = _errors.response_to(error, self._store.location)
-            response.raw_headers.append((b"x-content-type-options", b"nosniff"))
-            return response
-
-        endpoint = _Endpoint(answer, self._slots)
-        return Route(path, endpoint, methods=[method], name=path.split("/")[1])
-
-    def _admit(self, request: Request, *, writes: bool) -> None:
+    def authorize(self, request: Request) -> None:
+        """Raise if the request lacks the token, or is a write that this server refuses."""
+        writes = request.method not in ("GET", "HEAD")
         if self._token is not None:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(given.strip().encode(), self._token.encode())
-            if not (right and scheme.lower() == "bearer"):
+            matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
+            if not (matches and scheme.lower() == "bearer"):
                 raise UnauthorizedError("the bearer token is missing or wrong")
         elif writes and "origin" in request.headers:
-            # Any page that is open in a browser on this machine can post to loopback.
+            # Any web page open in a browser on this machine can send a POST to loopback.
             raise ForbiddenError("web pages cannot write to a server that has no token")
         if writes and self._read_only:
             raise ReadOnlyError("this server is read-only")
 
     async def query(self, request: Request) -> Response:
         if (kind := content_type(request)) == protocol.LISTING:
-            top = Parameters(request, "path", "name").name(or_root=True)
-            text = await self._threads.run(partial(_tree.listing, self._store, top))
+            prefix = Parameters(request, "path", "name").name(allow_root=True)
+            text = await self._threads.run(partial(_file_tree.listing, self._store, prefix))
             return PlainTextResponse(text, headers={"dtype": "txt", "cache-control": "no-store"})
         parameters = Parameters(request, "path", "name", "key", "range", "index", "if_version")
         # One MLFS client sends its range with no Content-Type.
         as_tensor = kind == protocol.TENSOR or bool(parameters.keys() & {"range", "index", "key"})
-        answer = partial(self._queries.answer, request, parameters, as_tensor=as_tensor)
-        return await self._download(request, answer)
+        respond = partial(self._queries.respond, request, parameters, as_tensor=as_tensor)
+        return await self._download(request, respond)
 
-    async def _download(self, request: Request, answer: Callable[..., Response]) -> Response:
-        """Make an answer. Its size shows only then, so one that needs a slot is made again."""
+    async def _download(self, request: Request, respond: Callable[..., Response]) -> Response:
+        """Build a download. If it turns out to need a slot, wait for a slot and build it again."""
         slot = Slot.of(request)
         with suppress(NeedsSlotError):
-            return await self._threads.run(partial(answer, has_slot=slot.take_if_free()))
+            return await self._threads.run(partial(respond, has_slot=slot.take_if_free()))
         await slot.take()
-        return await self._threads.run(partial(answer, has_slot=True))
+        return await self._threads.run(partial(respond, has_slot=True))
 
     async def delete(self, request: Request) -> Response:
         parameters = Parameters(request, "path", "name", "recursive")
         recursive = parse_flag(parameters.get("recursive", "true"), "recursive")
-        delete = partial(_tree.delete, self._store, parameters.name(), recursive=recursive)
-        files, folders = await self._threads.change(delete)
+        delete = partial(_file_tree.delete, self._store, parameters.name(), recursive=recursive)
+        files, folders = await self._threads.run_write(delete)
         return PlainTextResponse(f"{files} {folders}\n")
 
     async def info(self, request: Request) -> Response:
@@ -155,15 +162,15 @@ class _Server:
         prefix = Parameters(request, "prefix").get("prefix", "")
         return await self._json(lambda: json.dumps(self._store.names(prefix)))
 
-    async def _json(self, make: Callable[[], str]) -> Response:
-        text = await self._threads.run(make)
+    async def _json(self, make_json: Callable[[], str]) -> Response:
+        text = await self._threads.run(make_json)
         return Response(text, headers={"cache-control": "no-store"}, media_type="application/json")
 
     async def blob(self, request: Request) -> Response:
-        return await self._download(request, partial(answer_blob, self._store, request))
+        return await self._download(request, partial(blob_response, self._store, request))
 
     async def health(self, request: Request) -> Response:
-        there = await self._threads.run(Repository.of(self._store).is_there)
-        facts = {"read_only": self._read_only, "max_body_bytes": self._max_bytes}
-        status = "ok" if there else "the store is gone"
-        return JSONResponse({"status": status, **facts}, 200 if there else 503)
+        exists = await self._threads.run(Repository.of(self._store).is_there)
+        limits = {"read_only": self._read_only, "max_body_bytes": self._max_bytes}
+        status = "ok" if exists else "the store is gone"
+        return JSONResponse({"status": status, **limits}, 200 if exists else 503)

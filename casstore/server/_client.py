@@ -1,24 +1,25 @@
-"""The clients, blocking and async."""
+"""The blocking and async clients. They only do the I/O for the requests in `_client_requests`."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import anyio
 import httpx
 
 from casstore import Info
 from casstore._core import Bridge, PerProcess
-from casstore.server import _calls as calls
-from casstore.server._calls import FAILURES, Call, Query, Upload
-from casstore.server._protocol import VERSION, check_token, parse_info
+from casstore.server import _client_requests as requests
+from casstore.server._client_requests import RETRYABLE_ERRORS, ClientRequest, Query, Upload
+from casstore.server._protocol import check_token
 from casstore.store import Framework, Key
 
 R = TypeVar("R")
 
 
 def _settings(url: str, token: str | None, timeout: float | None, retries: int) -> dict[str, Any]:
+    """Validate a client's options, and return the arguments for its httpx client."""
     try:
         parsed = httpx.URL(url)
     except httpx.InvalidURL:
@@ -30,16 +31,16 @@ def _settings(url: str, token: str | None, timeout: float | None, retries: int) 
     headers = {"accept-encoding": "identity"}
     if token is not None:
         headers["authorization"] = f"Bearer {check_token(token)}"
-    # A call that waits for one of this client's connections has not met a slow server.
+    # No pool timeout: waiting for a free connection does not mean that the server is slow.
     return {"base_url": url, "headers": headers, "timeout": httpx.Timeout(timeout, pool=None)}
 
 
 class Client:
-    """Talks to `casstore serve`. Threads may share it, and a forked child connects anew.
+    """A client for `casstore serve`. It is thread-safe, and reconnects in a forked child.
 
-    `timeout` bounds each wait for the server, not a whole transfer. A read is tried again up to
-    `retries` times, and a write only if it cannot have taken effect. `transport` is httpx's, for
-    TLS settings or a Unix socket.
+    `timeout` limits each wait for the server, not a whole transfer. A failed read is retried up to
+    `retries` times. A failed write is retried only if it cannot have taken effect. Pass an httpx
+    `transport` to configure TLS or to use a Unix socket.
     """
 
     def __init__(
@@ -66,14 +67,8 @@ class Client:
         self._http().close()
 
     def upload(self, name: str, tensor: Any, *, overwrite: bool = False) -> str:
-        """Store one array, of any framework and device, under `name`. Returns its version."""
-        call = Upload(name, tensor, overwrite)
-
-        def attempt() -> httpx.Response:
-            call.take_digest()
-            return self._send(call, call.body())
-
-        return self._retrying(call, attempt).headers[VERSION]
+        """Store one array, of any framework and device, under `name`, and return its version."""
+        return self._send(Upload(name, tensor, overwrite))
 
     def query(
         self,
@@ -85,53 +80,51 @@ class Client:
         framework: Framework | None = None,
         if_version: str | None = None,
     ) -> Any:
-        """Fetch an array, or a part such as `np.s_[2:9, :64]`, checked, as `Store.load_slice`."""
-        call = Query(name, index, key, device, framework, if_version)
+        """Fetch and verify an array, or a slice such as `np.s_[2:9, :64]`.
 
-        def attempt() -> Any:
-            with self._http().stream(call.method, call.url, headers=call.headers) as response:
-                if response.status_code != 200:
-                    response.read()
-                    call.check(response)
-                receiver = call.receiver(response.headers)
-                for piece in response.iter_bytes():
-                    for batch in receiver.gather(piece):
-                        receiver.deliver(batch)
-            return receiver.finish()
-
-        return self._retrying(call, attempt)
+        The arguments are those of `Store.load_slice`.
+        """
+        return self._send(Query(name, index, key, device, framework, if_version))
 
     def info(self, name: str) -> Info:
-        """Fetch a name's version, metadata, and tensors' keys, dtypes and shapes."""
-        call = calls.info(name)
-        return parse_info(self._retrying(call, partial(self._send, call)).json())
+        """Fetch a value's version and metadata, and the key, dtype and shape of each tensor."""
+        return self._send(requests.info(name))
 
     def names(self, prefix: str = "") -> list[str]:
         """List the names at or below `prefix`, as `Store.names` does."""
-        call = calls.names(prefix)
-        return list(self._retrying(call, partial(self._send, call)).json())
+        return self._send(requests.names(prefix))
 
     def delete(self, name: str, *, recursive: bool = False) -> None:
-        """Remove a name, and with `recursive` every name below it too."""
-        call = calls.delete(name, recursive)
-        self._retrying(call, partial(self._send, call))
+        """Remove a name. With `recursive`, also remove every name below it."""
+        self._send(requests.delete(name, recursive))
 
-    def _send(self, call: Call, body: Any = None) -> httpx.Response:
-        response = self._http().request(call.method, call.url, headers=call.headers, content=body)
-        call.check(response)
-        return response
-
-    def _retrying(self, call: Call, attempt: Callable[[], R]) -> R:
+    def _send(self, request: ClientRequest[R]) -> R:
         while True:
             try:
-                return attempt()
-            except FAILURES as failure:
-                pause = call.pause_after(failure, self._retries, self._url)
-            time.sleep(pause)
+                return cast(R, self._send_once(request))
+            except RETRYABLE_ERRORS as failure:
+                delay = request.retry_delay(failure, self._retries, self._url)
+            time.sleep(delay)
+
+    def _send_once(self, request: ClientRequest[Any]) -> Any:
+        body = None
+        if isinstance(request, Upload):
+            request.compute_digest()
+            body = request.body()
+        method, url, headers = request.method, request.url, request.headers
+        with self._http().stream(method, url, headers=headers, content=body) as response:
+            if not isinstance(request, Query) or response.status_code != 200:
+                response.read()
+                return request.result(response)
+            receiver = request.receiver(response.headers)
+            for piece in response.iter_bytes():
+                for buffer in receiver.gather(piece):
+                    receiver.deliver(buffer)
+        return receiver.finish()
 
 
 class AsyncClient:
-    """The methods of `Client`, awaited, on asyncio or trio."""
+    """The async version of `Client`, with the same methods. It runs on asyncio and trio."""
 
     def __init__(
         self,
@@ -160,18 +153,7 @@ class AsyncClient:
     aclose = close
 
     async def upload(self, name: str, tensor: Any, *, overwrite: bool = False) -> str:
-        call = Upload(name, tensor, overwrite)
-
-        async def body() -> AsyncIterator[bytes]:
-            pieces = call.body()
-            while piece := await self._bridge.run(lambda: next(pieces, b"")):
-                yield piece
-
-        async def attempt() -> httpx.Response:
-            await self._bridge.run(call.take_digest)
-            return await self._send(call, body())
-
-        return (await self._retrying(call, attempt)).headers[VERSION]
+        return await self._send(Upload(name, tensor, overwrite))
 
     async def query(
         self,
@@ -183,46 +165,45 @@ class AsyncClient:
         framework: Framework | None = None,
         if_version: str | None = None,
     ) -> Any:
-        call = Query(name, index, key, device, framework, if_version)
-
-        async def attempt() -> Any:
-            async with self._http().stream(call.method, call.url, headers=call.headers) as response:
-                if response.status_code != 200:
-                    await response.aread()
-                    call.check(response)
-                receiver = call.receiver(response.headers)
-                async for piece in response.aiter_bytes():
-                    for batch in receiver.gather(piece):
-                        if receiver.is_light:
-                            receiver.deliver(batch)
-                        else:
-                            await self._bridge.run(partial(receiver.deliver, batch))
-            return receiver.finish()
-
-        return await self._retrying(call, attempt)
+        return await self._send(Query(name, index, key, device, framework, if_version))
 
     async def info(self, name: str) -> Info:
-        call = calls.info(name)
-        return parse_info((await self._retrying(call, partial(self._send, call))).json())
+        return await self._send(requests.info(name))
 
     async def names(self, prefix: str = "") -> list[str]:
-        call = calls.names(prefix)
-        return list((await self._retrying(call, partial(self._send, call))).json())
+        return await self._send(requests.names(prefix))
 
     async def delete(self, name: str, *, recursive: bool = False) -> None:
-        call = calls.delete(name, recursive)
-        await self._retrying(call, partial(self._send, call))
+        await self._send(requests.delete(name, recursive))
 
-    async def _send(self, call: Call, body: Any = None) -> httpx.Response:
-        http = self._http()
-        response = await http.request(call.method, call.url, headers=call.headers, content=body)
-        call.check(response)
-        return response
-
-    async def _retrying(self, call: Call, attempt: Callable[[], Awaitable[R]]) -> R:
+    async def _send(self, request: ClientRequest[R]) -> R:
         while True:
             try:
-                return await attempt()
-            except FAILURES as failure:
-                pause = call.pause_after(failure, self._retries, self._url)
-            await anyio.sleep(pause)
+                return cast(R, await self._send_once(request))
+            except RETRYABLE_ERRORS as failure:
+                delay = request.retry_delay(failure, self._retries, self._url)
+            await anyio.sleep(delay)
+
+    async def _send_once(self, request: ClientRequest[Any]) -> Any:
+        body = None
+        if isinstance(request, Upload):
+            await self._bridge.run(request.compute_digest)
+            body = self._body(request)
+        method, url, headers = request.method, request.url, request.headers
+        async with self._http().stream(method, url, headers=headers, content=body) as response:
+            if not isinstance(request, Query) or response.status_code != 200:
+                await response.aread()
+                return request.result(response)
+            receiver = request.receiver(response.headers)
+            async for piece in response.aiter_bytes():
+                for buffer in receiver.gather(piece):
+                    if receiver.is_small:
+                        receiver.deliver(buffer)
+                    else:
+                        await self._bridge.run(partial(receiver.deliver, buffer))
+        return receiver.finish()
+
+    async def _body(self, upload: Upload) -> AsyncIterator[bytes]:
+        pieces = upload.body()
+        while piece := await self._bridge.run(lambda: next(pieces, b"")):
+            yield piece

@@ -1,4 +1,4 @@
-"""`/query` for tensors and files, and `/blobs/{digest}` with `ETag` and `Range`. All blocking."""
+"""Builds the responses of `/query` and `/blobs/{digest}`. These functions block."""
 
 import itertools
 import re
@@ -26,8 +26,8 @@ from casstore._core import (
     tensors_in,
 )
 from casstore.errors import NotFoundError
+from casstore.server import _file_tree
 from casstore.server import _protocol as protocol
-from casstore.server import _tree
 from casstore.server._protocol import META, BadIndexError, BadRequestError, key_of, quoted
 from casstore.server._requests import Parameters
 from casstore.server._responses import Download
@@ -38,11 +38,11 @@ _PIECE_BYTES = 4 << 20
 
 
 def _path_in(root: Node, key: str | None) -> Path:
-    """The path that a key names. Plain text also stands for an integer key."""
+    """Convert the `key` parameter to a path. `7` means the integer key if there is no key "7"."""
     if key is None:
         return ()
     if isinstance(root, Branch) and key not in root.children and not key.startswith("["):
-        return (next((each for each in root.children if str(each) == key), key),)
+        return (next((child for child in root.children if str(child) == key), key),)
     return protocol.parse_key(key)
 
 
@@ -63,62 +63,82 @@ class Queries:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._repository = Repository.of(store)
-        # An equal manifest from an earlier request has its tree parsed already.
-        self._parsed = lru_cache(16)(lambda manifest: manifest)
+        self._manifests = self._repository.manifests
+        # Returns an equal manifest from an earlier request, whose tree is already parsed.
+        self._cached_manifest = lru_cache(16)(lambda manifest: manifest)
 
-    def answer(
+    def respond(
         self, request: Request, parameters: Parameters, *, as_tensor: bool, has_slot: bool
     ) -> Download:
-        name, described = parameters.name(), None
+        name = parameters.name()
+        meta_spec = None  # set if `name` is the generated .meta file of a stored tensor
         headers = {"cache-control": "no-store"}
-        if appends := request.headers.get(protocol.DIGEST) == protocol.APPENDED:
+        if append_digest := request.headers.get(protocol.DIGEST) == protocol.APPENDED:
             headers[protocol.DIGEST] = protocol.APPENDED
         if not as_tensor:
             if not self._store.exists(name):
                 if name.endswith(META):
-                    described = _tree.tensor_spec(self._store, name.removesuffix(META))
-                name = name if described else _tree.with_extension(self._store, name)
+                    meta_spec = _file_tree.tensor_spec(self._store, name.removesuffix(META))
+                name = name if meta_spec else self._add_extension(name)
             _, dot, extension = name.rpartition("/")[2].partition(".")
             headers["dtype"] = quote(extension, errors="surrogatepass") if dot else "text"
 
         def download(snapshot: Snapshot) -> Download:
-            leaf = _tree.format_meta(described) if described else self._leaf(snapshot, parameters)
+            leaf = (
+                _file_tree.format_meta(meta_spec) if meta_spec else self._leaf(snapshot, parameters)
+            )
             tensor, content = (_as_file(leaf), leaf) if isinstance(leaf, bytes) else (leaf, None)
             if as_tensor and not tensor.is_array:
-                tensor = self._described(name, tensor, parameters)
-            wanted = _slice_of(tensor.spec.shape, parameters)
-            check_spec(spec := TensorSpec(tensor.spec.dtype, wanted.shape))
-            own = {} if described else {protocol.VERSION: snapshot.version}
+                tensor = self._apply_meta_file(name, tensor, parameters)
+            selected = _slice_of(tensor.spec.shape, parameters)
+            check_spec(spec := TensorSpec(tensor.spec.dtype, selected.shape))
+            value_headers = {} if meta_spec else {protocol.VERSION: snapshot.version}
             if tensor.is_array:
-                own[protocol.DTYPE], own[protocol.DIMS] = protocol.format_spec(spec)
-                own[protocol.TRAITS] = protocol.format_traits(tensor.kind, tensor.traits)
-            reads, head_only = snapshot.stream(tensor, wanted, content), request.method == "HEAD"
+                value_headers[protocol.DTYPE], value_headers[protocol.DIMS] = protocol.format_spec(
+                    spec
+                )
+                value_headers[protocol.TRAITS] = protocol.format_traits(tensor.kind, tensor.traits)
+            reads, head_only = snapshot.stream(tensor, selected, content), request.method == "HEAD"
             return Download(
                 reads,
                 spec.nbytes,
-                headers | own,
+                headers | value_headers,
                 head_only=head_only,
-                append_digest=appends,
+                append_digest=append_digest,
                 has_slot=has_slot,
             )
 
-        # The small tensors, which may be megabytes, are read only if one of them is asked for.
-        stored_as = name.removesuffix(META) if described else name
+        # Inline tensors can add up to megabytes, so they are read only if the query needs them.
+        stored_as = name.removesuffix(META) if meta_spec else name
         return self._repository.read(stored_as, download, inline=False)
+
+    def _add_extension(self, stem: str) -> str:
+        """Return the first name of the form `stem.EXTENSION`, preferring any other to a .meta."""
+        matches = [
+            name
+            for name in self._manifests.siblings(f"{stem}.")
+            if name.startswith(f"{stem}.") and "/" not in name[len(stem) :]
+        ]
+        if not matches:
+            raise NotFoundError(
+                f"there is no file named {quoted(stem)}, with any extension or none"
+            )
+        return min(matches, key=lambda name: (name.endswith(META), name))
 
     def _leaf(self, snapshot: Snapshot, parameters: Parameters) -> Tensor | bytes:
         snapshot.require_version(parameters.get("if_version"))
-        snapshot.manifest = self._parsed(snapshot.manifest)
-        node = snapshot.node(path := _path_in(snapshot.node(), parameters.get("key")))
+        snapshot.manifest = self._cached_manifest(snapshot.manifest)
+        path = _path_in(snapshot.node(), parameters.get("key"))
+        node = snapshot.node(path)
         if isinstance(node, Tensor | bytes):
             return node
         place = f"{key_of(path)!r} in " if path else ""
-        arrays = (at for at, tensor in tensors_in(node, path) if tensor.is_array)
-        hint = next((f": give a key, such as {key_of(at)!r}" for at in arrays), "")
+        arrays = (key_of(key) for key, tensor in tensors_in(node, path) if tensor.is_array)
+        hint = next((f": give a key, such as {key!r}" for key in arrays), "")
         raise BadRequestError(f"{place}{quoted(snapshot.name)} is not a tensor or a file{hint}")
 
-    def _described(self, name: str, file: Tensor, parameters: Parameters) -> Tensor:
-        """The tensor that was uploaded as MLFS keeps one: a raw file, and its `.meta`."""
+    def _apply_meta_file(self, name: str, file: Tensor, parameters: Parameters) -> Tensor:
+        """Interpret a raw file as the tensor that its `.meta` file describes, as MLFS does."""
         meta = None
         if "key" not in parameters and self._store.exists(name + META):
             size = self._store.info(name + META).nbytes
@@ -127,7 +147,7 @@ class Queries:
             raise NotFoundError(
                 f"{quoted(name)} holds plain bytes, with no {META} to describe them"
             )
-        spec, size = _tree.parse_meta(name, meta), file.spec.nbytes
+        spec, size = _file_tree.parse_meta(name, meta), file.spec.nbytes
         if spec.nbytes != size:
             raise BadRequestError(f"{quoted(name)} has {size:,} bytes, but its {META} says {spec}")
         return replace(file, kind="numpy", spec=spec)
@@ -137,7 +157,7 @@ def _as_file(data: bytes) -> Tensor:
     return Tensor("bytes", TensorSpec("uint8", (len(data),)), inline_at=0)
 
 
-def answer_blob(store: Store, request: Request, *, has_slot: bool) -> Response:
+def blob_response(store: Store, request: Request, *, has_slot: bool) -> Response:
     try:
         digest = parse_digest(request.path_params["digest"])
     except ValueError as error:
@@ -146,41 +166,42 @@ def answer_blob(store: Store, request: Request, *, has_slot: bool) -> Response:
         size = content.size
     etag = f'"{digest}"'
     headers = {"etag": etag, "accept-ranges": "bytes"}
-    if not _matches(request.headers.get("if-match", "*"), etag):
-        raise HTTPException(412, "If-Match names another blob", headers)
-    if _matches(request.headers.get("if-none-match", "").replace("W/", ""), etag):
+    if not _matches_etag(request.headers.get("if-match", "*"), etag):
+        raise HTTPException(412, "If-Match does not match this blob's ETag", headers)
+    if _matches_etag(request.headers.get("if-none-match", "").replace("W/", ""), etag):
         return Response(status_code=304, headers=headers)
-    head_only, wanted = request.method == "HEAD", None
+    head_only, selected = request.method == "HEAD", None
     if not head_only and request.headers.get("if-range", etag) == etag:
-        wanted = _parse_range(request.headers.get("range", ""), size)
-    if wanted is None:
-        pieces = store.stream(digest)  # the last comes only if the whole blob was right
-        in_turn = itertools.repeat(lambda: np.frombuffer(next(pieces, b""), np.uint8))
+        selected = _parse_range(request.headers.get("range", ""), size)
+    if selected is None:
+        pieces = store.stream(digest)  # yields the last piece only if the digest matches
+        next_piece = itertools.repeat(lambda: np.frombuffer(next(pieces, b""), np.uint8))
         return Download(
-            in_turn, size, headers, head_only=head_only, in_turn=True, has_slot=has_slot
+            next_piece, size, headers, head_only=head_only, sequential=True, has_slot=has_slot
         )
-    read, stop = partial(repository.blobs.read_range, digest, size), wanted.stop
-    headers["content-range"] = f"bytes {wanted.start}-{stop - 1}/{size}"
-    reads = (partial(read, at, min(at + _PIECE_BYTES, stop)) for at in wanted[::_PIECE_BYTES])
-    return Download(reads, len(wanted), headers, 206, has_slot=has_slot)
+    read, stop = partial(repository.read_blob_range, digest, size), selected.stop
+    headers["content-range"] = f"bytes {selected.start}-{stop - 1}/{size}"
+    starts = selected[::_PIECE_BYTES]
+    reads = (partial(read, start, min(start + _PIECE_BYTES, stop)) for start in starts)
+    return Download(reads, len(selected), headers, 206, has_slot=has_slot)
 
 
-def _matches(header: str, etag: str) -> bool:
+def _matches_etag(header: str, etag: str) -> bool:
     return any(tag.strip() in (etag, "*") for tag in header.split(","))
 
 
 def _parse_range(header: str, size: int) -> range | None:
-    """Parse one well-formed range. Anything else is None, for which HTTP sends the whole."""
+    """Parse a `Range` header. Return None, meaning the whole blob, unless it is one valid range."""
     if not (match := _RANGE.fullmatch(header)) or not any(match.groups()):
         return None
     first, last = match.groups()
     if not first:
-        wanted = range(max(size - int(last), 0), size)
+        selected = range(max(size - int(last), 0), size)
     elif last and int(last) < int(first):
         return None
     else:
-        wanted = range(int(first), min(int(last) + 1, size) if last else size)
-    if not wanted:
-        problem = f"the range selects nothing of a blob of {size:,} bytes"
+        selected = range(int(first), min(int(last) + 1, size) if last else size)
+    if not selected:
+        problem = f"the range selects no bytes of this blob, which has {size:,} bytes"
         raise HTTPException(416, problem, {"content-range": f"bytes */{size}"})
-    return wanted
+    return selected

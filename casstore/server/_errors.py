@@ -1,4 +1,4 @@
-"""The one place where an exception becomes a status and a line of text."""
+"""Converts exceptions to HTTP error responses."""
 
 import errno
 import logging
@@ -29,7 +29,7 @@ class NothingToDeleteError(errors.NotFoundError):
     pass
 
 
-# The first that fits counts.
+# The first matching class decides the status.
 _STATUSES: dict[type[Exception], int] = {
     UnauthorizedError: 401,
     ForbiddenError: 403,
@@ -50,7 +50,7 @@ EXPECTED: tuple[type[Exception], ...] = (HTTPException, *_STATUSES)
 
 
 def response_to(error: Exception, location: str) -> Response:
-    """Turn one of `EXPECTED` into a response, which does not tell where the store lies."""
+    """Convert an `EXPECTED` error to a response, removing the store's location from the text."""
     if isinstance(error, HTTPException):
         return PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))

@@ -1,4 +1,4 @@
-"""Blocking work that runs on the store's threads while its request carries on."""
+"""Runs the blocking work of requests on the store's threads."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,28 +10,28 @@ from casstore._core import Bridge, Job
 
 R = TypeVar("R")
 
-_CHANGES_AT_ONCE = 8  # half of the store's threads
-_SHARED_JOBS = 4
+_MAX_CONCURRENT_WRITES = 8  # half of the store's threads
+_SHARED_JOBS = 4  # divided among all running transfers, because each job holds a chunk in memory
 
-_transfers: set[object] = set()
+_active_queues: set[object] = set()
 
 
-class Threads(Bridge):
+class StoreThreads(Bridge):
     def __init__(self) -> None:
         super().__init__()
-        self._changing = anyio.Semaphore(_CHANGES_AT_ONCE)
+        self._write_limit = anyio.Semaphore(_MAX_CONCURRENT_WRITES)
 
-    async def change(self, function: Callable[[], R]) -> R:
-        """Run work that takes the store's locks. Writes that wait for gc must not stop reads."""
-        async with self._changing:
+    async def run_write(self, function: Callable[[], R]) -> R:
+        """Run a write. Only a few run at once, so writes that wait for gc cannot starve reads."""
+        async with self._write_limit:
             return await self.run(function, outlast=True)
 
 
-class Jobs(Generic[R]):
-    """Jobs whose results come in order. Once it is left, none of them still runs."""
+class JobQueue(Generic[R]):
+    """One transfer's jobs, with results in start order. Exiting cancels or awaits every job."""
 
-    def __init__(self, *, in_turn: bool = False) -> None:
-        self._in_turn = in_turn
+    def __init__(self, *, sequential: bool = False) -> None:
+        self._sequential = sequential
         self._jobs: deque[Job[R]] = deque()
 
     def __len__(self) -> int:
@@ -39,15 +39,17 @@ class Jobs(Generic[R]):
 
     @property
     def has_room(self) -> bool:
-        """Whether to work ahead. Transfers share a few jobs, because each holds a chunk."""
-        return len(self) < _SHARED_JOBS // len(_transfers) and not (self._in_turn and self)
+        """Whether this transfer may start another job before it collects a result."""
+        if self._sequential and self._jobs:
+            return False
+        return len(self) < _SHARED_JOBS // len(_active_queues)
 
     async def __aenter__(self) -> Self:
-        _transfers.add(self)
+        _active_queues.add(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        _transfers.discard(self)
+        _active_queues.discard(self)
         for job in [job for job in self._jobs if not job.cancel()]:
             await job.outlast()
         self._jobs.clear()

@@ -1,4 +1,4 @@
-"""What goes over the wire, as both ends spell it. No I/O, and no HTTP library."""
+"""The wire format shared by the server and the clients. It needs no HTTP library."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, get_args
 
 from casstore import Info, TensorSpec, errors
-from casstore._core import ITEM_BYTES, Flattened, check_spec, rebuild
+from casstore._core import ITEM_BYTES, Flattened, Traits, check_spec, rebuild
 from casstore.interop import _MLFS_DTYPES as SHORT_DTYPES
 from casstore.store import Framework, Key
 
@@ -24,7 +24,7 @@ META = ".meta"
 DTYPE = "x-tensor-dtype"
 DIMS = "x-tensor-dims"
 REPLACE = "x-replace"
-# The rest are not MLFS's.
+# The remaining headers are casstore's extensions to MLFS.
 TRAITS = "x-tensor-traits"
 DIGEST = "x-blake3"
 APPENDED = "appended"
@@ -38,7 +38,7 @@ ERRORS: dict[str, type[Exception]] = {
     **{name: getattr(errors, name) for name in errors.__all__},
     **{kind.__name__: kind for kind in (IndexError, OSError, PermissionError, ValueError)},
 }
-"""The classes that `ERROR` names."""
+"""The exception classes that the `ERROR` header can name."""
 
 _FRAMEWORKS = get_args(Framework)
 _SHORT_NAMES = {dtype: short for short, dtype in SHORT_DTYPES.items()}
@@ -56,7 +56,7 @@ class BadIndexError(IndexError):
 
 
 def quoted(text: str) -> str:
-    """Quote someone else's text for a message: short, and on one line."""
+    """Quote untrusted text for an error message, truncated and on one line."""
     return repr(text if len(text) <= 200 else f"{text[:200]}...")
 
 
@@ -78,7 +78,7 @@ def format_spec(spec: TensorSpec) -> tuple[str, str]:
 
 def parse_spec(code: str, dims: str) -> TensorSpec:
     if (dtype := SHORT_DTYPES.get(code, code)) not in ITEM_BYTES:
-        known = ", ".join(_SHORT_NAMES.get(each, each) for each in ITEM_BYTES)
+        known = ", ".join(_SHORT_NAMES.get(name, name) for name in ITEM_BYTES)
         raise BadRequestError(f"the dtype {quoted(code)} is not one of {known}")
     shape = tuple(parse_integer(dim, "dims") for dim in dims.split(",")) if dims else ()
     if any(dim < 0 for dim in shape):
@@ -87,13 +87,13 @@ def parse_spec(code: str, dims: str) -> TensorSpec:
     return spec
 
 
-def format_traits(framework: str, traits: dict[str, Any]) -> str:
+def format_traits(framework: str, traits: Traits) -> str:
     known = {name: value for name, value in traits.items() if name in _TRAIT_TYPES}
     return json.dumps({"framework": framework, **known})
 
 
-def parse_traits(text: str | None) -> tuple[str, dict[str, Any]]:
-    """Parse a tensor's framework, and the traits that it needs to come back as it was."""
+def parse_traits(text: str | None) -> tuple[str, Traits]:
+    """Parse the `TRAITS` header into a framework and traits such as `requires_grad`."""
     match _parse_json(text or "{}", TRAITS):
         case dict(traits) if (framework := traits.pop("framework", "numpy")) in _FRAMEWORKS:
             if all(type(value) is _TRAIT_TYPES.get(name) for name, value in traits.items()):
@@ -111,16 +111,16 @@ def format_info(info: Info) -> str:
     return json.dumps(vars(info) | {"meta": meta, "saved_at": saved_at, "tensors": tensors})
 
 
-def parse_info(found: dict[str, Any]) -> Info:
-    """Decode an `Info`, passing over the fields that only a newer server knows."""
-    known = {field.name: found[field.name] for field in fields(Info) if field.name in found}
+def parse_info(data: dict[str, Any]) -> Info:
+    """Decode an `Info`, ignoring unknown fields that a newer server may send."""
+    known = {field.name: data[field.name] for field in fields(Info) if field.name in data}
     return replace(
         Info(**known),
-        meta=rebuild(Flattened.from_meta_json(found["meta"]).meta),
-        saved_at=datetime.fromisoformat(found["saved_at"]),
+        meta=rebuild(Flattened.from_meta_json(data["meta"]).meta),
+        saved_at=datetime.fromisoformat(data["saved_at"]),
         tensors={
-            key_of(each["key"]): TensorSpec(each["dtype"], each["shape"])
-            for each in found["tensors"]
+            key_of(tensor["key"]): TensorSpec(tensor["dtype"], tensor["shape"])
+            for tensor in data["tensors"]
         },
     )
 
@@ -146,7 +146,7 @@ def _parse_json(text: str, what: str) -> Any:
 
 
 def parse_range(text: str, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Parse MLFS's `a:b,c:d`. A negative end is an omitted one, and nothing is clipped."""
+    """Parse MLFS's `a:b,c:d`. A negative bound counts as omitted, and one past the end raises."""
     axes = text.split(",") if text else []
     if len(axes) > len(shape):
         raise BadIndexError(f"range has {len(axes)} axes, and the tensor has {len(shape)}")
@@ -164,22 +164,22 @@ def parse_range(text: str, shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def format_index(index: Any) -> str:
-    """Spell a basic NumPy index as Python does."""
+    """Format a basic NumPy index in Python's syntax, such as `1:5:,...,None`."""
 
     def integer(item: Any) -> str:
         if isinstance(item, bool) or not isinstance(item, Integral):
             raise TypeError(
-                f"an index is made of integers, slices, ... and None, not {type(item).__name__}"
+                f"an index may hold only integers, slices, ... and None, not {type(item).__name__}"
             )
         return str(int(item))
 
-    def spell(item: Any) -> str:
+    def format_item(item: Any) -> str:
         if isinstance(item, slice):
             ends = item.start, item.stop, item.step
             return ":".join("" if end is None else integer(end) for end in ends)
         return "None" if item is None else "..." if item is Ellipsis else integer(item)
 
-    return ",".join(map(spell, index if isinstance(index, tuple) else (index,)))
+    return ",".join(map(format_item, index if isinstance(index, tuple) else (index,)))
 
 
 def parse_index(text: str) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
-"""A request's parameters and body, checked."""
+"""Parses and validates the parameters and body of an incoming request."""
 
+import itertools
 from collections.abc import AsyncGenerator
 from urllib.parse import parse_qsl
 
@@ -12,10 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from casstore import TensorSpec
 from casstore._core import Memory, Transaction, check_name, parse_digest
 from casstore.errors import MismatchError
-from casstore.server._batches import Batches
+from casstore.server._buffers import BufferFiller
 from casstore.server._errors import BodyTooLargeError
 from casstore.server._protocol import DIGEST, BadRequestError, parse_integer, quoted
-from casstore.server._transfers import SMALL_BYTES, Slot
+from casstore.server._slots import SMALL_BYTES, Slot
 
 IDLE_SECONDS = 60.0
 
@@ -26,17 +27,17 @@ def content_type(request: Request) -> str:
 
 def parse_flag(text: str, what: str) -> bool:
     if text.lower() not in ("true", "false"):
-        raise BadRequestError(f"{what} is true or false, not {quoted(text)}")
+        raise BadRequestError(f"{what} must be true or false, not {quoted(text)}")
     return text.lower() == "true"
 
 
-def name_of(path: str) -> str:
-    """The name that a path stands for. `..` is a segment like any other."""
+def path_to_name(path: str) -> str:
+    """Convert an MLFS path to a name by dropping empty and `.` segments. `..` is not special."""
     return "/".join(segment for segment in path.split("/") if segment not in ("", "."))
 
 
 class Parameters(dict[str, str]):
-    """A request's parameters. An unknown or repeated one is refused, lest it give wrong data."""
+    """Query parameters. Unknown and repeated ones raise, so a typo cannot return wrong data."""
 
     def __init__(self, request: Request, *allowed: str) -> None:
         try:
@@ -47,29 +48,29 @@ class Parameters(dict[str, str]):
         for parameter, value in pairs:
             if parameter not in allowed:
                 raise BadRequestError(
-                    f"{quoted(parameter)} is not a parameter of this route and Content-Type, "
-                    f"which take {', '.join(allowed)}"
+                    f"{quoted(parameter)} is not a parameter for this route and Content-Type: "
+                    f"the parameters are {', '.join(allowed)}"
                 )
             if parameter in self:
-                raise BadRequestError(f"{parameter} is given twice")
+                raise BadRequestError(f"the parameter {parameter} is given twice")
             self[parameter] = value
 
     def __missing__(self, parameter: str) -> str:
         raise BadRequestError(f"the parameter {parameter} is missing")
 
-    def name(self, *, or_root: bool = False) -> str:
-        """The name to act on: `path` as MLFS reads it, or `name` to the letter."""
+    def name(self, *, allow_root: bool = False) -> str:
+        """Return the `name` parameter unchanged, or the `path` parameter converted to a name."""
         if "name" in self and "path" in self:
             raise BadRequestError("give path or name, not both")
-        if name := self["name"] if "name" in self else name_of(self["path"]):
+        if name := self["name"] if "name" in self else path_to_name(self["path"]):
             return check_name(name)
-        if not or_root:
+        if not allow_root:
             raise BadRequestError("the path is empty, or is the root")
         return name
 
 
 class Body:
-    """A request's body. What its headers alone rule out is refused before a byte is read."""
+    """A request's body. The constructor validates the headers before any of the body is read."""
 
     def __init__(self, request: Request, max_bytes: int, spec: TensorSpec | None = None) -> None:
         self._request = request
@@ -85,52 +86,57 @@ class Body:
         except ValueError as error:
             raise BadRequestError(f"{DIGEST}: {error}") from None
         length = request.headers.get("content-length")
-        self._declared = None if length is None else parse_integer(length, "Content-Length")
-        self._check_limit(max(self._declared or 0, spec.nbytes if spec else 0))
-        if self._declared is not None:
-            self._check_size(self._declared, ended=True)
+        self._content_length = None if length is None else parse_integer(length, "Content-Length")
+        self._check_limit(max(self._content_length or 0, spec.nbytes if spec else 0))
+        if self._content_length is not None:
+            self._check_size(self._content_length, ended=True)
 
     async def chunks(self) -> AsyncGenerator[Memory, None]:
-        """Yield full chunks, and then, only if the body was valid, a shorter or empty one."""
-        if self._declared is None or self._declared > SMALL_BYTES:
+        """Yield the full chunks, validate the body, and then yield a last short or empty chunk."""
+        if self._content_length is None or self._content_length > SMALL_BYTES:
             await Slot.of(self._request).take()
         chunk_bytes = Transaction.CHUNK_BYTES
-        room = chunk_bytes if self._declared is None else min(chunk_bytes, self._declared + 1)
-        batches, more = Batches(np.empty(room, np.uint8) for _ in iter(int, 1)), True
+        buffer_bytes = (
+            chunk_bytes
+            if self._content_length is None
+            else min(chunk_bytes, self._content_length + 1)
+        )
+        filler = BufferFiller(np.empty(buffer_bytes, np.uint8) for _ in itertools.count())
+        more = True
         while more:
             piece, more = await self._receive()
             self.size += len(piece)
             self._check_size(self.size, ended=not more)
             if self._digest is not None:
-                self._hasher.update(piece)  # small, and still in the CPU's cache
-            for chunk in batches.add(piece):
+                self._hasher.update(piece)  # the piece is small and still in the CPU's cache
+            for chunk in filler.add(piece):
                 yield chunk
-        if self._digest is not None and (found := self._hasher.hexdigest()) != self._digest:
-            raise MismatchError(f"the body has the digest {found}, not {self._digest}")
-        yield batches.rest()
+        if self._digest is not None and (actual := self._hasher.hexdigest()) != self._digest:
+            raise MismatchError(f"the body has the digest {actual}, but {DIGEST} is {self._digest}")
+        yield filler.remainder()
 
     async def _receive(self) -> tuple[bytes, bool]:
         with anyio.move_on_after(IDLE_SECONDS):
             message = await self._request.receive()
             if message["type"] != "http.request":
-                raise ClientDisconnect("the upload was abandoned")
+                raise ClientDisconnect("the client disconnected during the upload")
             return message.get("body", b""), message.get("more_body", False)
-        problem = f"no byte of the body came for {IDLE_SECONDS:g} s"
+        problem = f"the upload timed out: no data arrived for {IDLE_SECONDS:g} seconds"
         raise HTTPException(408, problem, {"connection": "close"})
 
     def _check_limit(self, size: int) -> None:
         if size > self._max_bytes:
             raise BodyTooLargeError(
-                f"the body is over this server's limit of {self._max_bytes:,} bytes"
+                f"the body exceeds this server's limit of {self._max_bytes:,} bytes"
             )
 
     def _check_size(self, size: int, *, ended: bool) -> None:
         self._check_limit(size)
-        if (due := self._spec.nbytes if self._spec else self._declared) is None:
+        if (expected := self._spec.nbytes if self._spec else self._content_length) is None:
             return
-        if size > due or (ended and size < due):
+        if size > expected or (ended and size < expected):
             raise BadRequestError(
-                f"the body is too {'long' if size > due else 'short'}: it has "
+                f"the body is too {'long' if size > expected else 'short'}: it has "
                 f"{'' if ended else 'at least '}{size:,} bytes, and "
-                f"{self._spec or 'its Content-Length'} needs {due:,}"
+                f"{self._spec or 'its Content-Length'} needs {expected:,}"
             )

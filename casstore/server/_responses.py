@@ -1,4 +1,4 @@
-"""Responses whose bytes are read, ahead of the socket, on the store's threads."""
+"""A streaming response that reads ahead of the socket on the store's threads."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -10,19 +10,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from casstore._core import Bridge, Memory
-from casstore.server._jobs import Jobs
+from casstore.server._jobs import JobQueue
 from casstore.server._protocol import DIGEST_BYTES
-from casstore.server._transfers import SMALL_BYTES, NeedsSlotError
+from casstore.server._slots import SMALL_BYTES, NeedsSlotError
 
-_NOTHING = np.empty(0, np.uint8)
-_LONGEST_SEND_SECONDS = 300.0  # of one piece, under a server that drops no stalled reader itself
+_EMPTY = np.empty(0, np.uint8)
+_SEND_TIMEOUT_SECONDS = 300.0  # per piece, for ASGI servers that never drop a stalled client
 
 
 class Download(Response):
-    """Streams the pieces that `reads` give, which run concurrently unless `in_turn` is set.
+    """Streams the pieces that `reads` return. The reads run concurrently unless `sequential`.
 
-    Make it on a thread: it reads its first piece, so that a failure there gets a status.
-    A later failure breaks the connection off short of the `Content-Length`, which clients notice.
+    Create it on a worker thread: the constructor reads the first piece, so that a failure there
+    becomes an error status. A later failure closes the connection before `Content-Length` bytes
+    have been sent, which clients detect.
     """
 
     def __init__(
@@ -34,25 +35,26 @@ class Download(Response):
         *,
         has_slot: bool,
         head_only: bool = False,
-        in_turn: bool = False,
+        sequential: bool = False,
         append_digest: bool = False,
     ) -> None:
         if size > SMALL_BYTES and not (has_slot or head_only):
             raise NeedsSlotError
-        headers = {**headers, "content-length": str(size + DIGEST_BYTES * append_digest)}
+        length = size + DIGEST_BYTES if append_digest else size
+        headers = {**headers, "content-length": str(length)}
         super().__init__(None, status, headers, "application/octet-stream")
         self._reads = iter(() if head_only else reads)
-        self._in_turn = in_turn
-        self._piece = next(self._reads, lambda: _NOTHING)()
+        self._sequential = sequential
+        self._piece = next(self._reads, lambda: _EMPTY)()
         self._unread = 0 if head_only else size - self._piece.size
         self._hasher = blake3(self._piece.data) if append_digest and not head_only else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with anyio.move_on_after(_LONGEST_SEND_SECONDS) as self._patience:
-            await self._answer(receive, send)
+        with anyio.move_on_after(_SEND_TIMEOUT_SECONDS) as self._timeout:
+            await self._respond(receive, send)
 
-    async def _answer(self, receive: Receive, send: Send) -> None:
-        async def stop_when_the_client_leaves() -> None:
+    async def _respond(self, receive: Receive, send: Send) -> None:
+        async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             tasks.cancel_scope.cancel()
@@ -64,30 +66,30 @@ class Download(Response):
             return
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(stop_when_the_client_leaves)
+                tasks.start_soon(cancel_on_disconnect)
                 await self._stream(send)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
     async def _stream(self, send: Send) -> None:
-        async with Jobs[Memory](in_turn=self._in_turn) as reading:
+        async with JobQueue[Memory](sequential=self._sequential) as reading:
             while self._unread:
                 while reading.has_room and (read := next(self._reads, None)):
                     reading.start(read)
                 await self._send_piece(send)
                 if not reading:
-                    await self._send_piece(send)  # empty: returns once the socket took the last
+                    await self._send_piece(send)  # an empty send waits for the socket to drain
                     reading.start(next(self._reads))
                 self._piece = await reading.next_result()
                 self._unread -= self._piece.size
-                self._patience.deadline = anyio.current_time() + _LONGEST_SEND_SECONDS
+                self._timeout.deadline = anyio.current_time() + _SEND_TIMEOUT_SECONDS
                 if self._hasher is not None:
                     await Bridge().run(partial(self._hasher.update, self._piece.data))
         await self._send_last(send)
 
     async def _send_piece(self, send: Send) -> None:
-        piece, self._piece = self._piece, _NOTHING
+        piece, self._piece = self._piece, _EMPTY
         await send({"type": "http.response.body", "body": piece.data, "more_body": True})
 
     async def _send_last(self, send: Send) -> None:

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from casstore.errors import CasStoreError
-from casstore.server._connections import KEEP_ALIVE_SECONDS, WatchedProtocol
+from casstore.server._connections import KEEP_ALIVE_SECONDS, StallTimeoutProtocol
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 30
@@ -18,22 +18,22 @@ _LOOPBACK_SEND_BYTES = 512 << 10
 
 
 def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
-    """Open a listening socket. The loopback check is of the bound address, not of `host`."""
+    """Open a listening socket. Without `beyond_loopback`, `host` must resolve to loopback."""
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
         raise ValueError(f"cannot resolve the host {host!r}: {error.strerror}") from None
-    family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first
+    family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])  # IPv4 first
     on_loopback = ipaddress.ip_address(address[0]).is_loopback
     if not (beyond_loopback or on_loopback):
         raise ValueError(
-            f"other machines could reach {host}: "
-            "set CASSTORE_TOKEN, or give --token-file, or give --no-auth"
+            f"serving on {host} would let other machines in without a token: "
+            "set CASSTORE_TOKEN, give --token-file, or give --no-auth"
         )
-    listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by the protocol
+    listener = socket.socket(family, kind, protocol)  # asyncio needs `protocol` for TCP_NODELAY
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if on_loopback:  # no round trip to cover, and a small buffer stays in the CPU's cache
+        if on_loopback:  # there is no latency to hide, and a small buffer stays in the CPU's cache
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOOPBACK_SEND_BYTES)
         listener.bind(address)
         listener.listen(_BACKLOG)
@@ -49,9 +49,9 @@ def url_of(listener: socket.socket) -> str:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    """Log a download that damage broke off as one line."""
+    """Log a download that failed with a casstore error as one line, without the traceback."""
     if record.exc_info and isinstance(error := record.exc_info[1], CasStoreError):
-        record.msg, record.args, record.exc_info = "a download was broken off: %r", (error,), None
+        record.msg, record.args, record.exc_info = "a download was aborted: %r", (error,), None
     return True
 
 
@@ -66,7 +66,7 @@ def run(app: ASGIApp, listener: socket.socket, *, access_log: bool = False) -> N
         access_log=access_log,
         backlog=_BACKLOG,
         proxy_headers=False,
-        http=WatchedProtocol,
+        http=StallTimeoutProtocol,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,

@@ -1,4 +1,4 @@
-"""Serves `/upload`. It takes no lock that could keep anyone waiting before the last byte."""
+"""Handles `/upload`. An upload blocks neither writers nor gc until its whole body has arrived."""
 
 import io
 import os
@@ -6,18 +6,19 @@ import tarfile
 from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from casstore import Info, Store, TensorSpec
 from casstore._core import (
+    Chunk,
     FileSource,
     Flattened,
     MemorySource,
     Repository,
     Tensor,
+    Traits,
     Transaction,
     check_cancelled,
     check_name,
@@ -26,16 +27,16 @@ from casstore._core import (
 )
 from casstore.errors import ConflictError
 from casstore.server import _protocol as protocol
-from casstore.server._jobs import Jobs, Threads
+from casstore.server._jobs import JobQueue, StoreThreads
 from casstore.server._protocol import BadRequestError, quoted
-from casstore.server._requests import Body, Parameters, content_type, name_of, parse_flag
+from casstore.server._requests import Body, Parameters, content_type, parse_flag, path_to_name
 
 MAX_MEMBERS = 100_000
 _MAX_HEADER_BYTES = 1 << 20
 
 
 class Uploads:
-    def __init__(self, store: Store, max_bytes: int, threads: Threads) -> None:
+    def __init__(self, store: Store, max_bytes: int, threads: StoreThreads) -> None:
         self._store, self._repository = store, Repository.of(store)
         self._max_bytes = max_bytes
         self._threads = threads
@@ -51,9 +52,9 @@ class Uploads:
         name, spec = parameters.name(), protocol.parse_spec(parameters["dtype"], parameters["dims"])
         kind, traits = protocol.parse_traits(request.headers.get(protocol.TRAITS))
         body = Body(request, self._max_bytes, spec)
-        if not replace and spec.nbytes > Flattened.INLINE_BYTES:  # again at the commit
-            manifests = self._repository.manifests
-            await self._threads.run(partial(manifests.check_condition, name, False))
+        if not replace and spec.nbytes > Flattened.INLINE_BYTES:
+            # Fail before receiving a large body. The commit checks the condition again.
+            await self._threads.run(partial(self._repository.check_condition, name, False))
         return await self._save(name, body, kind, spec, traits, replace)
 
     async def _file(self, request: Request, replace: bool) -> Info | None:
@@ -61,7 +62,7 @@ class Uploads:
         try:
             return await self._save(name, body, "bytes", None, {}, replace)
         except ConflictError:
-            return None  # MLFS keeps the old file and answers 200, which its clients rely on
+            return None  # MLFS keeps the old file and returns 200, and its clients rely on that
 
     async def _tar(self, request: Request, replace: bool) -> Info | None:
         prefix = Parameters(request, "prefix").get("prefix", "")
@@ -73,7 +74,7 @@ class Uploads:
                         await self._threads.run(partial(file.write, [chunk.data]), outlast=True)
                 await self._threads.run(file.close, outlast=True)  # NFS reports write errors here
             unpack = partial(_save_members, self._store, file.location, prefix, overwrite=replace)
-            await self._threads.change(unpack)
+            await self._threads.run_write(unpack)
         finally:
             await self._threads.clean_up(pending.close)
         return None
@@ -84,25 +85,25 @@ class Uploads:
         body: Body,
         kind: str,
         spec: TensorSpec | None,
-        traits: dict[str, Any],
+        traits: Traits,
         replace: bool,
     ) -> Info:
-        """Store a body as one tensor. Without `spec`, it is a file of any length."""
+        """Store a body as one tensor. Without `spec`, store it as a file of any length."""
         async with aclosing(body.chunks()) as chunks:
             if (chunk := await anext(chunks)).size < Transaction.CHUNK_BYTES:
                 value = chunk.tobytes() if spec is None else MemorySource(kind, spec, traits, chunk)
-                whole = partial(self._store.save, name, value, overwrite=replace)
-                return await self._threads.change(whole)
+                save_small = partial(self._store.save, name, value, overwrite=replace)
+                return await self._threads.run_write(save_small)
             pending = self._repository.pending_chunks()
             tensor = Tensor(kind, spec or TensorSpec("uint8", (0,)), traits)
 
             def commit(transaction: Transaction) -> Info:
-                transaction.manifests.check_condition(name, replace)
+                self._repository.check_condition(name, replace)
                 pending.publish(transaction)
                 return save(name, Flattened(tensor), replace, None, transaction)
 
             try:
-                async with Jobs[Any]() as spooling:
+                async with JobQueue[Chunk]() as spooling:
                     spooling.start(partial(pending.spool, tensor, chunk))
                     async for chunk in chunks:
                         while spooling and not spooling.has_room:
@@ -112,13 +113,13 @@ class Uploads:
                     while spooling:
                         tensor.chunks.append(await spooling.next_result())
                 tensor.spec = spec or TensorSpec("uint8", (body.size,))
-                return await self._threads.change(partial(self._repository.write, name, commit))
+                return await self._threads.run_write(partial(self._repository.write, name, commit))
             finally:
                 await self._threads.clean_up(pending.close)
 
 
-class _TarHeaders(io.FileIO):
-    """A file with bounded reads. `tarfile` reads an extended header whole, whatever its size."""
+class _BoundedReader(io.FileIO):
+    """A file that refuses large reads, because `tarfile` loads an extended header of any size."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= _MAX_HEADER_BYTES:
@@ -127,13 +128,13 @@ class _TarHeaders(io.FileIO):
 
 
 def _save_members(store: Store, location: str, prefix: str, *, overwrite: bool) -> None:
-    """Check every member of a tar, then save them all. It is padded, and never extracted."""
+    """Validate every member of a tar file, then save each straight from the file."""
     size = os.path.getsize(location)
     # MLFS's own client leaves out the last member's padding, and the blocks that end a tar.
     os.truncate(location, size + -size % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE)
-    members = _members(location, size, prefix)
+    members = _list_members(location, size, prefix)
     for name in members:
-        Repository.of(store).manifests.check_condition(name, overwrite)
+        Repository.of(store).check_condition(name, overwrite)
     status = os.stat(location)
 
     def save_member(name: str) -> None:
@@ -143,33 +144,33 @@ def _save_members(store: Store, location: str, prefix: str, *, overwrite: bool) 
     parallel_map(save_member, list(members))
 
 
-def _members(location: str, size: int, prefix: str) -> dict[str, tuple[int, int]]:
-    """Each member's offset and size. Of two with one name the later counts, as for `tar`."""
-    found = {}
-    with _TarHeaders(location) as file:
+def _list_members(location: str, size: int, prefix: str) -> dict[str, tuple[int, int]]:
+    """Return each member's offset and size. If a name repeats, the last wins, as in `tar`."""
+    members = {}
+    with _BoundedReader(location) as file:
         try:
             archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
             for count, member in enumerate(archive, 1):
                 check_cancelled()
                 if count > MAX_MEMBERS:
-                    raise ValueError(f"the number of members is past the limit of {MAX_MEMBERS:,}")
+                    raise ValueError(f"it has more than the limit of {MAX_MEMBERS:,} members")
                 if not member.isdir():
-                    found[_member_name(member, size, prefix)] = member.offset_data, member.size
+                    members[_member_name(member, size, prefix)] = member.offset_data, member.size
         except (tarfile.TarError, ValueError, LookupError, OverflowError, RecursionError) as error:
-            raise BadRequestError(f"the tar is refused: {error}") from None
-        file.seek(archive.offset)  # `tarfile` takes a damaged header for the end
+            raise BadRequestError(f"the tar is invalid: {error}") from None
+        file.seek(archive.offset)  # `tarfile` mistakes a damaged header for the end
         while rest := file.read(_MAX_HEADER_BYTES):
             if rest.strip(b"\0"):
                 raise BadRequestError(f"the tar is damaged from byte {archive.offset:,} on")
-    return found
+    return members
 
 
 def _member_name(member: tarfile.TarInfo, size: int, prefix: str) -> str:
     if not member.isreg() or member.issparse():
         raise ValueError(f"{quoted(member.name)} is a link, a device or a sparse file")
     if not 0 <= member.size <= size - member.offset_data:
-        raise ValueError(f"{quoted(member.name)} is cut short")
+        raise ValueError(f"{quoted(member.name)} is truncated")
     with suppress(UnicodeError):
-        if name_of(member.name).encode():
-            return check_name(name_of(f"{prefix}/{member.name}"))
+        if path_to_name(member.name).encode():
+            return check_name(path_to_name(f"{prefix}/{member.name}"))
     raise ValueError(f"the name {quoted(member.name)} is empty, or is not UTF-8")

@@ -28,7 +28,7 @@ def answering(array, digest=None):
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (7, 9), (5, MIB + 1)])
-def test_a_query_lands_on_the_gpu(cupy, shape):
+def test_a_query_loads_onto_the_gpu(cupy, shape):
     array = weights(int(np.prod(shape))).reshape(shape)
 
     async def query():

@@ -19,7 +19,7 @@ SMALL = weights(12).reshape(3, 4)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("casstore.server._calls._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("casstore.server._client_requests._FIRST_PAUSE", 0.001)
 
 
 class Blocking:
@@ -138,7 +138,7 @@ def test_arrays_come_back_as_they_went(client, server):
     assert_same(client.query("big-endian", device="cpu"), SMALL)
 
 
-def test_names_are_taken_to_the_letter(client, server):
+def test_names_are_not_normalized(client, server):
     names = ["/a", "a", "a/", "a//b", ".", "a b+c&d=e%41#\n\0é\udc80"]
     for number, name in enumerate(names):
         client.upload(name, np.array(number))
@@ -192,7 +192,7 @@ def test_reads_are_tried_again(faulty, server):
     assert len(seen) == 1
 
 
-def test_a_write_is_tried_again_only_if_it_cannot_have_landed(faulty, server):
+def test_a_write_is_tried_again_only_if_it_cannot_have_committed(faulty, server):
     client, seen = faulty(unreachable, garbled_request)
     client.upload("t", SMALL)
     assert len(seen) == 3

@@ -238,11 +238,11 @@ def test_a_bad_tar_stores_nothing(server):
     first = member("first", b"sound")
     huge_header = member("h", bytes(2 * MIB), type=tarfile.XHDTYPE)
     for body, cause in [
-        (noise(2000), "the tar is refused"),
-        (b"short", "the tar is refused"),
+        (noise(2000), "the tar is invalid"),
+        (b"short", "the tar is invalid"),
         (first + noise(512), "damaged from byte 1,024"),
-        (first + member("cut", b"x" * 600)[:1000], "'cut' is cut short"),
-        (first + member("cut", b"x" * 9000)[:1000], "'cut' is cut short"),
+        (first + member("cut", b"x" * 600)[:1000], "'cut' is truncated"),
+        (first + member("cut", b"x" * 9000)[:1000], "'cut' is truncated"),
         (first + member("cut")[:100], "damaged from byte 1,024"),
         (first + member("link", type=tarfile.SYMTYPE, linkname="first"), "'link' is a link"),
         (first + member("."), "is empty"),

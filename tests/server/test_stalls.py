@@ -18,7 +18,7 @@ IMPATIENT = """
 from casstore.server import _connections, _requests
 _requests.IDLE_SECONDS = _connections.KEEP_ALIVE_SECONDS = 0.3
 """
-NO_LINE = "from casstore.server import _transfers; _transfers.WAIT_SECONDS = 0.05"
+SHORT_WAIT = "from casstore.server import _slots; _slots.WAIT_SECONDS = 0.05"
 
 
 def sockets_of(server):
@@ -61,7 +61,7 @@ def test_a_request_that_the_server_is_slow_with_is_not_dropped(serve):
 
 
 def test_past_the_cap_large_transfers_get_503_and_small_ones_go_on(serve):
-    server = serve("--max-transfers", "2", setup=NO_LINE)
+    server = serve("--max-transfers", "2", setup=SHORT_WAIT)
     server.store.save("large", LARGE)
     digest = server.store.put(LARGE)
     with stalled_download(server), stalled_download(server):
@@ -82,7 +82,7 @@ def test_past_the_cap_large_transfers_get_503_and_small_ones_go_on(serve):
     eventually(lambda: server.query("large").status_code == 200)
 
 
-def test_transfers_wait_in_line_and_a_full_line_is_refused_at_once(serve):
+def test_transfers_wait_in_a_queue_and_a_full_queue_is_refused_at_once(serve):
     server = serve("--max-transfers", "1")
     server.store.save("large", LARGE)
 
@@ -101,7 +101,7 @@ def test_transfers_wait_in_line_and_a_full_line_is_refused_at_once(serve):
 
 def test_the_client_repeats_an_upload_that_was_not_let_in(serve, monkeypatch):
     monkeypatch.setattr(_protocol, "RETRY_AFTER_SECONDS", 0)
-    server = serve("--max-transfers", "1", setup=NO_LINE)
+    server = serve("--max-transfers", "1", setup=SHORT_WAIT)
     server.store.save("large", LARGE)
     statuses = []
 
@@ -122,7 +122,7 @@ def test_the_client_repeats_an_upload_that_was_not_let_in(serve, monkeypatch):
 
 
 def test_under_any_asgi_server_a_stalled_download_gives_its_slot_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(_responses, "_LONGEST_SEND_SECONDS", 0.05)
+    monkeypatch.setattr(_responses, "_SEND_TIMEOUT_SECONDS", 0.05)
     Store(tmp_path).save("large", LARGE)
     app, statuses = create_app(tmp_path, max_transfers=1), []
 

@@ -1,4 +1,4 @@
-"""Joins the small pieces that come off a socket into buffers that are worth a hop to a thread."""
+"""Collects small socket reads into buffers large enough to be worth passing to a thread."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ import numpy as np
 from casstore._core import Memory
 
 
-class Batches:
-    """Fills `buffers` in turn. They must not be empty, and must have room for all that comes."""
+class BufferFiller:
+    """Fills `buffers` in order. No buffer may be empty, and together they must fit all the data."""
 
     def __init__(self, buffers: Iterator[Memory]) -> None:
         self._buffers = buffers
@@ -16,7 +16,7 @@ class Batches:
         self._filled = 0
 
     def add(self, piece: bytes) -> Iterator[Memory]:
-        """Copy a piece in, and give the buffers that it completes."""
+        """Copy `piece` into the buffers, and yield each buffer that becomes full."""
         rest = memoryview(piece)
         while rest:
             if (buffer := self._buffer) is None:
@@ -28,5 +28,5 @@ class Batches:
                 self._buffer, self._filled = None, 0
                 yield buffer
 
-    def rest(self) -> Memory:
+    def remainder(self) -> Memory:
         return np.empty(0, np.uint8) if self._buffer is None else self._buffer[: self._filled]
