@@ -59,7 +59,7 @@ def test_a_models_round_trip(cli):
     assert info["tensors"][1] == {"key": "w", "dtype": "float32", "shape": [1024, 1024]}
     assert "saved by dedup 4.0 MiB" in " ".join(cli("stats s").split())
     assert cli("stats s --json")["compression_saved_bytes"] > MIB // 2
-    assert cli("check s").startswith("ok: 3 sound files")
+    assert cli("check s").startswith("ok: 3 intact files")
 
     cli("export s m/v2 out.npz")
     assert_same(dict(np.load("out.npz")), tensors)

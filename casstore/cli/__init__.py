@@ -13,14 +13,18 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a verb. Exits with 0, or 1 on an error or damage, 2 on bad usage and 130 on Ctrl-C."""
+    """Run a command, and return its exit status: 0, 1 for an error or damage, or 130 for Ctrl-C.
+
+    Invalid arguments raise `SystemExit(2)`.
+    """
     options = make_parser().parse_args(arguments)
     try:
         with showing_progress(sys.stderr.isatty()):
-            outcome = options.run(options)
-        outcome.print(as_json=options.json)
+            result = options.run(options)
+        result.print(as_json=options.json)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        # Python flushes standard output at exit, which would raise the same error again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
@@ -31,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.strerror or error}{place}")
     except (CasStoreError, ImportError, ValueError) as error:
         return _fail(str(error))
-    return 0 if outcome.failure is None else _fail(outcome.failure)
+    return 0 if result.failure is None else _fail(result.failure)
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -1,4 +1,4 @@
-"""The verbs and their arguments."""
+"""The argument parser for all commands."""
 
 import argparse
 from collections.abc import Callable
@@ -6,10 +6,13 @@ from typing import NoReturn
 
 from casstore import __version__
 from casstore.cli import _commands as commands
-from casstore.cli import _files as files
 from casstore.cli import _names as names
-from casstore.cli._output import Outcome, printable
+from casstore.cli._output import CommandResult, printable
 from casstore.cli._serve import add_serve_arguments, serve
+
+_JSON_HELP = "print JSON instead of text"
+_PREFIX_HELP = "a prefix of whole segments, or a glob pattern such as 'run*/1?00'"
+_DRY_RUN_HELP = "show what would be removed, and remove nothing"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,14 +22,14 @@ class _Parser(argparse.ArgumentParser):
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="casstore", description="A checked, crash-safe store for tensors and blobs."
+        prog="casstore", description="A verified, crash-safe store for tensors and blobs."
     )
     parser.add_argument("--version", action="version", version=f"casstore {__version__}")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--json", action="store_true", help=_JSON_HELP)
     verbs = parser.add_subparsers(required=True, metavar="VERB")
 
     def verb(
-        name: str, run: Callable[[argparse.Namespace], Outcome], *, needs_store: bool = True
+        name: str, run: Callable[[argparse.Namespace], CommandResult], *, needs_store: bool = True
     ) -> argparse.ArgumentParser:
         summary = (run.__doc__ or "").rstrip(".")
         sub = verbs.add_parser(name, help=summary, description=summary)
@@ -34,32 +37,38 @@ def make_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "store", metavar="STORE", nargs=nargs, help="a directory, or s3://BUCKET/PREFIX"
         )
-        sub.add_argument(
-            "--json",
-            action="store_true",
-            default=argparse.SUPPRESS,
-            help="print JSON instead of text",
-        )
+        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=_JSON_HELP)
         sub.set_defaults(run=run)
         return sub
 
     put = verb("put", commands.put)
     put.add_argument("file", metavar="FILE", help="a file, or - for standard input")
-    put.add_argument("--compression", choices=["zstd"], help="compress what is written")
+    put.add_argument("--compression", choices=["zstd"], help="compress the stored data")
 
     get = verb("get", commands.get)
     get.add_argument("digest", metavar="DIGEST")
-    get.add_argument("-o", "--output", metavar="FILE", help="instead of standard output")
+    get.add_argument("-o", "--output", metavar="FILE", help="write to FILE, not standard output")
 
-    files.add_import_arguments(verb("import", files.import_))
-    files.add_export_arguments(verb("export", files.export))
+    import_ = verb("import", commands.import_)
+    import_.add_argument("source", metavar="SOURCE", help="a file, a sharded index, or a folder")
+    import_.add_argument("name", metavar="NAME")
+    import_.add_argument("--folder", action="store_true", help="keep every file, byte for byte")
+    import_.add_argument("--base", metavar="NAME", help="store only the changes from this value")
+    import_.add_argument("--no-overwrite", action="store_true", help="fail if NAME exists")
+    import_.add_argument("--compression", choices=["zstd"], help="compress the stored data")
 
-    pattern = "whole segments, or a glob pattern such as 'run*/1?00'"
+    export = verb("export", commands.export)
+    export.add_argument("name", metavar="NAME")
+    export.add_argument("file", metavar="FILE", help="a .safetensors or .npz file, or a folder")
+    part = export.add_mutually_exclusive_group()
+    part.add_argument("--key", help="export only this top-level key of the value")
+    part.add_argument("--folder", action="store_true", help="restore a folder from import --folder")
+
     ls = verb("ls", names.ls)
-    ls.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=pattern)
+    ls.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=_PREFIX_HELP)
     ls.add_argument("--blobs", action="store_true", help="list blobs instead of names")
-    ls.add_argument("--sort", metavar="METRIC", help="by this number in the metadata, lowest first")
-    ls.add_argument("--reverse", action="store_true", help="highest first")
+    ls.add_argument("--sort", metavar="METRIC", help="sort by this metadata value, lowest first")
+    ls.add_argument("--reverse", action="store_true", help="reverse the order")
 
     verb("info", names.info).add_argument("name", metavar="NAME")
 
@@ -67,9 +76,8 @@ def make_parser() -> argparse.ArgumentParser:
     diff.add_argument("old", metavar="A")
     diff.add_argument("new", metavar="B")
 
-    verb("du", names.du).add_argument(
-        "prefix", metavar="PREFIX", nargs="?", default="", help=pattern
-    )
+    du = verb("du", names.du)
+    du.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=_PREFIX_HELP)
 
     cp = verb("cp", names.cp)
     cp.add_argument("source", metavar="NAME")
@@ -78,8 +86,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     rm = verb("rm", names.rm)
     rm.add_argument("name", metavar="NAME", nargs="+", help="a name, or a glob pattern")
-    rm.add_argument("-r", "--recursive", action="store_true", help="and all names below it")
-    rm.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    rm.add_argument("-r", "--recursive", action="store_true", help="also remove names below NAME")
+    rm.add_argument("--dry-run", action="store_true", help=_DRY_RUN_HELP)
     rm.add_argument("--blob", action="store_true", help="NAME is the digest of a blob")
 
     verb("stats", commands.stats)
@@ -87,25 +95,25 @@ def make_parser() -> argparse.ArgumentParser:
     verb("upgrade", commands.upgrade)
 
     gc = verb("gc", commands.gc)
-    gc.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    gc.add_argument("--dry-run", action="store_true", help=_DRY_RUN_HELP)
     gc.add_argument("--offline", action="store_true", help="promise that no other host is writing")
     gc.add_argument("--timeout", type=float, default=60, help="seconds to wait for running writes")
 
     for name, run, role in (("push", commands.push, "target"), ("pull", commands.pull, "source")):
-        moving = verb(name, run)
-        moving.add_argument("other", metavar="OTHER", help=f"the {role} store")
-        moving.add_argument(
+        transfer = verb(name, run)
+        transfer.add_argument("other", metavar="OTHER", help=f"the {role} store")
+        transfer.add_argument(
             "prefix", metavar="PREFIX", nargs="?", default="", help="only these names, and no blobs"
         )
-        replacing = moving.add_mutually_exclusive_group()
+        replacing = transfer.add_mutually_exclusive_group()
         replacing.add_argument("--replace", action="store_true", help="replace names that differ")
         replacing.add_argument(
             "--replace-newer",
             action="store_true",
             help="replace a name only with a version that was saved later",
         )
-        moving.add_argument(
-            "--no-verify", action="store_true", help="trust files at the target by their size"
+        transfer.add_argument(
+            "--no-verify", action="store_true", help="check existing target files by size only"
         )
 
     add_serve_arguments(verb("serve", serve))

@@ -1,8 +1,9 @@
-"""One function for each verb. Its docstring is its help."""
+"""The commands for blobs, files and whole stores. Each function's docstring is its help text."""
 
 import os
 import stat
 import sys
+import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -10,98 +11,138 @@ from pathlib import Path
 
 from casstore import Store, __version__
 from casstore._core import begin_stage, diagnose, replacing
-from casstore.cli._output import Outcome, counted, printable, size, table
-from casstore.cli._stores import existing
+from casstore.cli._output import CommandResult, counted, format_size, printable, table
+from casstore.cli._stores import describe_contents, open_existing, summary
+from casstore.interop import _read_folder, _read_path, export_file, export_folder
 
 
-def put(options: Namespace) -> Outcome:
+def put(options: Namespace) -> CommandResult:
     """store a file as a blob, and print its digest"""
     with nullcontext(sys.stdin.buffer) if options.file == "-" else open(options.file, "rb") as file:
         status = os.fstat(file.fileno())
         begin_stage("storing", status.st_size if stat.S_ISREG(status.st_mode) else None)
         digest = Store(options.store, compression=options.compression).put_stream(file)
-    return Outcome({"digest": digest}, [digest])
+    return CommandResult({"digest": digest}, [digest])
 
 
-def get(options: Namespace) -> Outcome:
-    """write out a blob, checked"""
+def get(options: Namespace) -> CommandResult:
+    """write a blob to standard output or a file, verifying its digest"""
     to_stdout = options.output in (None, "-")
     if options.json and to_stdout:
-        raise ValueError("with --json, the blob needs somewhere else to go: give --output")
-    pieces = existing(options).stream(options.digest)
+        raise ValueError("--json and the blob cannot both use standard output: give --output FILE")
+    pieces = open_existing(options).stream(options.digest)
     with nullcontext(sys.stdout.buffer) if to_stdout else replacing(Path(options.output)) as file:
         nbytes = sum(map(file.write, pieces))
-    return Outcome({"digest": options.digest, "file": options.output, "nbytes": nbytes}, [])
+    return CommandResult({"digest": options.digest, "file": options.output, "nbytes": nbytes}, [])
 
 
-def stats(options: Namespace) -> Outcome:
-    """show logical and stored bytes, and what dedup and compression saved"""
-    found = existing(options).stats()
+def import_(options: Namespace) -> CommandResult:
+    """store a model's file or folder under a name"""
+    # Read the source before opening the store, so that a bad source does not create a store.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RuntimeWarning)
+        path = Path(options.source)
+        source = _read_folder(path, options.store) if options.folder else _read_path(path)
+    if options.base is not None:
+        open_existing(options)  # a new store cannot hold the base
+    store = Store(options.store, compression=options.compression)
+    replaced, overwrite = store.exists(options.name), not options.no_overwrite
+    saved = store.save(
+        options.name, source.value, meta=source.meta, overwrite=overwrite, base=options.base
+    )
+    messages = [str(warning.message) for warning in caught]
+    line = f"imported {saved.name}: {describe_contents(saved)}, {format_size(saved.nbytes)}"
+    lines = [f"{line}, and replaced its earlier value" if replaced else line]
+    if source.skipped:
+        count = counted(len(source.skipped), "name")
+        lines.append(f"skipped {count}, which --folder keeps: {source.list_skipped()}")
+    data = {"tensors": len(saved.tensors), "replaced": replaced, "skipped": source.skipped}
+    data |= {"warnings": messages}
+    return CommandResult(summary(saved) | data, list(map(printable, lines + messages)))
+
+
+def export(options: Namespace) -> CommandResult:
+    """write a value as a safetensors or .npz file, or restore an imported folder"""
+    store, path = open_existing(options), Path(options.file)
+    if options.folder:
+        export_folder(store, options.name, options.file)
+        nbytes = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    else:
+        key = () if options.key is None else options.key
+        export_file(store, options.name, options.file, key=key)
+        nbytes = path.stat().st_size
+    line = printable(f"exported {options.name} to {options.file}: {format_size(nbytes)}")
+    return CommandResult({"name": options.name, "file": options.file, "nbytes": nbytes}, [line])
+
+
+def stats(options: Namespace) -> CommandResult:
+    """show the logical and stored size, and the savings from dedup and compression"""
+    totals = open_existing(options).stats()
     rows = [
-        ("names", f"{found.names:,}"),
-        ("blobs", f"{found.blobs:,}"),
-        ("chunks", f"{found.chunks:,}"),
-        ("logical size", size(found.logical_bytes)),
-        ("saved by dedup", size(found.dedup_saved_bytes)),
-        ("saved by patches", size(found.patch_saved_bytes)),
-        ("saved by compression", size(found.compression_saved_bytes)),
-        ("overhead", size(found.overhead_bytes)),
-        ("garbage, for gc", size(found.garbage_bytes)),
-        ("stored size", size(found.stored_bytes)),
+        ("names", f"{totals.names:,}"),
+        ("blobs", f"{totals.blobs:,}"),
+        ("chunks", f"{totals.chunks:,}"),
+        ("logical size", format_size(totals.logical_bytes)),
+        ("saved by dedup", format_size(totals.dedup_saved_bytes)),
+        ("saved by patches", format_size(totals.patch_saved_bytes)),
+        ("saved by compression", format_size(totals.compression_saved_bytes)),
+        ("overhead", format_size(totals.overhead_bytes)),
+        ("garbage, for gc", format_size(totals.garbage_bytes)),
+        ("stored size", format_size(totals.stored_bytes)),
     ]
-    if found.disk_bytes is not None:
-        rows += [("blocks on disk", size(found.disk_bytes)), ("inodes", f"{found.inodes:,}")]
-    return Outcome(asdict(found), table(rows, right=(1,)))
+    if totals.disk_bytes is not None:
+        rows.append(("blocks on disk", format_size(totals.disk_bytes)))
+        rows.append(("inodes", f"{totals.inodes:,}"))
+    return CommandResult(asdict(totals), table(rows, right=(1,)))
 
 
-def check(options: Namespace) -> Outcome:
+def check(options: Namespace) -> CommandResult:
     """read and hash everything, and report damage"""
-    report = existing(options).check()
+    report = open_existing(options).check()
     lines = []
     for damage in report.damage:
         lines.append(printable(damage.problem))
         lines += (f"  affects {printable(name)}" for name in damage.names)
-    lines.append(f"{counted(report.checked_files, 'sound file')}, {size(report.checked_bytes)}")
-    if report.ok:
-        lines[-1] = f"ok: {lines[-1]}"
+    line = f"{counted(report.checked_files, 'intact file')}, {format_size(report.checked_bytes)}"
+    lines.append(f"ok: {line}" if report.ok else line)
     data = {"ok": report.ok, "damaged_names": report.damaged_names, **asdict(report)}
     failure = (
         f"{counted(len(report.damage), 'damaged file')}: to repair, save or put the data again"
     )
-    return Outcome(data, lines, None if report.ok else failure)
+    return CommandResult(data, lines, None if report.ok else failure)
 
 
-def upgrade(options: Namespace) -> Outcome:
-    """move a store to the newest format, which older versions refuse"""
-    upgraded = existing(options, writable=True).upgrade()
-    line = "upgraded to the newest format" if upgraded else "it has the newest format already"
-    return Outcome({"upgraded": upgraded}, [line])
+def upgrade(options: Namespace) -> CommandResult:
+    """upgrade a store to the newest format, which older casstore versions cannot open"""
+    upgraded = open_existing(options, writable=True).upgrade()
+    line = "upgraded to the newest format" if upgraded else "already in the newest format"
+    return CommandResult({"upgraded": upgraded}, [line])
 
 
-def gc(options: Namespace) -> Outcome:
-    """remove chunks that no name needs, and dead writers' temporary files"""
-    report = existing(options, writable=True).gc(
+def gc(options: Namespace) -> CommandResult:
+    """remove unreferenced chunks, and temporary files left by crashed writers"""
+    report = open_existing(options, writable=True).gc(
         dry_run=options.dry_run, offline=options.offline, timeout=options.timeout
     )
-    line = (
-        f"{'would remove' if report.dry_run else 'removed'} "
-        f"{counted(report.removed_chunks, 'chunk')} and "
-        f"{counted(report.removed_temporary_files, 'temporary file')}: {size(report.freed_bytes)}"
-    )
-    return Outcome(asdict(report), [line])
+    verb = "would remove" if report.dry_run else "removed"
+    chunks = counted(report.removed_chunks, "chunk")
+    files = counted(report.removed_temporary_files, "temporary file")
+    line = f"{verb} {chunks} and {files}: {format_size(report.freed_bytes)}"
+    return CommandResult(asdict(report), [line])
 
 
-def push(options: Namespace) -> Outcome:
+def push(options: Namespace) -> CommandResult:
     """copy names and blobs into another store"""
     return _transfer(options.store, options.other, options)
 
 
-def pull(options: Namespace) -> Outcome:
+def pull(options: Namespace) -> CommandResult:
     """copy names and blobs from another store"""
     return _transfer(options.other, options.store, options)
 
 
-def _transfer(source: str, target: str, options: Namespace) -> Outcome:
+def _transfer(source: str, target: str, options: Namespace) -> CommandResult:
     report = Store(source, read_only=True).push(
         Store(target, verify=not options.no_verify),
         options.prefix,
@@ -111,19 +152,20 @@ def _transfer(source: str, target: str, options: Namespace) -> Outcome:
     lines.append(
         f"copied {counted(len(report.copied_names), 'name')}, "
         f"{counted(report.copied_chunks, 'chunk')} and {counted(report.copied_blobs, 'blob')}: "
-        f"{size(report.copied_bytes)}; {counted(len(report.unchanged_names), 'name')} unchanged"
+        f"{format_size(report.copied_bytes)}; "
+        f"{counted(len(report.unchanged_names), 'name')} unchanged"
     )
-    why = "the source's is not newer" if options.replace_newer else "see --replace"
-    failure = f"left {counted(len(report.conflicting_names), 'differing name')}: {why}"
-    return Outcome({"ok": report.ok, **asdict(report)}, lines, None if report.ok else failure)
+    reason = "the source is not newer" if options.replace_newer else "use --replace to overwrite"
+    failure = f"skipped {counted(len(report.conflicting_names), 'conflicting name')}: {reason}"
+    return CommandResult({"ok": report.ok, **asdict(report)}, lines, None if report.ok else failure)
 
 
-def doctor(options: Namespace) -> Outcome:
-    """report on the GPU stack and the file system, and on what to install or change"""
+def doctor(options: Namespace) -> CommandResult:
+    """check the GPU stack and the file system, and suggest what to install or change"""
     findings = diagnose(__version__, options.store)
     rows = []
     for finding in findings:
         rows.append((finding.topic, finding.state))
         if finding.advice:
             rows.append(("", f"-> {finding.advice}"))
-    return Outcome([asdict(finding) for finding in findings], table(rows))
+    return CommandResult([asdict(finding) for finding in findings], table(rows))

@@ -1,4 +1,4 @@
-"""Tables and JSON."""
+"""Formats the output of commands as tables or JSON."""
 
 import json
 import math
@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import numpy as np
-
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a command prints, in both forms."""
+class CommandResult:
+    """A command's output as JSON `data` and as text `lines`. A `failure` sets exit status 1."""
 
     data: Any
     lines: Sequence[str]
@@ -33,8 +31,6 @@ def jsonable(value: Any) -> Any:
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset | deque):
         return [jsonable(item) for item in value]
-    if isinstance(value, np.generic):
-        return jsonable(value.item())
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, bytes):
@@ -45,13 +41,13 @@ def jsonable(value: Any) -> Any:
         return str(value)
     if isinstance(value, Namespace):
         return jsonable(vars(value))
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) == ():  # a NumPy scalar or a 0-d array
         return jsonable(value.item())
     return value if isinstance(value, int | float | str | None) else str(value)
 
 
 def printable(text: str) -> str:
-    """Escape what could break a line or steer the terminal, since a name can hold anything."""
+    """Escape newlines and terminal control characters, which names are allowed to contain."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -59,7 +55,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -68,13 +64,13 @@ def size(count: float) -> str:
 
 
 def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[str]:
-    """Lay out rows in columns, of which those in `right` are aligned to the right."""
+    """Format rows as aligned columns. `right` lists the indexes of right-aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
-            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
-            for at, cell in enumerate(row)
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
         ).rstrip()
         for row in cells
     ]

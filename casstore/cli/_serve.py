@@ -1,4 +1,4 @@
-"""`casstore serve`."""
+"""The `casstore serve` command."""
 
 import os
 import re
@@ -7,8 +7,13 @@ from pathlib import Path
 
 from casstore import Store, server
 from casstore._core import showing_progress
-from casstore.cli._output import Outcome, printable, size
-from casstore.server import _protocol as protocol
+from casstore.cli._output import CommandResult, format_size, printable
+from casstore.server._protocol import (
+    DEFAULT_MAX_BODY_BYTES,
+    DEFAULT_MAX_TRANSFERS,
+    DEFAULT_PORT,
+    check_token,
+)
 
 _UNITS = ("", "KiB", "MiB", "GiB", "TiB")
 
@@ -26,34 +31,31 @@ def _port(text: str) -> int:
 
 
 def add_serve_arguments(parser: ArgumentParser) -> None:
-    parser.allow_abbrev = False  # or `--token SECRET` would be taken for a file's name
+    parser.allow_abbrev = False  # otherwise `--token SECRET` would mean `--token-file SECRET`
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="beyond loopback, it needs a token or --no-auth")
-    add(
-        "--port",
-        type=_port,
-        default=protocol.DEFAULT_PORT,
-        help="default %(default)s; 0 takes a free one",
-    )
+    add("--host", default="127.0.0.1", help="a non-loopback address needs a token or --no-auth")
+    add("--port", type=_port, default=DEFAULT_PORT, help="default %(default)s; 0 picks a free port")
     access = parser.add_mutually_exclusive_group().add_argument
-    access("--token-file", metavar="FILE", help="holds the bearer token; default $CASSTORE_TOKEN")
-    access("--no-auth", action="store_true", help="let in anyone who can reach the address")
+    access(
+        "--token-file", metavar="FILE", help="file with the bearer token; default $CASSTORE_TOKEN"
+    )
+    access("--no-auth", action="store_true", help="allow anyone who can reach the address")
     add("--read-only", action="store_true", help="refuse uploads and deletes")
     add(
         "--max-body-bytes",
         type=_byte_count,
-        default=protocol.DEFAULT_MAX_BODY_BYTES,
+        default=DEFAULT_MAX_BODY_BYTES,
         metavar="SIZE",
-        help=f"the largest upload, such as 512MiB; default {size(protocol.DEFAULT_MAX_BODY_BYTES)}",
+        help=f"the largest upload, such as 512MiB; default {format_size(DEFAULT_MAX_BODY_BYTES)}",
     )
     add(
         "--max-transfers",
         type=int,
-        default=protocol.DEFAULT_MAX_TRANSFERS,
+        default=DEFAULT_MAX_TRANSFERS,
         metavar="COUNT",
-        help="large uploads and downloads at once; default %(default)s",
+        help="the most large uploads and downloads to run at once; default %(default)s",
     )
-    add("--compression", choices=["zstd"], help="compress what is uploaded")
+    add("--compression", choices=["zstd"], help="compress uploaded data")
     add("--access-log", action="store_true", help="log each request to standard error")
 
 
@@ -63,15 +65,12 @@ def _token(options: Namespace) -> str | None:
         token = Path(options.token_file).read_text(errors="replace")
     if token is not None and options.no_auth:
         raise ValueError("CASSTORE_TOKEN is set, and --no-auth is given: choose one")
-    return None if token is None else protocol.check_token(token.strip())
+    return None if token is None else check_token(token.strip())
 
 
-def serve(options: Namespace) -> Outcome:
+def serve(options: Namespace) -> CommandResult:
     """serve tensors, slices and blobs over HTTP"""
-    try:
-        serving = server._load("_serving")
-    except ModuleNotFoundError as error:
-        return Outcome(None, [], str(error))
+    serving = server._load("_serving")
     token = _token(options)
     beyond_loopback = token is not None or options.no_auth
     with serving.listen(options.host, options.port, beyond_loopback=beyond_loopback) as listener:
@@ -83,11 +82,13 @@ def serve(options: Namespace) -> Outcome:
             max_transfers=options.max_transfers,
         )
         url = serving.url_of(listener)
-        terms = (
-            "read-only" if options.read_only else f"uploads up to {size(options.max_body_bytes)}"
+        mode = (
+            "read-only"
+            if options.read_only
+            else f"uploads up to {format_size(options.max_body_bytes)}"
         )
-        line = f"serving {printable(store.location)} at {url} ({terms})"
-        Outcome({"store": store.location, "url": url}, [line]).print(as_json=options.json)
-        with showing_progress(None):  # requests draw no progress bars
+        line = f"serving {printable(store.location)} at {url} ({mode})"
+        CommandResult({"store": store.location, "url": url}, [line]).print(as_json=options.json)
+        with showing_progress(None):  # do not draw a progress bar for each request
             serving.run(app, listener, access_log=options.access_log)
-    return Outcome({"stopped": url}, [])
+    return CommandResult({"stopped": url}, [])

@@ -1,4 +1,4 @@
-"""Opens the store that a verb names, and sums up its values."""
+"""Helpers that several commands share: opening a store, and summarizing a value."""
 
 from argparse import Namespace
 from typing import Any
@@ -7,20 +7,19 @@ from casstore import Info, Store
 from casstore.cli._output import counted
 
 
-def existing(options: Namespace, *, writable: bool = False) -> Store:
-    """Open a store that exists. A mistyped path must not become one."""
+def open_existing(options: Namespace, *, writable: bool = False) -> Store:
+    """Open a store without creating it, so that a mistyped path raises an error."""
     store = Store(options.store, read_only=True)
     return Store(options.store) if writable else store
 
 
-def summary(found: Info) -> dict[str, Any]:
+def summary(info: Info) -> dict[str, Any]:
     fields = ("name", "version", "nbytes", "saved_at", "is_dataset")
-    return {field: getattr(found, field) for field in fields}
+    return {field: getattr(info, field) for field in fields}
 
 
-def contents(found: Info) -> str:
-    if not found.is_dataset:
-        return counted(len(found.tensors), "tensor")
-    return counted(found.meta["elements"], "element") + (
-        "" if found.meta["complete"] else " so far"
-    )
+def describe_contents(info: Info) -> str:
+    if not info.is_dataset:
+        return counted(len(info.tensors), "tensor")
+    elements = counted(info.meta["elements"], "element")
+    return elements if info.meta["complete"] else f"{elements} so far"

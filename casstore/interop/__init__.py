@@ -1,10 +1,11 @@
-"""Moves values between a store and other formats' files."""
+"""Imports and exports values as safetensors, NumPy, PyTorch and MLFS files."""
 
-from casstore.interop import _import, _mlfs
+from casstore.interop import _folders, _import, _mlfs
 from casstore.interop._export import export_file
 from casstore.interop._folders import export_folder, import_folder
 from casstore.interop._import import import_file
 
 __all__ = ["export_file", "export_folder", "import_file", "import_folder"]
 
-_read_path, _MLFS_DTYPES = _import.read_path, _mlfs.SHORT_DTYPES  # for the other layers
+# For the command line and the server.
+_read_path, _read_folder, _MLFS_DTYPES = _import.read_path, _folders.read_folder, _mlfs.SHORT_DTYPES

@@ -4,18 +4,10 @@ import os
 from pathlib import Path
 
 from casstore import Store
-from casstore._core import (
-    Repository,
-    Snapshot,
-    begin_stage,
-    check_name,
-    replacing,
-    showing_progress,
-    tensors_in,
-)
+from casstore._core import Node, Snapshot, replacing
 from casstore.errors import FormatError
 from casstore.interop import _numpy_files, _safetensors
-from casstore.interop._shared import FlatValue, require_blocking
+from casstore.interop._shared import FlatValue, export, require_sync_store
 from casstore.store import Key, Progress
 
 _WRITERS = {".safetensors": _safetensors.write, ".npz": _numpy_files.write_npz}
@@ -31,20 +23,18 @@ def export_file(
 ) -> None:
     """Write a value, or its part at `key`, as the `.safetensors` or `.npz` file `path`.
 
-    The file appears whole and checked, or not at all. Nested keys are joined with dots.
+    The data is verified, and the file is replaced atomically. Nested keys are joined with dots.
     """
-    require_blocking(store)
+    require_sync_store(store)
     if (write := _WRITERS.get(Path(path).suffix.lower())) is None:
         raise FormatError(
             f"cannot export to {path}: its name must end in .safetensors or .npz. "
             "For a folder, use export_folder, or the command's --folder"
         )
 
-    def export(snapshot: Snapshot) -> None:
-        value = FlatValue(snapshot, root := snapshot.node(key))
-        begin_stage("exporting", sum(tensor.spec.nbytes for _, tensor in tensors_in(root)))
+    def write_file(snapshot: Snapshot, root: Node) -> None:
+        value = FlatValue(snapshot, root)
         with replacing(Path(path)) as file:
             write(file, value)
 
-    with showing_progress(progress):
-        Repository.of(store).read(check_name(name), export)
+    export(store, name, key, progress, write_file)

@@ -1,41 +1,40 @@
-"""A whole folder as one value, and back, byte for byte.
+"""Imports a whole folder as one value, and exports it again byte for byte.
 
-A folder is a dict by name, and a file is `bytes`. A safetensors file is a dict of its arrays, and
-its header lies beside it, under a key that no file can have. A trainer's checkpoint has only the
-metadata in place of that header, and keeps what `torch.save` would write as a value, with a mark
-beside it.
+A folder is a dict keyed by file name, and a file is `bytes`. There are two special cases, marked
+by keys that contain a slash and so cannot be file names:
+
+- A safetensors file is a dict of arrays, and `NAME/header` holds the file's header as `bytes`.
+  In a Trainer checkpoint, `NAME/header` is a dict that holds only the header's metadata.
+- If `NAME/format` is "torch", `NAME` is a value that is exported with `torch.save`.
 """
 
 import errno
+import io
 import os
 import stat
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 from casstore import Info, Store
 from casstore._core import (
     Branch,
     FileSource,
     Node,
-    Repository,
     Request,
     Snapshot,
     Tensor,
-    begin_stage,
-    check_name,
     load_tree,
     rebuild,
     replacing,
     show,
     showing_progress,
-    tensors_in,
 )
 from casstore.errors import FormatError, UnsupportedValueError
 from casstore.interop import _safetensors, _torch_files
-from casstore.interop._shared import FlatValue, Imported, require_blocking
+from casstore.interop._shared import FlatValue, Imported, export, require_sync_store, write_pieces
 from casstore.store import Progress
 
 _HEADER, _FORMAT = "/header", "/format"
@@ -57,7 +56,7 @@ def import_folder(
     Safetensors files are stored by tensor, so they share chunks with other values. `base` is as for
     `Store.save`.
     """
-    require_blocking(store)
+    require_sync_store(store)
     value = read_folder(Path(path), store.location).value
     with showing_progress(progress):
         return store.save(name, value, overwrite=overwrite, base=base)
@@ -69,38 +68,38 @@ def read_folder(folder: Path, store_location: str) -> Imported:
     return Imported(_read_entries(folder, (), Path(store_location).resolve()))
 
 
-def _read_entries(folder: Path, above: tuple[Path, ...], store: Path) -> dict[str, Any]:
-    if (real := folder.resolve()) in above:
+def _read_entries(folder: Path, parents: tuple[Path, ...], store: Path) -> dict[str, Any]:
+    if (real := folder.resolve()) in parents:
         raise FormatError(f"{folder} is a link to a folder that contains it")
     if real == store:
-        raise FormatError(f"{folder} is the store itself: keep the store outside what it imports")
+        raise FormatError(f"{folder} is the store itself: keep the store outside this folder")
     entries: dict[str, Any] = {}
     for path in sorted(folder.iterdir()):
         if path.is_symlink() and not path.exists():
             raise FormatError(f"{path} is a link to {path.readlink()}, which is missing")
         if stat.S_ISDIR((status := path.stat()).st_mode):
-            entries[path.name] = _read_entries(path, (*above, real), store)
+            entries[path.name] = _read_entries(path, (*parents, real), store)
         elif not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path} is neither a regular file nor a folder")
-        elif (found := _by_tensor(path)) is not None:
-            entries[path.name], entries[path.name + _HEADER] = found.tensors, found.header
+        elif (parsed := _try_safetensors(path)) is not None:
+            entries[path.name], entries[path.name + _HEADER] = parsed.tensors, parsed.header
         else:
             entries[path.name] = FileSource(status.st_size, path, 0, status)
     return entries
 
 
-def _by_tensor(path: Path) -> _safetensors.Parsed | None:
-    """Parse a safetensors file. It is told by its content, since a cache's blobs have no suffix."""
-    is_named_so = path.suffix.lower() == ".safetensors"
+def _try_safetensors(path: Path) -> _safetensors.Parsed | None:
+    """Parse `path` if its content is safetensors. Files in a Hugging Face cache have no suffix."""
+    has_suffix = path.suffix.lower() == ".safetensors"
     with path.open("rb") as file:
-        looks_so = _safetensors.looks_like(file.read(64))
+        has_signature = _safetensors.has_signature(file.read(64))
     try:
-        if looks_so:
+        if has_signature:
             return _safetensors.parse(path)
         problem = f"{path} is not a safetensors file, but perhaps a Git LFS pointer"
     except FormatError as error:
         problem = str(error)
-    if is_named_so:
+    if has_suffix:
         warnings.warn(f"{problem}: it is kept as plain bytes", RuntimeWarning, stacklevel=2)
     return None
 
@@ -110,15 +109,13 @@ def export_folder(
 ) -> None:
     """Write an imported folder or a Trainer's checkpoint as `path`, which must be absent or empty.
 
-    The folder appears whole and checked, or not at all.
+    The data is verified, and the folder is created atomically.
     """
-    require_blocking(store)
+    require_sync_store(store)
 
-    def export(snapshot: Snapshot) -> None:
-        root = snapshot.node()
+    def write_folder(snapshot: Snapshot, root: Node) -> None:
         if not _is_dict(root):
-            raise _no_folder(snapshot, ())
-        begin_stage("exporting", sum(tensor.spec.nbytes for _, tensor in tensors_in(root)))
+            raise _not_a_folder_error(snapshot, ())
         entries = list(_entries(snapshot, root, ()))
         with replacing(Path(path), folder=True) as folder:
             for names, write in entries:
@@ -128,27 +125,15 @@ def export_folder(
                 with folder.joinpath(*names).open("xb") as file:
                     write(file)
 
-    with showing_progress(progress):
-        Repository.of(store).read(check_name(name), export)
+    export(store, name, (), progress, write_folder)
 
 
-def _is_dict(node: Node) -> bool:
+def _is_dict(node: Node) -> TypeGuard[Branch]:
     return isinstance(node, Branch) and node.kind in ("dict", "ordered_dict")
 
 
-def _is_bytes(node: Node) -> bool:
+def _is_bytes(node: Node) -> TypeGuard[bytes | Tensor]:
     return isinstance(node, bytes) or (isinstance(node, Tensor) and not node.is_array)
-
-
-def _content(snapshot: Snapshot, piece: bytes | Tensor) -> Iterator[Any]:
-    if isinstance(piece, bytes):
-        return iter([piece])
-    return (read().data for read in snapshot.stream(piece))
-
-
-def _write_pieces(snapshot: Snapshot, pieces: list[Any], file: BinaryIO) -> None:
-    for piece in pieces:
-        file.writelines(_content(snapshot, piece))
 
 
 def _write_safetensors(snapshot: Snapshot, node: Node, metadata: Node, file: BinaryIO) -> None:
@@ -162,7 +147,8 @@ def _write_torch(snapshot: Snapshot, node: Node, key: str, file: BinaryIO) -> No
     torch.save(load_tree(snapshot, node, Request(mmap=True)), file)
 
 
-def _describes_a_file(key: Any, children: dict[Any, Node]) -> bool:
+def _is_annotation(key: Any, children: dict[Any, Node]) -> bool:
+    """Return whether `key` is the `NAME/header` or `NAME/format` entry of another child."""
     owner, slash, rest = key.rpartition("/") if type(key) is str else ("", "", "")
     if slash + rest == _HEADER:
         node = children[key]
@@ -171,28 +157,29 @@ def _describes_a_file(key: Any, children: dict[Any, Node]) -> bool:
 
 
 def _entries(
-    snapshot: Snapshot, folder: Any, above: tuple[str, ...]
+    snapshot: Snapshot, folder: Branch, parents: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], Write | None]]:
-    """Each file with what writes it, and each folder before what it holds."""
+    """Yield each path and the function that writes it, or None for a folder. Parents come first."""
     for key, node in folder.children.items():
-        if _describes_a_file(key, folder.children):
+        if _is_annotation(key, folder.children):
             continue
-        names = (*above, key)
         if type(key) is not str or key in ("", ".", "..") or "/" in key or "\0" in key:
             raise UnsupportedValueError(
-                f"{show(names)} in {snapshot.name!r} cannot be the name of a file in a folder"
+                f"{show((*parents, key))} in {snapshot.name!r} cannot be the name of a file"
             )
+        names = (*parents, key)
         if key + _FORMAT in folder.children:
             yield names, partial(_write_torch, snapshot, node, key)
         elif _is_bytes(node):
-            yield names, partial(_write_pieces, snapshot, [node])
+            yield names, partial(write_pieces, snapshot, [node])
         elif not _is_dict(node):
-            raise _no_folder(snapshot, names)
+            raise _not_a_folder_error(snapshot, names)
         elif _is_bytes(header := folder.children.get(key + _HEADER)):
-            text = b"".join(_content(snapshot, header))
-            what = f"{show(names)} in {snapshot.name!r}"
-            pieces = [text, *_safetensors.in_order(text, node.children, what)]
-            yield names, partial(_write_pieces, snapshot, pieces)
+            write_pieces(snapshot, [header], buffer := io.BytesIO())
+            text = buffer.getvalue()
+            label = f"{show(names)} in {snapshot.name!r}"
+            tensors = _safetensors.tensors_in_file_order(text, node.children, label)
+            yield names, partial(write_pieces, snapshot, [text, *tensors])
         elif _is_dict(header):
             yield names, partial(_write_safetensors, snapshot, node, header)
         else:
@@ -200,8 +187,8 @@ def _entries(
             yield from _entries(snapshot, node, names)
 
 
-def _no_folder(snapshot: Snapshot, names: tuple[str, ...]) -> UnsupportedValueError:
+def _not_a_folder_error(snapshot: Snapshot, names: tuple[str, ...]) -> UnsupportedValueError:
     return UnsupportedValueError(
         f"{show(names)} in {snapshot.name!r} is neither a file nor a folder: "
-        "export a value of arrays as one file"
+        "to export arrays, use export_file, or the command without --folder"
     )

@@ -1,4 +1,4 @@
-"""Tells what kind of file a path is, and saves what it holds."""
+"""Detects the format of a file or folder, and imports its tensors."""
 
 import os
 import stat
@@ -10,22 +10,13 @@ from typing import Any
 from casstore import Info, Store
 from casstore._core import showing_progress
 from casstore.errors import FormatError
-from casstore.interop import (
-    _dcp_folders,
-    _folders,
-    _mlfs,
-    _numpy_files,
-    _safetensors,
-    _torch_files,
-    _weights,
-)
-from casstore.interop._shared import Imported, parse_json, require_blocking
+from casstore.interop import _dcp_folders, _mlfs, _numpy_files, _safetensors, _torch_files, _weights
+from casstore.interop._shared import Imported, parse_json, require_sync_store
 from casstore.store import Progress
 
 _KNOWN_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".json")
-_LISTED_NAMES = 20
 _MAX_INDEX_BYTES = 256 << 20
-_FOREIGN = {
+_UNSUPPORTED_SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer: fetch the real file with `git lfs pull`",
     b"GGUF": "a GGUF file, which is not supported",
     b"\x89HDF": "an HDF5 file, which is not supported",
@@ -48,44 +39,43 @@ def import_file(
 ) -> Info:
     """Save the tensors of a file, or the weights in a folder, under `name`.
 
-    Reads safetensors, a sharded index, `.npy`, `.npz`, files of `torch.save`, folders of torch's
-    distributed checkpoints, and MLFS tensors or folders. A safetensors header's metadata becomes
-    `meta`. A warning names what else a folder holds: `import_folder` keeps it all. `progress` is as
-    for `Store.check`.
+    The supported formats are safetensors, sharded indexes, `.npy`, `.npz`, `torch.save` files,
+    torch's distributed checkpoints, and MLFS tensors and folders. The metadata in a safetensors
+    header becomes `meta`. Other files in a folder are skipped with a warning: use `import_folder`
+    to keep them. `progress` is as for `Store.check`.
     """
-    require_blocking(store)
-    found = read_path(Path(path))
-    if skipped := found.skipped:
-        rest = f" and {len(skipped) - _LISTED_NAMES:,} more" * (len(skipped) > _LISTED_NAMES)
+    require_sync_store(store)
+    source = read_path(Path(path))
+    if source.skipped:
         warnings.warn(
-            f"only the weights in {path} are imported, and not {', '.join(skipped[:_LISTED_NAMES])}"
-            f"{rest}: import_folder keeps every file",
+            f"only the weights in {path} are imported, and not {source.list_skipped()}: "
+            "import_folder keeps every file",
             RuntimeWarning,
             stacklevel=2,
         )
     with showing_progress(progress):
-        return store.save(name, found.value, meta=found.meta, overwrite=overwrite, base=base)
+        return store.save(name, source.value, meta=source.meta, overwrite=overwrite, base=base)
 
 
-def read_path(path: Path, *, whole_for: str | None = None) -> Imported:
-    """Read what `import_file` would. With a store's location, read what `import_folder` would."""
-    if whole_for is not None:
-        return _folders.read_folder(path, whole_for)
+def read_path(path: Path) -> Imported:
+    """Return the value that `import_file` would save. Most tensor data is read only on saving."""
     mode, suffix = path.stat().st_mode, path.suffix.lower()
     if stat.S_ISDIR(mode):
-        return _read_folder(path)
+        return _read_model_folder(path)
     if not stat.S_ISREG(mode):
-        raise FormatError(f"{path} is not a regular file: write it to one first")
-    if suffix == _mlfs.SUFFIX or (suffix not in _KNOWN_SUFFIXES and _mlfs.meta_of(path).is_file()):
+        raise FormatError(f"{path} is not a regular file: copy its content to a file first")
+    if suffix == _mlfs.SUFFIX or (
+        suffix not in _KNOWN_SUFFIXES and _mlfs.meta_path(path).is_file()
+    ):
         return _mlfs.read(path)
     if suffix == ".distcp":
-        raise _part_of_checkpoint(path)
+        raise _partial_checkpoint_error(path)
     if path.name.lower() == _weights.DCP_METADATA:
         return _dcp_folders.read(path)
     return _read_index(path) if suffix == ".json" else _read_tensor_file(path)
 
 
-def _part_of_checkpoint(path: Path) -> FormatError:
+def _partial_checkpoint_error(path: Path) -> FormatError:
     return FormatError(
         f"{path} is only a part of a distributed checkpoint: "
         f"import its folder, {path.absolute().parent}"
@@ -93,16 +83,16 @@ def _part_of_checkpoint(path: Path) -> FormatError:
 
 
 def _read_tensor_file(path: Path) -> Imported:
-    """Read a file by its content, since suffixes such as `.bin` and `.ckpt` say little."""
+    """Detect the format from the content, since suffixes like `.bin` and `.ckpt` are ambiguous."""
     with path.open("rb") as file:
         start = file.read(64)
-    if _safetensors.looks_like(start):
+    if _safetensors.has_signature(start):
         return _safetensors.read(path)
     if start.startswith(_numpy_files.MAGIC):
         return _numpy_files.read_npy(path)
     if start.startswith((b"PK\3\4", b"PK\5\6")):
         return _read_zip(path)
-    for magic, kind in _FOREIGN.items():
+    for magic, kind in _UNSUPPORTED_SIGNATURES.items():
         if start.lstrip().startswith(magic):
             raise FormatError(f"{path} is {kind}")
     if len(start) < 10:
@@ -117,39 +107,39 @@ def _read_tensor_file(path: Path) -> Imported:
 
 
 def _read_zip(path: Path) -> Imported:
-    with _numpy_files.naming_damage(path):
+    with _numpy_files.reporting_zip_errors(path):
         members = (archive := zipfile.ZipFile(path)).infolist()
         if all(member.filename.lower().endswith(".npy") for member in members):
             return _numpy_files.read_npz(archive, path)
         archive.close()
     if not any(member.filename.endswith("/data.pkl") for member in members):
         raise FormatError(f"{path} is a zip archive, but neither an .npz nor a torch file")
-    if min(member.header_offset for member in members) > 0:  # the last of several archives
-        raise _part_of_checkpoint(path)
+    if min(member.header_offset for member in members) > 0:  # several archives, concatenated
+        raise _partial_checkpoint_error(path)
     return _torch_files.read(path, zipped=True)
 
 
-def _read_folder(folder: Path) -> Imported:
+def _read_model_folder(folder: Path) -> Imported:
     has_mlfs = any(map(_mlfs.is_meta, folder.rglob("*")))
-    if (weights := _weights.pick(folder, has_mlfs=has_mlfs)) is None:
+    if (weights := _weights.find_weights(folder, has_mlfs=has_mlfs)) is None:
         if not has_mlfs:
             raise FormatError(
                 f"{folder} has no safetensors or torch file, sharded index or MLFS .meta file: "
                 "import_folder, or the command's --folder, keeps any files as they are"
             )
         return _mlfs.read(folder)
-    found = read_path(weights)
-    return found._replace(skipped=_unread(folder, folder, {weights, *map(Path, found.files)}))
+    source = read_path(weights)
+    return source._replace(skipped=_unread(folder, folder, {weights, *map(Path, source.files)}))
 
 
 def _unread(top: Path, folder: Path, read: set[Path]) -> list[str]:
-    """What was not read. A folder from which nothing was read is named as a whole."""
+    """List the paths that were not read. A folder with no file in `read` is listed as one entry."""
     names = []
     for path in sorted(set(folder.iterdir()) - read):
-        if any(path in each.parents for each in read):
+        if any(path in file.parents for file in read):
             names += _unread(top, path, read)
         else:
-            names.append(f"{path.relative_to(top)}{'/' * path.is_dir()}")
+            names.append(f"{path.relative_to(top)}{'/' if path.is_dir() else ''}")
     return names
 
 
@@ -163,7 +153,9 @@ def _read_index(path: Path) -> Imported:
     meta: dict[str, Any] = {}
     shards: dict[str, Any] = {}
     for name in dict.fromkeys(files.values()):
-        shards[name], shard_meta, *_ = _read_tensor_file(_weights.member_of(path, name, "shard"))
+        shards[name], shard_meta, *_ = _read_tensor_file(
+            _weights.resolve_member(path, name, "shard")
+        )
         if not isinstance(shards[name], dict):
             raise FormatError(f"{path} names {name!r}, which holds no named tensors")
         meta = (shard_meta if isinstance(shard_meta, dict) else {}) | meta
@@ -171,6 +163,6 @@ def _read_index(path: Path) -> Imported:
         if key not in shards[name]:
             raise FormatError(f"{path} puts {key!r} in {name!r}, which does not have it")
         tensors[key] = shards[name][key]
-    for shard in shards.values():  # a tensor that the index forgot is kept too
+    for shard in shards.values():  # also keep tensors that the index does not list
         tensors |= {key: tensor for key, tensor in shard.items() if key not in tensors}
     return Imported(tensors, meta or None, [path.parent / name for name in shards])

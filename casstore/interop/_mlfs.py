@@ -1,6 +1,5 @@
 """MLFS files: `NAME` holds a tensor's raw bytes, and `NAME.meta` its dtype, rank and shape."""
 
-import codecs
 import os
 from itertools import product
 from pathlib import Path
@@ -12,8 +11,8 @@ from casstore.errors import FormatError, LimitError
 from casstore.interop._shared import Imported, check_size
 
 SUFFIX = ".meta"
-_SPELLINGS = ["." + "".join(letters) for letters in product("mM", "eE", "tT", "aA")]
-_LIST_MARK = "dir"
+_SUFFIX_CASES = ["." + "".join(letters) for letters in product("mM", "eE", "tT", "aA")]
+_LIST_META_STEM = "dir"
 _MAX_META_BYTES = 64 << 10
 SHORT_DTYPES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -27,9 +26,9 @@ def is_meta(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIX)
 
 
-def meta_of(path: Path) -> Path:
-    """The file that describes a tensor, with its suffix in any case, whether or not it exists."""
-    spellings = (Path(f"{path}{suffix}") for suffix in _SPELLINGS)
+def meta_path(path: Path) -> Path:
+    """Return the path of a tensor's `.meta` file. An existing suffix may be in any letter case."""
+    spellings = (Path(f"{path}{suffix}") for suffix in _SUFFIX_CASES)
     return next(filter(os.path.exists, spellings), Path(f"{path}{SUFFIX}"))
 
 
@@ -38,26 +37,26 @@ def read(path: Path) -> Imported:
     if path.is_dir():
         hidden: list[Path] = []
         value = _read_folder(path, 0, hidden)
-        return Imported(value, skipped=[str(each.relative_to(path)) for each in hidden])
+        return Imported(value, skipped=[str(file.relative_to(path)) for file in hidden])
     if is_meta(path):
-        return Imported(_read_tensor(_described_by(path), path))
-    return Imported(_read_tensor(path, meta_of(path)))
+        return Imported(_read_tensor(_data_path(path), path))
+    return Imported(_read_tensor(path, meta_path(path)))
 
 
-def _described_by(meta: Path) -> Path:
+def _data_path(meta: Path) -> Path:
     return meta.with_name(meta.name[: -len(SUFFIX)])
 
 
 def _read_meta(meta: Path) -> tuple[str, list[int]]:
     with meta.open("rb") as file:
-        data = file.read(_MAX_META_BYTES)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    words = data.decode("utf-16" if wide else "utf-8-sig", "replace").split()
+        words = file.read(_MAX_META_BYTES).decode("utf-8-sig", "replace").split()
     if len(words) < 2:
-        raise FormatError(f"{meta} is truncated: expected a dtype, a rank, and one size a line")
+        raise FormatError(f"{meta} is truncated: expected a dtype, a rank and the sizes")
     for word in words[1:]:
         if not (word.isascii() and word.isdigit() and len(word) < 20):
-            raise FormatError(f"{meta} has {word[:40]!r} where a size should be")
+            raise FormatError(
+                f"{meta} has {word[:40]!r} where a size should be: expected UTF-8 digits"
+            )
     return words[0].lower(), [int(word) for word in words[1:]]
 
 
@@ -76,27 +75,32 @@ def _read_tensor(path: Path, meta: Path) -> FileSource:
 
 
 def _read_folder(folder: Path, depth: int, hidden: list[Path]) -> Any:
+    """Read a folder as a dict or a list, and append the hidden files it skips to `hidden`."""
     if depth >= Extent.DEPTH:
         raise LimitError(f"{folder} is nested more than {Extent.DEPTH} deep, or contains itself")
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     hidden += sorted(folder.glob(".*"))
-    marks = [meta_of(folder.absolute()), meta_of(folder / _LIST_MARK)]
-    mark = next((at for at in marks if at.is_file() and _read_meta(at)[0] == "list"), None)
+    candidates = [meta_path(folder.absolute()), meta_path(folder / _LIST_META_STEM)]
+    list_meta = next(
+        (meta for meta in candidates if meta.is_file() and _read_meta(meta)[0] == "list"), None
+    )
     children: dict[str, Any] = {}
     for path in paths:
         if path.is_dir():
             children[path.name] = _read_folder(path, depth + 1, hidden)
         elif not is_meta(path):
-            if not meta_of(path).exists():
+            if not meta_path(path).exists():
                 children[path.name] = _read_plain_file(path)
-        elif path != mark and not (described := _described_by(path)).is_dir():
-            children[described.name] = _read_tensor(described, path)
-    if mark is None:
+        elif path != list_meta and not (data_path := _data_path(path)).is_dir():
+            children[data_path.name] = _read_tensor(data_path, path)
+    if list_meta is None:
         return children
-    count = _read_meta(mark)[1][0]
+    count = _read_meta(list_meta)[1][0]
     items = {name.partition(".")[0]: child for name, child in children.items()}
     if len(children) != count or any(str(index) not in items for index in range(count)):
-        raise FormatError(f"{mark} marks a list of {count}, but {folder} has other entries")
+        raise FormatError(
+            f"{list_meta} describes a list of {count} items, but {folder} has other entries"
+        )
     return [items[str(index)] for index in range(count)]
 
 

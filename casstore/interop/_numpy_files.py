@@ -19,13 +19,13 @@ from numpy.lib import format as npy
 from casstore import TensorSpec
 from casstore._core import Branch, FileSource, Node, Tensor, check_spec, rebuild, source_of
 from casstore.errors import CasStoreError, FormatError, UnsupportedValueError
-from casstore.interop._shared import FlatValue, Imported, check_size
-from casstore.interop._streams import DeferredSource, SequentialSource
+from casstore.interop._shared import FlatValue, Imported, check_size, write_pieces
+from casstore.interop._streams import DeferredSource, Read, SequentialSource
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 16 << 10
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
-_NUMPYS_OWN = {np.dtype(code).name for code in np.typecodes["All"]}
+_BUILTIN_DTYPES = {np.dtype(code).name for code in np.typecodes["All"]}
 
 
 class _Header(NamedTuple):
@@ -33,36 +33,39 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
     order: Any
     size: int
+    """The header's length in bytes."""
     spec: TensorSpec | None
     """None for text, times and structs, which are stored as objects."""
 
 
-def _read_header(file: IO[bytes], size: int, what: str) -> _Header:
-    start = io.BytesIO(file.read(_MAX_HEADER_BYTES))  # NumPy would allocate any length it is told
+def _read_header(file: IO[bytes], size: int, label: str) -> _Header:
+    # Parse a bounded copy, because NumPy allocates whatever header length the file claims.
+    start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     try:
         major, _ = npy.read_magic(start)
-        if major == 3:  # has the names of fields in UTF-8, and no public reader
+        if major == 3:  # version 3 has UTF-8 field names, and NumPy has no public parser for it
             shape, fortran_order, dtype = _parse_utf8_header(start)
         else:
             parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
             shape, fortran_order, dtype = parse(start)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise FormatError(f"the header of {what} is truncated or damaged: {error}") from None
+        raise FormatError(f"the header of {label} is truncated or damaged: {error}") from None
     if dtype.hasobject:
-        raise UnsupportedValueError(f"{what} holds pickled objects, which casstore never loads")
+        raise UnsupportedValueError(f"{label} holds pickled objects, which casstore never loads")
     if min(shape, default=0) < 0:
-        raise FormatError(f"the header of {what} has a negative size")
+        raise FormatError(f"the header of {label} has a negative size")
     if dtype.subdtype is not None or not dtype.itemsize:
-        raise UnsupportedValueError(f"cannot import {what}: the dtype {dtype} is not supported")
+        raise UnsupportedValueError(f"cannot import {label}: the dtype {dtype} is not supported")
     shape, spec = tuple(map(int, shape)), None
     if dtype.kind not in "SUMmV":
         try:
-            empty: Any = source_of(np.empty(0, dtype))
+            empty = source_of(np.empty(0, dtype))
         except UnsupportedValueError as error:
-            raise UnsupportedValueError(f"cannot import {what}: {error}") from None
+            raise UnsupportedValueError(f"cannot import {label}: {error}") from None
+        assert empty is not None
         spec = TensorSpec(empty.spec.dtype, shape)
     as_bytes = spec or TensorSpec("uint8", (*shape, dtype.itemsize))
-    check_size(what, size, start.tell() + as_bytes.nbytes)
+    check_size(label, size, start.tell() + as_bytes.nbytes)
     check_spec(as_bytes)
     return _Header(shape, dtype, "F" if fortran_order else "C", start.tell(), spec)
 
@@ -84,26 +87,23 @@ def read_npy(path: Path) -> Imported:
         return Imported(FileSource(spec, path, offset, status))
 
 
-class _Member:
-    """The elements in a member of an archive. Its CRC is checked as the last of them is read."""
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, skip: int, label: str) -> Read:
+    """Return a function that reads a member from offset `skip`. The last read checks the CRC."""
 
-    def __init__(
-        self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, skip: int, what: str
-    ) -> None:
-        self._what = what
-        with naming_damage(what):
-            self._file = archive.open(member)
-        self.read(skip)
-
-    def read(self, size: int) -> bytes:
-        with naming_damage(self._what):
-            data = self._file.read(size)
-        check_size(self._what, len(data), size)
+    def read(size: int) -> bytes:
+        with reporting_zip_errors(label):
+            data = file.read(size)
+        check_size(label, len(data), size)
         return data
+
+    with reporting_zip_errors(label):
+        file = archive.open(member)
+    read(skip)
+    return read
 
 
 @contextmanager
-def naming_damage(what: object) -> Iterator[None]:
+def reporting_zip_errors(label: object) -> Iterator[None]:
     try:
         yield
     except CasStoreError:
@@ -111,56 +111,56 @@ def naming_damage(what: object) -> Iterator[None]:
     except (*_ZIP_ERRORS, ValueError, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        raise FormatError(f"{what} is a truncated or damaged zip archive: {error}") from None
+        raise FormatError(f"{label} is a truncated or damaged zip archive: {error}") from None
 
 
 def read_npz(archive: zipfile.ZipFile, path: Path) -> Imported:
     """Read the headers. The archive stays open for as long as the arrays' sources live."""
     arrays: dict[str, Any] = {}
     for member in archive.infolist():
-        what, key = f"{member.filename!r} in {path}", member.filename[: -len(".npy")]
+        label, key = f"{member.filename!r} in {path}", member.filename[: -len(".npy")]
         if key in arrays:
-            raise FormatError(f"{what} is there twice")
+            raise FormatError(f"{label} appears twice in the archive")
         with archive.open(member) as file:
-            header = _read_header(file, member.file_size, what)
-        stream: Any = partial(_Member, archive, member, header.size, what)
+            header = _read_header(file, member.file_size, label)
+        open_member = partial(_open_member, archive, member, header.size, label)
         if header.spec is None:
-            arrays[key] = _read_whole(stream, header)
+            arrays[key] = _read_whole(open_member, header)
         elif header.order == "F":
-            load = partial(_read_whole, stream, header)
+            load = partial(_read_whole, open_member, header)
             arrays[key] = DeferredSource("numpy", header.spec, path, load)
         else:
-            arrays[key] = SequentialSource(header.spec, path, stream, header.dtype)
+            arrays[key] = SequentialSource(header.spec, path, open_member, header.dtype)
     return Imported(arrays)
 
 
-def _read_whole(stream: Callable[[], _Member], header: _Header) -> Any:
-    data = stream().read(math.prod(header.shape) * header.dtype.itemsize)
+def _read_whole(open_member: Callable[[], Read], header: _Header) -> Any:
+    read = open_member()
+    data = read(math.prod(header.shape) * header.dtype.itemsize)
     return np.ndarray(header.shape, header.dtype, data, order=header.order)
 
 
 def write_npz(file: BinaryIO, value: FlatValue) -> None:
-    arrays = {key: _described(key, node) for key, node in value.arrays("arr_0").items()}
+    arrays = {key: _npy_header(key, node) for key, node in value.arrays("arr_0").items()}
     numbers = {key: _as_array(key, plain) for key, plain in value.plain().items()}
     with zipfile.ZipFile(file, "w") as archive:
         for key, (header, tensor) in arrays.items():
             with _new_member(archive, key) as member:
-                member.write(header)
-                value.write_content(tensor, member)
+                write_pieces(value.snapshot, [header, tensor], member)
         for key, array in numbers.items():
             with _new_member(archive, key) as member:
                 npy.write_array(member, array, allow_pickle=False)
 
 
-def _described(key: str, node: Tensor | Branch) -> tuple[bytes, Tensor]:
-    """An array's header, and the tensor that has its elements."""
+def _npy_header(key: str, node: Tensor | Branch) -> tuple[bytes, Tensor]:
+    """Return an array's `.npy` header, and the stored tensor that holds its elements."""
     assert node.spec is not None
     dtype: Any = None
     tensor: Node = node
     if isinstance(node, Branch) and str(node.extra).startswith("numpy."):
         if isinstance(tensor := node.children.get("data"), Tensor):
             dtype = rebuild(Branch("object", {"value": node.children["dtype"]}, "numpy.dtype"))
-    elif isinstance(node, Tensor) and node.spec.dtype in _NUMPYS_OWN:
+    elif isinstance(node, Tensor) and node.spec.dtype in _BUILTIN_DTYPES:
         dtype = np.dtype(node.spec.dtype)
     with suppress(ValueError):  # fields that overlap, or whose names are not Latin-1
         if dtype is not None and npy.descr_to_dtype(descr := npy.dtype_to_descr(dtype)) == dtype:
@@ -168,9 +168,11 @@ def _described(key: str, node: Tensor | Branch) -> tuple[bytes, Tensor]:
             npy.write_array_header_1_0(header := io.BytesIO(), description)
             return header.getvalue(), cast(Tensor, tensor)
     if isinstance(node, Branch):
-        raise UnsupportedValueError(f".npz has no {node.extra!s} of {node.spec}, which {key!r} is")
+        raise UnsupportedValueError(
+            f"cannot export {key!r}: .npz has no {node.extra!s} of {node.spec}"
+        )
     raise UnsupportedValueError(
-        f".npz has no {node.spec.dtype}, which {key!r} is: export to .safetensors"
+        f"cannot export {key!r}: .npz has no {node.spec.dtype}, so try .safetensors"
     )
 
 

@@ -18,11 +18,13 @@ import numpy as np
 from casstore import TensorSpec
 from casstore._core import ITEM_BYTES, FileSource, Node, Tensor, check_spec
 from casstore.errors import FormatError, LimitError, MismatchError, UnsupportedValueError
-from casstore.interop._shared import FlatValue, Imported, check_size, parse_json
+from casstore.interop._shared import FlatValue, Imported, check_size, parse_json, write_pieces
 
 _METADATA = "__metadata__"
 _MAX_HEADER_BYTES = 100_000_000
-_PAIRS = "float4_e2m1fn_x2"  # the header counts the numbers, and torch their pairs
+_PACKED_FLOAT4 = (
+    "float4_e2m1fn_x2"  # the header's shape counts 4-bit values, and torch's counts pairs
+)
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -35,12 +37,12 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    "F4": _PAIRS,
+    "F4": _PACKED_FLOAT4,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def looks_like(start: bytes) -> bool:
+def has_signature(start: bytes) -> bool:
     return start[8:].lstrip().startswith(b"{") and not any(start[5:8])
 
 
@@ -48,7 +50,7 @@ class Parsed(NamedTuple):
     tensors: dict[str, FileSource]
     meta: Any
     header: FileSource
-    """All that comes before the tensors."""
+    """The bytes before the tensor data, including the length field."""
 
 
 def read(path: Path) -> Imported:
@@ -61,58 +63,62 @@ def parse(path: Path) -> Parsed:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _MAX_HEADER_BYTES:
             raise FormatError(f"{path} claims a header of {header_bytes:,} bytes: it is damaged")
-        if (data_at := 8 + header_bytes) > status.st_size:
+        if (data_start := 8 + header_bytes) > status.st_size:
             raise FormatError(f"{path} is truncated inside its header")
-        places, meta = _parse_header(file.read(header_bytes), str(path))
-    check_size(path, status.st_size, data_at + sum(spec.nbytes for _, spec in places.values()))
-    tensors = {k: FileSource(spec, path, data_at + at, status) for k, (at, spec) in places.items()}
+        layout, meta = _parse_header(file.read(header_bytes), str(path))
+    check_size(path, status.st_size, data_start + sum(spec.nbytes for _, spec in layout.values()))
+    tensors = {
+        key: FileSource(spec, path, data_start + offset, status)
+        for key, (offset, spec) in layout.items()
+    }
     for tensor in tensors.values():
-        if tensor.spec.dtype == _PAIRS:
+        if tensor.spec.dtype == _PACKED_FLOAT4:
             tensor.kind = "torch"  # NumPy has no such dtype
-    return Parsed(tensors, meta, FileSource(data_at, path, 0, status))
+    return Parsed(tensors, meta, FileSource(data_start, path, 0, status))
 
 
-def _parse_header(text: bytes, what: str) -> tuple[dict[str, tuple[int, TensorSpec]], Any]:
-    """Where each tensor starts, with its spec; and the metadata."""
-    if not isinstance(header := parse_json(text, f"the header of {what}"), dict):
-        raise FormatError(f"the header of {what} is not a JSON object")
+def _parse_header(text: bytes, label: str) -> tuple[dict[str, tuple[int, TensorSpec]], Any]:
+    """Return each tensor's offset and spec by key, and the header's metadata."""
+    if not isinstance(header := parse_json(text, f"the header of {label}"), dict):
+        raise FormatError(f"the header of {label} is not a JSON object")
     meta = header.pop(_METADATA, None)
-    places = {key: _parse_entry(what, key, entry) for key, entry in header.items()}
+    layout = {key: _parse_entry(label, key, entry) for key, entry in header.items()}
     end = 0
-    for start, size, key in sorted((at, spec.nbytes, key) for key, (at, spec) in places.items()):
+    extents = [(start, spec.nbytes, key) for key, (start, spec) in layout.items()]
+    for start, size, key in sorted(extents):
         if start != end:
-            raise FormatError(f"in {what}, {key!r} overlaps another tensor or follows a gap")
+            raise FormatError(f"in {label}, {key!r} overlaps another tensor or follows a gap")
         end += size
-    return places, meta
+    return layout, meta
 
 
-def _parse_entry(what: str, key: str, entry: Any) -> tuple[int, TensorSpec]:
+def _parse_entry(label: str, key: str, entry: Any) -> tuple[int, TensorSpec]:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
             if code not in _DTYPES:
-                raise FormatError(f"in {what}, {key!r} has the unsupported dtype {code!r}")
+                raise FormatError(f"in {label}, {key!r} has the unsupported dtype {code!r}")
             if all(type(n) is int and n >= 0 for n in shape):
-                if _DTYPES[code] == _PAIRS:
+                if _DTYPES[code] == _PACKED_FLOAT4:
                     if not shape or shape[-1] % 2:
-                        raise FormatError(f"in {what}, the rows of {key!r} end within a byte")
+                        raise FormatError(f"in {label}, the rows of {key!r} end within a byte")
                     shape = [*shape[:-1], shape[-1] // 2]
                 try:
                     check_spec(spec := TensorSpec(_DTYPES[code], tuple(shape)))
                 except LimitError as error:
-                    raise LimitError(f"cannot import {key!r} of {what}: {error}") from None
+                    raise LimitError(f"cannot import {key!r} of {label}: {error}") from None
                 if stop - start == spec.nbytes:
                     return start, spec
-    raise FormatError(f"in {what}, the dtype, shape and offsets of {key!r} do not fit together")
+    raise FormatError(f"in {label}, the dtype, shape and offsets of {key!r} are inconsistent")
 
 
-def in_order(header: bytes, stored: dict[Any, Node], what: str) -> list[Tensor]:
-    """The tensors that follow a header, which must describe just them."""
-    places, _ = _parse_header(header[8:], what)
+def tensors_in_file_order(header: bytes, stored: dict[Any, Node], label: str) -> list[Tensor]:
+    """Return the stored tensors in the header's order. Raise if they differ from the header."""
+    layout, _ = _parse_header(header[8:], label)
     tensors = {key: node for key, node in stored.items() if isinstance(node, Tensor)}
-    for key in places.keys() | stored.keys():
-        if key not in places or key not in tensors or tensors[key].spec != places[key][1]:
-            raise MismatchError(f"{what} no longer fits its header: {key!r} has changed")
-    return [tensors[key] for key in sorted(places, key=lambda key: places[key][0])]
+    for key in layout.keys() | stored.keys():
+        if key not in layout or key not in tensors or tensors[key].spec != layout[key][1]:
+            raise MismatchError(f"{label} no longer fits its header: {key!r} has changed")
+    return [tensors[key] for key in sorted(layout, key=lambda key: layout[key][0])]
 
 
 def write(file: BinaryIO, flat: FlatValue) -> None:
@@ -120,7 +126,7 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
     for key, node in flat.arrays("tensor").items():
         if not isinstance(node, Tensor):
             raise UnsupportedValueError(
-                f"safetensors has no {node.extra!s} of {node.spec}, which {key!r} is"
+                f"cannot export {key!r}: safetensors has no {node.extra!s} of {node.spec}"
             )
         arrays[key] = node
     header: dict[str, Any] = {}
@@ -130,14 +136,17 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
     order = sorted(arrays, key=lambda key: -ITEM_BYTES[arrays[key].spec.dtype])
     offsets, end = {}, 0
     for key in order:
-        offsets[key] = [end, end := end + arrays[key].spec.nbytes]
+        start, end = end, end + arrays[key].spec.nbytes
+        offsets[key] = [start, end]
     for key, tensor in arrays.items():
         if key == _METADATA:
             raise UnsupportedValueError(f"safetensors reserves the name {_METADATA!r}")
         if (code := _CODES.get(tensor.spec.dtype)) is None:
-            raise UnsupportedValueError(f"safetensors has no {tensor.spec.dtype}, which {key!r} is")
+            raise UnsupportedValueError(
+                f"cannot export {key!r}: safetensors has no {tensor.spec.dtype}"
+            )
         shape = tensor.spec.shape
-        if tensor.spec.dtype == _PAIRS:
+        if tensor.spec.dtype == _PACKED_FLOAT4:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": offsets[key]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
@@ -145,12 +154,11 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
     if len(text) > _MAX_HEADER_BYTES:
         raise LimitError(f"a safetensors header holds at most {_MAX_HEADER_BYTES:,} bytes")
     file.write(len(text).to_bytes(8, "little") + text)
-    for key in order:
-        flat.write_content(arrays[key], file)
+    write_pieces(flat.snapshot, (arrays[key] for key in order), file)
 
 
 def _metadata(flat: FlatValue) -> dict[str, str] | None:
-    """The value's `meta` and its plain data. The header takes only text, so the rest is JSON."""
+    """Merge `meta` and the plain data into header metadata. Non-text values become JSON."""
     meta, plain = flat.meta, flat.plain()
     if meta is None and not plain:
         return None
@@ -160,22 +168,24 @@ def _metadata(flat: FlatValue) -> dict[str, str] | None:
     metadata: dict[str, str] = {}
     for key, value in (*items, *plain.items()):
         try:
-            value = _as_json(value) if _is_text(value) else value
+            value = _as_json(value) if _exports_as_text(value) else value
             text = value if isinstance(value, str) else json.dumps(value, default=_as_json)
         except (TypeError, ValueError) as error:
             raise UnsupportedValueError(f"safetensors cannot hold {key!r}: {error}") from None
         if metadata.setdefault(str(key), text) != text:
-            raise UnsupportedValueError(f"{key!r} is in both the value and its meta, and differs")
+            raise UnsupportedValueError(
+                f"{key!r} has different contents in the value and in its meta"
+            )
     return metadata
 
 
-def _is_text(value: Any) -> bool:
+def _exports_as_text(value: Any) -> bool:
     is_of_torch = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device")
     return is_of_torch or isinstance(value, PurePath | date | time | Decimal | UUID | np.dtype)
 
 
 def _as_json(value: Any) -> Any:
-    if _is_text(value):
+    if _exports_as_text(value):
         return value.isoformat() if isinstance(value, date | time) else str(value)
     if isinstance(value, set | frozenset | deque):
         return list(value)
@@ -186,5 +196,5 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, Namespace):
         return vars(value)
     if getattr(value, "shape", None) != ():
-        raise TypeError(f"its metadata is text, and this is {type(value).__name__}")
+        raise TypeError(f"{type(value).__name__} cannot be converted to text or JSON")
     return value.item()

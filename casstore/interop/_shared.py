@@ -1,44 +1,66 @@
-"""What the readers and writers of other formats share."""
+"""Types and helpers shared by the importers and exporters."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeGuard
 
 from casstore import Store
-from casstore._core import Branch, Node, Path, Snapshot, Tensor, rebuild, show, tensors_in
+from casstore._core import (
+    Branch,
+    Node,
+    Path,
+    Repository,
+    Snapshot,
+    Tensor,
+    begin_stage,
+    check_name,
+    rebuild,
+    show,
+    showing_progress,
+    tensors_in,
+)
 from casstore.errors import FormatError, UnsupportedValueError
+from casstore.store import Key, Progress
+
+_MAX_LISTED_NAMES = 20
 
 
 class Imported(NamedTuple):
     value: Any
     meta: Any = None
     files: Sequence[os.PathLike[str]] = ()
-    """What was read, other than the file that was given."""
+    """The files that were read in addition to the given file."""
     skipped: Sequence[str] = ()
-    """What else a folder holds."""
+    """The entries of a folder that were not imported."""
+
+    def list_skipped(self) -> str:
+        listed, more = self.skipped[:_MAX_LISTED_NAMES], self.skipped[_MAX_LISTED_NAMES:]
+        return ", ".join(listed) + (f" and {len(more):,} more" if more else "")
 
 
-def check_size(what: object, found: int, expected: int) -> None:
-    if found < expected:
-        raise FormatError(f"{what} is truncated: it has {found:,} of {expected:,} bytes")
-    if found > expected:
-        raise FormatError(f"{what} has {found:,} bytes, but its description covers {expected:,}")
+def check_size(label: object, actual: int, expected: int) -> None:
+    if actual < expected:
+        raise FormatError(f"{label} is truncated: it has {actual:,} of {expected:,} bytes")
+    if actual > expected:
+        raise FormatError(
+            f"{label} has {actual:,} bytes, but its header or .meta covers only {expected:,}"
+        )
 
 
-def parse_json(text: bytes, what: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
+def parse_json(text: bytes, label: str) -> Any:
+    def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
             raise ValueError("a key is repeated")
-        return found
+        return mapping
 
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return json.loads(text, object_pairs_hook=reject_duplicate_keys)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{what} is not valid JSON: {error}") from None
+        raise FormatError(f"{label} is not valid JSON: {error}") from None
 
 
-def require_blocking(store: object) -> None:
+def require_sync_store(store: object) -> None:
     if not isinstance(store, Store):
         raise TypeError(
             f"expected a Store, not {type(store).__name__}; "
@@ -46,11 +68,34 @@ def require_blocking(store: object) -> None:
         )
 
 
+def export(
+    store: Store, name: str, key: Key, progress: Progress, write: Callable[[Snapshot, Node], None]
+) -> None:
+    """Call `write` with one version of a value and its subtree at `key`, showing progress."""
+
+    def attempt(snapshot: Snapshot) -> None:
+        root = snapshot.node(key)
+        begin_stage("exporting", sum(tensor.spec.nbytes for _, tensor in tensors_in(root)))
+        write(snapshot, root)
+
+    with showing_progress(progress):
+        Repository.of(store).read(check_name(name), attempt)
+
+
+def write_pieces(snapshot: Snapshot, pieces: Iterable[bytes | Tensor], file: IO[bytes]) -> None:
+    """Write each piece to `file`. A tensor's content is streamed from the store and verified."""
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            file.writelines(read().data for read in snapshot.stream(piece))
+
+
 class FlatValue:
-    """A stored tree as the flat entries that other formats hold. Keys are joined with dots."""
+    """A stored tree, flattened for formats without nesting. Nested keys are joined with dots."""
 
     def __init__(self, snapshot: Snapshot, root: Node) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self.meta = rebuild(snapshot.manifest.meta)
         self._root = root
         self._nodes: dict[str, Node] = {}
@@ -62,19 +107,15 @@ class FlatValue:
             self._nodes[key] = node
 
     def arrays(self, bare_name: str) -> dict[str, Tensor | Branch]:
-        """The arrays. A branch is one that is stored as an object, such as one of text."""
+        """Return the arrays by key. An array stored as an object, such as text, is a `Branch`."""
         if _is_array(self._root):
             return {bare_name: self._root}
         return {key: node for key, node in self._nodes.items() if _is_array(node)}
 
     def plain(self) -> dict[str, Any]:
-        """The largest parts that hold no array."""
+        """Return the largest subtrees that hold no array, rebuilt as Python values."""
         nodes = self._nodes.items()
         return {key: rebuild(node) for key, node in nodes if not _is_array(node)}
-
-    def write_content(self, tensor: Tensor, file: IO[bytes]) -> None:
-        for read in self._snapshot.stream(tensor):
-            file.write(read().data)
 
 
 def _is_array(node: Node) -> TypeGuard[Tensor | Branch]:
@@ -82,10 +123,10 @@ def _is_array(node: Node) -> TypeGuard[Tensor | Branch]:
 
 
 def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
-    is_opened = isinstance(node, Branch) and (
+    should_descend = isinstance(node, Branch) and (
         any(tensors_in(node)) or (not path and node.kind != "object")
     )
-    if isinstance(node, Branch) and is_opened and node.spec is None:
+    if isinstance(node, Branch) and should_descend and node.spec is None:
         for key, child in node.children.items():
             yield from _leaves(child, (*path, key))
     elif path or _is_array(node):

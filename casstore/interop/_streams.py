@@ -1,27 +1,33 @@
-"""Sources whose bytes cannot be read at an offset of a file, in bounded memory."""
+"""Sources for arrays that cannot be read at a file offset. Both keep memory use bounded."""
 
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import numpy as np
 
 from casstore import TensorSpec
 from casstore._core import FileSource, Memory, source_of
+from casstore._repository.objects.sources import Source
+
+Read = Callable[[int], bytes]
+"""Returns exactly that many further bytes of a stream."""
 
 _AHEAD_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 20
 
 
 class DeferredSource(FileSource):
-    """An array that is loaded whole when it is first read, and dropped once all of it has been."""
+    """An array that is loaded whole on the first read, and released after its last byte is read."""
 
     def __init__(self, kind: str, spec: TensorSpec, path: Path, load: Callable[[], Any]) -> None:
         super().__init__(spec, path, 0, os.stat(path))
         self.kind = kind
         self._load = load
         self._lock = threading.Lock()
-        self._loaded: Any = None
+        self._loaded: Source | None = None
         self._unread = 0
 
     def read_into(self, out: Memory, start: int) -> None:
@@ -32,58 +38,60 @@ class DeferredSource(FileSource):
             source, self._unread = self._loaded, self._unread - out.size
             if self._unread <= 0:
                 self._loaded = None
+        assert source is not None
         source.read_into(out, start)
 
 
 class SequentialSource(FileSource):
-    """An array in a stream that reads quickly only forwards, such as a member of a zip archive.
+    """An array in a stream that is fast only when read forwards, such as a member of a zip archive.
 
-    Threads ask for chunks almost in order, so what one passes over is kept for the others.
+    Threads request chunks almost in order, so pieces that one thread skips are kept for the others.
     """
 
     def __init__(
-        self, spec: TensorSpec, path: Path, open_stream: Callable[[], IO[bytes]], dtype: Any
+        self, spec: TensorSpec, path: Path, open_stream: Callable[[], Read], dtype: np.dtype[Any]
     ) -> None:
         super().__init__(spec, path, 0, os.stat(path))
         self._open = open_stream
         self._dtype = dtype
         self._lock = threading.Lock()
-        self._stream: IO[bytes] | None = None
-        self._at = 0
-        self._passed: dict[int, bytes] = {}
+        self._stream: Read | None = None
+        self._position = 0
+        self._skipped: dict[int, bytes] = {}
 
     def read_into(self, out: Memory, start: int) -> None:
         first, stop = start - start % _PIECE_BYTES, start + out.size
         with self._lock:
-            for at in range(first, stop, _PIECE_BYTES):
-                piece = self._piece(at)
-                low, high = max(start, at), min(stop, at + _PIECE_BYTES)
-                out.data[low - start : high - start] = memoryview(piece)[low - at : high - at]
-                if high < at + len(piece):
-                    self._keep(at, piece)
+            for offset in range(first, stop, _PIECE_BYTES):
+                piece = self._piece(offset)
+                low, high = max(start, offset), min(stop, offset + _PIECE_BYTES)
+                overlap = memoryview(piece)[low - offset : high - offset]
+                out.data[low - start : high - start] = overlap
+                if high < offset + len(piece):
+                    self._keep(offset, piece)
         if self._dtype.byteorder == ">":
             out.view(self._dtype).byteswap(inplace=True)
 
     def _piece(self, start: int) -> bytes:
-        if start in self._passed:
-            return self._passed.pop(start)
-        if self._stream is None or start < self._at:
-            self._stream, self._at = self._open(), 0
+        if start in self._skipped:
+            return self._skipped.pop(start)
+        if self._stream is None or start < self._position:
+            self._stream, self._position = self._open(), 0
         while True:
-            at, piece = self._at, self._next(self._stream)
-            if at == start:
+            offset, piece = self._position, self._read_next(self._stream)
+            if offset == start:
                 return piece
-            self._keep(at, piece)
+            self._keep(offset, piece)
 
-    def _next(self, stream: IO[bytes]) -> bytes:
-        size = min(_PIECE_BYTES, self.spec.nbytes - self._at)
-        self._stream = None  # after an error, nobody knows where it is
-        piece = stream.read(size)
-        self._at += size
-        self._stream = stream if self._at < self.spec.nbytes else None
+    def _read_next(self, read: Read) -> bytes:
+        size = min(_PIECE_BYTES, self.spec.nbytes - self._position)
+        self._stream = None  # if the read fails, the stream's position is unknown
+        piece = read(size)
+        self._position += size
+        self._stream = read if self._position < self.spec.nbytes else None
         return piece
 
     def _keep(self, start: int, piece: bytes) -> None:
-        self._passed[start] = piece
-        if len(self._passed) * _PIECE_BYTES > _AHEAD_BYTES:
-            del self._passed[next(iter(self._passed))]
+        self._skipped[start] = piece
+        if len(self._skipped) * _PIECE_BYTES > _AHEAD_BYTES:
+            del self._skipped[next(iter(self._skipped))]

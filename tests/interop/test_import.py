@@ -193,7 +193,7 @@ def test_torch_files_with_numpy_and_options_and_torchs_list_stays_as_it_was(stor
     assert repr(found_others) == repr(others)
 
 
-class Call:
+class PickledCall:
     def __init__(self, *call):
         self.call = call
 
@@ -202,7 +202,7 @@ class Call:
 
 
 def test_no_bytes_of_a_torch_file_become_pointers(store, tmp_path):
-    torch.save(Call(np.ndarray, (1,), "O", bytearray(b"A" * 8)), tmp_path / "a.pt")
+    torch.save(PickledCall(np.ndarray, (1,), "O", bytearray(b"A" * 8)), tmp_path / "a.pt")
     assert imported(store, tmp_path / "a.pt").size == 0
 
 
@@ -312,7 +312,6 @@ def write_mlfs(path, array, meta):
         b"f32\r\n2\r\n3\r\n4",
         b"\n\nfloat32\n\n2 \n3\n\n4\n\n\n",
         b"\xef\xbb\xbff32\r2\r3\r4\r",
-        "f32\r\n2\r\n3\r\n4\r\n".encode("utf-16"),
     ],
 )
 def test_an_mlfs_tensor_by_either_of_its_files(store, tmp_path, meta):
@@ -340,10 +339,11 @@ def test_an_mlfs_folder(store, tmp_path, mark):
     ("meta", "message"),
     [
         (b"f32\n1\n13\n", "truncated: it has 48 of 52 bytes"),
-        (b"f32\n1\n11\n", "covers 44"),
+        (b"f32\n1\n11\n", "covers only 44"),
         (b"f32\n2\n12\n", "rank 2, but 1 sizes"),
         (b"f33\n1\n12\n", "unknown dtype 'f33'"),
         (b"f32\n1\n-12\n", "'-12' where a size should be"),
+        ("f32\r\n1\r\n12\r\n".encode("utf-16"), "expected UTF-8"),
         (b"", "truncated"),
     ],
 )
@@ -400,7 +400,7 @@ def test_fuzzed_files_raise_only_casstores_errors(tmp_path, name):
         (gzip.compress(b"weights", mtime=0), "gzip"),
         (b"just some words", "not a safetensors, .npy, .npz or torch file"),
         (b'\x0f\0\0\0\0\0\0\0{"a":1,"a":2}  ', "repeated"),
-        (b'\x07\0\0\0\0\0\0\0{"a":1}', "do not fit"),
+        (b'\x07\0\0\0\0\0\0\0{"a":1}', "are inconsistent"),
     ],
 )
 def test_a_foreign_file_is_named_for_what_it_is(store, tmp_path, content, message):
