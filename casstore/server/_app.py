@@ -17,10 +17,10 @@ from starlette.types import Receive, Scope, Send
 from casstore import AsyncStore, Store
 from casstore._core import Repository
 from casstore.errors import ReadOnlyError
-from casstore.server import _errors, _file_tree
+from casstore.server import _file_tree
 from casstore.server import _protocol as protocol
 from casstore.server._downloads import Queries, blob_response
-from casstore.server._errors import ForbiddenError, UnauthorizedError
+from casstore.server._errors import EXPECTED, http_error, response_to
 from casstore.server._jobs import StoreThreads
 from casstore.server._requests import Parameters, content_type, parse_flag
 from casstore.server._slots import NeedsSlotError, Slot
@@ -94,8 +94,8 @@ class _Endpoint:
                 if not self.public:
                     self.server.authorize(request)
                 response = await self.handler(request)
-            except _errors.EXPECTED as error:
-                response = _errors.response_to(error, self.server.location)
+            except EXPECTED as error:
+                response = response_to(error, self.server.location)
             response.raw_headers.append((b"x-content-type-options", b"nosniff"))
             await response(scope, receive, send)
 
@@ -121,10 +121,10 @@ class _Server:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
             if not (matches and scheme.lower() == "bearer"):
-                raise UnauthorizedError("the bearer token is missing or wrong")
+                raise http_error(401, PermissionError, "the bearer token is missing or wrong")
         elif writes and "origin" in request.headers:
             # Any web page open in a browser on this machine can send a POST to loopback.
-            raise ForbiddenError("web pages cannot write to a server that has no token")
+            raise http_error(403, PermissionError, "web pages cannot write without a token")
         if writes and self._read_only:
             raise ReadOnlyError("this server is read-only")
 

@@ -13,31 +13,11 @@ from casstore.server._protocol import ERROR, ERRORS, BadIndexError, BadRequestEr
 log = logging.getLogger("casstore.server")
 
 
-class UnauthorizedError(PermissionError):
-    pass
-
-
-class ForbiddenError(PermissionError):
-    pass
-
-
-class BodyTooLargeError(errors.LimitError):
-    pass
-
-
-class NothingToDeleteError(errors.NotFoundError):
-    pass
-
-
 # The first matching class decides the status.
 _STATUSES: dict[type[Exception], int] = {
-    UnauthorizedError: 401,
-    ForbiddenError: 403,
     errors.ReadOnlyError: 403,
-    NothingToDeleteError: 417,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
-    BodyTooLargeError: 413,
     errors.CorruptError: 500,
     errors.FormatError: 500,
     errors.CasStoreError: 400,
@@ -47,6 +27,12 @@ _STATUSES: dict[type[Exception], int] = {
     OSError: 500,
 }
 EXPECTED: tuple[type[Exception], ...] = (HTTPException, *_STATUSES)
+
+
+def http_error(status: int, kind: type[Exception], message: str) -> HTTPException:
+    """Return an error with a specific status, which casstore's clients raise as `kind`."""
+    challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
+    return HTTPException(status, message, {ERROR: kind.__name__, **challenge})
 
 
 def response_to(error: Exception, location: str) -> Response:
@@ -63,6 +49,4 @@ def response_to(error: Exception, location: str) -> Response:
         log.error("%r", error)
     kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS)
     headers = {ERROR: next(kinds, "ValueError")}
-    if status == 401:
-        headers["www-authenticate"] = "Bearer"
     return PlainTextResponse(f"{message}\n".encode("utf-8", "backslashreplace"), status, headers)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from casstore import Store, TensorSpec
 from casstore._core import Repository, Tensor
 from casstore.errors import CasStoreError, NotFoundError
-from casstore.server._errors import NothingToDeleteError
+from casstore.server._errors import http_error
 from casstore.server._protocol import META, BadRequestError, format_spec, parse_spec, quoted
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -60,6 +60,6 @@ def delete(store: Store, prefix: str, *, recursive: bool) -> tuple[int, int]:
             store.delete(name)
             files.update(name_files)
     if not files:
-        raise NothingToDeleteError(f"there is nothing to delete at {quoted(prefix)}")
+        raise http_error(417, NotFoundError, f"there is nothing to delete at {quoted(prefix)}")
     folders = {file[:i] for file in files for i in range(len(prefix), len(file)) if file[i] == "/"}
     return len(files), len(folders)

@@ -12,9 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 
 from casstore import TensorSpec
 from casstore._core import Memory, Transaction, check_name, parse_digest
-from casstore.errors import MismatchError
+from casstore.errors import LimitError, MismatchError
 from casstore.server._buffers import BufferFiller
-from casstore.server._errors import BodyTooLargeError
+from casstore.server._errors import http_error
 from casstore.server._protocol import DIGEST, BadRequestError, parse_integer, quoted
 from casstore.server._slots import SMALL_BYTES, Slot
 
@@ -126,9 +126,8 @@ class Body:
 
     def _check_limit(self, size: int) -> None:
         if size > self._max_bytes:
-            raise BodyTooLargeError(
-                f"the body exceeds this server's limit of {self._max_bytes:,} bytes"
-            )
+            problem = f"the body exceeds this server's limit of {self._max_bytes:,} bytes"
+            raise http_error(413, LimitError, problem)
 
     def _check_size(self, size: int, *, ended: bool) -> None:
         self._check_limit(size)
