@@ -20,9 +20,10 @@ _SECOND_BUFFERS = 8
 
 
 class ResourcePool(Generic[T]):
-    """Lends up to `limit` items, made on demand. A borrower must not borrow a second one.
+    """A pool that lends up to `limit` items, which it creates on demand.
 
-    It has no lock that a thread could be holding when a signal handler interrupts it.
+    A thread must not borrow a second item from the same pool, or it may deadlock. The pool uses no
+    lock, because a signal handler could interrupt the thread that holds it.
     """
 
     def __init__(self, make: Callable[[], T], limit: int) -> None:
@@ -37,7 +38,7 @@ class ResourcePool(Generic[T]):
         permit: list[None] = []
         try:
             while not permit:
-                try:  # in one call, so that Ctrl-C cannot come between taking and noting it
+                try:  # a single call, so that Ctrl-C cannot come between taking and recording it
                     permit.extend(map(self._permits.get, (True,), (POLL_SECONDS,)))
                 except Empty:
                     check_cancelled()
@@ -69,5 +70,5 @@ def scratch(size: int, pool: Callable[[], ResourcePool[Memory]] = _buffers) -> I
 
 
 def second_scratch(size: int) -> AbstractContextManager[Memory]:
-    """`scratch`, for a thread that may hold one of those already."""
+    """Like `scratch`, but for a thread that may already hold a buffer from `scratch`."""
     return scratch(size, _second_buffers)

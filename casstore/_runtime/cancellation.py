@@ -1,4 +1,4 @@
-"""Cancellation of the running operation, and the pauses of one that polls."""
+"""Cancellation of the running operation, and backoff for operations that poll."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 POLL_SECONDS = 0.02
 
 cancellation: ContextVar[Sequence[object]] = ContextVar("cancellation", default=())
-"""Not empty once the caller has gone."""
+"""The running operation's cancellation flag. It becomes non-empty when the caller stops waiting."""
 
 
 class Abandoned(BaseException):
@@ -17,18 +17,19 @@ class Abandoned(BaseException):
 
 
 def check_cancelled() -> None:
-    """Stop here if the caller has gone."""
+    """Raise `Abandoned` if the running operation has been cancelled."""
     if cancellation.get():
         raise Abandoned
 
 
 def may_be_cancelled() -> bool:
+    """Return whether this code runs on behalf of a caller that can cancel it."""
     return isinstance(cancellation.get(), list)
 
 
 @contextmanager
 def uncancellable() -> Iterator[None]:
-    """Ignore cancellation, for a step that must follow the one before it."""
+    """Ignore cancellation inside the block, for a step that must not be skipped."""
     token = cancellation.set(())
     try:
         yield
@@ -37,7 +38,7 @@ def uncancellable() -> Iterator[None]:
 
 
 class Backoff:
-    """Pauses that double from `first` to `longest` seconds, each cut by up to half at random."""
+    """Pauses that double from `first` to `longest` seconds. Jitter shortens each by up to half."""
 
     def __init__(self, first: float = 0.0002, longest: float = 0.01) -> None:
         self._pause, self._longest = first, longest

@@ -29,7 +29,7 @@ class _Disarmed:
 class _Armed(_Disarmed):
     __slots__ = ()
 
-    # At exit, this module's globals may be gone before the last descriptor is.
+    # The defaults keep references, because at exit the module's globals may be cleared first.
     def __del__(self, close: Callable[[int], None] = os.close, failure: Any = OSError) -> None:
         try:  # noqa: SIM105
             close(self.fd)
@@ -38,16 +38,17 @@ class _Armed(_Disarmed):
 
 
 class Descriptor:
-    """Owns a file descriptor. Dropping it closes it, so Ctrl-C at a bad moment leaks nothing.
+    """A file descriptor that is closed when it is dropped, so that Ctrl-C cannot leak it.
 
-    Python discards a Ctrl-C that arrives during a finaliser, so one is armed only while it is open.
+    Python discards a Ctrl-C that arrives during a finaliser. To keep that rare, the finaliser
+    belongs to a guard object, whose class has `__del__` only while the file is open.
     """
 
     fd = -1
 
     def __init__(self, path: str, flags: int) -> None:
         self._guard = guard = _Disarmed()
-        # After a call, a signal handler may run before the assignment. After unpacking it cannot.
+        # A signal handler can run between a call and its assignment, but not after an unpacking.
         (guard.fd,) = map(os.open, (path,), (flags,), (0o666,))
         guard.__class__ = _Armed
         self.fd = guard.fd
@@ -59,7 +60,7 @@ class Descriptor:
             os.close(fd)
 
     def release(self) -> None:
-        """Close, where a failure to close can lose nothing."""
+        """Close the file and ignore errors. Use `close` where an error could mean lost data."""
         try:  # noqa: SIM105 - this runs for every small read, and `suppress` is slower
             self.close()
         except OSError:
@@ -77,20 +78,20 @@ class Descriptor:
 
 def sync_descriptor(fd: int) -> None:
     if sys.platform == "darwin":
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # its fsync stops at the drive's cache
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # on macOS, fsync does not flush the drive's cache
     else:
         os.fsync(fd)
 
 
 class Readable:
-    """One version of a file, for any number of threads. The defaults suit one that is remote."""
+    """One version of a file, which many threads may read. The defaults suit a remote file."""
 
     label: str
-    """What errors call it."""
+    """The file's name in error messages."""
     size: int
     local_path: str | None = None
     is_intact: bool | None = None
-    """True if its back end proves that casstore wrote these bytes, False if they are suspect."""
+    """True if the back end proves that casstore wrote these bytes. False if they are suspect."""
 
     def read(self, offset: int, size: int) -> bytes:
         raise NotImplementedError
@@ -99,13 +100,13 @@ class Readable:
         raise NotImplementedError
 
     def prefetch(self) -> None:
-        """Have the whole file brought into the page cache."""
+        """Start reading the whole file into the page cache."""
 
     def sync(self) -> None:
         """Make the content durable."""
 
     def mark_damaged(self) -> None:
-        """Note that the content is wrong, so that it is fetched or written again."""
+        """Record that the content is damaged, so that it is fetched or written again."""
 
     def release(self) -> None:
         """Close the file."""
@@ -121,7 +122,7 @@ class File(Descriptor, Readable):
     """A local file, open for reading."""
 
     may_be_cold = False
-    """Whether it pays to ask the page cache before a large read, and to fetch what that lacks."""
+    """Whether a large read should query the page cache first, and prefetch the missing pages."""
 
     def __init__(self, path: str, label: str) -> None:
         super().__init__(path, os.O_RDONLY)
@@ -155,12 +156,15 @@ class File(Descriptor, Readable):
 
 
 def was_settled(written_at_ns: int, seen_at_ns: int) -> bool:
-    """Whether any write after a file was seen shows in its times, whose clock is coarse."""
+    """Return whether a file was old enough when seen that a later write must change its mtime.
+
+    File times come from a coarse clock, so two writes within one tick get the same time.
+    """
     return seen_at_ns - written_at_ns > _CLOCK_TICK_NS
 
 
 def read_exactly(fd: int, out: Memory, offset: int) -> int:
-    """Fill `out` from a file. Return the count of bytes, which is less only if the file ends."""
+    """Fill `out` from a file, and return the byte count. It is short only if the file ends."""
     done = 0
     while done < out.size:
         if hasattr(os, "preadv"):
@@ -179,7 +183,7 @@ def descriptor_path(fd: int) -> str:
 
 
 def anonymous_file() -> int:
-    """Open a file that has no name, in memory where Python can."""
+    """Open a file that has no name. It is kept in memory if the system supports that."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("casstore")
     import tempfile
@@ -190,13 +194,13 @@ def anonymous_file() -> int:
 
 def mark_used(file: int | str) -> None:
     """Set a file's modification time to now, if that is allowed."""
-    now = time.time()  # the kernel's own stamp is too coarse to order quick uses
+    now = time.time()  # the kernel's clock is too coarse to order uses in quick succession
     try:
-        # An access time that lies ahead spares the next read from updating it.
+        # With an access time in the future, the next read does not have to update it.
         os.utime(file, (now + 1, now))
     except OSError:
         with suppress(OSError):
-            os.utime(file)  # all that is allowed on another user's file
+            os.utime(file)  # on another user's file, only the kernel's time may be set
 
 
 def write_all(fd: int, pieces: Sequence[Data]) -> None:
@@ -205,7 +209,7 @@ def write_all(fd: int, pieces: Sequence[Data]) -> None:
     while done < len(views):
         count = os.writev(fd, views[done : done + _WRITEV_BUFFERS])
         if count == 0:
-            raise OSError(errno.EIO, "the file system accepted no bytes")
+            raise OSError(errno.EIO, "The file system accepted no bytes of a write")
         while done < len(views) and count >= len(views[done]):
             count -= len(views[done])
             done += 1
@@ -225,14 +229,16 @@ def sync_path(path: str) -> None:
 
 
 def identity_of(folder: str) -> bytes | None:
-    """What tells a folder from a later one at its path, whose inode number may be the same.
+    """Return a folder's file handle, which differs from that of any later folder at its path.
 
-    It is empty if there is no folder, and None if the system cannot tell.
+    An inode number is not enough, because it can be reused. The result is empty if the folder does
+    not exist, and None if the system provides no handles.
     """
     if not hasattr(libc, "name_to_handle_at"):
         return None if os.path.exists(folder) else b""
     handle, mount = (ctypes.c_uint32 * (2 + _HANDLE_BYTES // 4))(), ctypes.byref(ctypes.c_int())
-    for flags in (_AT_SYMLINK_FOLLOW, _AT_SYMLINK_FOLLOW | _AT_HANDLE_FID):  # overlayfs needs that
+    # overlayfs returns a handle only with AT_HANDLE_FID.
+    for flags in (_AT_SYMLINK_FOLLOW, _AT_SYMLINK_FOLLOW | _AT_HANDLE_FID):
         handle[0] = _HANDLE_BYTES
         if not libc.name_to_handle_at(_AT_FDCWD, os.fsencode(folder), handle, mount, flags):
             return bytes(handle)[8 : 8 + handle[0]]
@@ -246,7 +252,7 @@ def is_full(error: OSError) -> bool:
 
 
 def sync_file_system(fd: int) -> None:
-    """Sync all files, and raise the write errors that happened since `fd` was opened."""
+    """Sync the whole file system. Raise any write error since `fd` was opened."""
     if libc.syncfs(fd) != 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
@@ -258,7 +264,7 @@ def remove_if_present(path: str) -> None:
 
 
 def discard(path: str) -> None:
-    """Remove a temporary file without hiding the error that made it useless."""
+    """Remove a temporary file. Ignore errors, which would hide the one that is being handled."""
     for _ in range(2):
         with suppress(OSError):
             remove_if_present(path)

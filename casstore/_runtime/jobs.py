@@ -1,4 +1,9 @@
-"""Runs an operation on the store's threads, for an event loop or for the main thread."""
+"""Runs functions on other threads, on behalf of an event loop or of the main thread.
+
+The three pools here must stay separate. Operations and shielded calls wait for requests, so in a
+shared pool they could take every thread and deadlock. And a signal handler's shielded call must not
+queue behind operations. Threads start on demand, so an unused pool costs nothing.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import contextvars
@@ -27,17 +32,19 @@ R = TypeVar("R")
 _SIGNALS = tuple(_signal.valid_signals())
 _MAX_REQUESTS = 256
 
+# Runs async calls.
 _operations = PerProcess(
     lambda: Pool("casstore-operation", partial(descriptor_share, one_in=16, at_most=16))
 )
-# Apart from those, so that a signal handler's call never queues behind the one that it interrupted.
+# Runs the calls of the main thread and of its signal handlers, which can nest.
 _shielded = PerProcess(lambda: Pool("casstore-shielded", lambda: len(_SIGNALS)))
+# Runs requests to a bucket. Abandoned requests keep their threads until they end.
 _requests = PerProcess(lambda: Pool("casstore-request", lambda: _MAX_REQUESTS))
-_left_behind = PerProcess(dict[str, "Job[Any]"])
+_abandoned_writes = PerProcess(dict[str, "Job[Any]"])
 
 
 def on_asyncio() -> bool:
-    # It is slow to import, and no loop of it can run until the program has done that.
+    # Importing asyncio is slow, and no asyncio loop can run unless the program has imported it.
     try:
         return sys.modules["asyncio"].current_task() is not None
     except (KeyError, AttributeError, RuntimeError):
@@ -45,7 +52,7 @@ def on_asyncio() -> bool:
 
 
 async def let_others_run() -> None:
-    """Yield to the loop, without the microseconds that anyio takes to find its back end."""
+    """Yield to the event loop. On asyncio, this skips anyio's slow lookup of its back end."""
     await (sys.modules["asyncio"].sleep(0) if on_asyncio() else anyio.lowlevel.checkpoint())
 
 
@@ -54,13 +61,13 @@ _wake_ups = threading.local()
 
 @contextmanager
 def waking_together() -> Iterator[None]:
-    """Wake each loop once, at the end of a block that ends many of its waits."""
-    _wake_ups.due = due = defaultdict[Any, list[Callable[[], object]]](list)
+    """Delay the wake-ups inside the block until its end, and then wake each event loop once."""
+    _wake_ups.pending = pending = defaultdict[Any, list[Callable[[], object]]](list)
     try:
         yield
     finally:
-        _wake_ups.due = None
-        for call_soon, wakes in due.items():
+        _wake_ups.pending = None
+        for call_soon, wakes in pending.items():
             with suppress(RuntimeError):  # the loop has ended
                 call_soon(_call_all, wakes)
 
@@ -71,8 +78,8 @@ def _call_all(functions: list[Callable[[], object]]) -> None:
 
 
 async def wait_for_call(subscribe: Callable[[Callable[[Any], None]], None]) -> None:
-    """Wait until any thread calls the function that `subscribe` is given."""
-    if on_asyncio():  # its own event, because anyio's takes several times as long
+    """Pass a callback to `subscribe`, and wait until any thread calls it."""
+    if on_asyncio():  # use the native event, because anyio's is several times slower
         done = sys.modules["asyncio"].Event()
         call_soon = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
     else:
@@ -80,8 +87,8 @@ async def wait_for_call(subscribe: Callable[[Callable[[Any], None]], None]) -> N
         call_soon = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
 
     def wake(_: object) -> None:
-        if (due := getattr(_wake_ups, "due", None)) is not None:
-            due[call_soon].append(done.set)
+        if (pending := getattr(_wake_ups, "pending", None)) is not None:
+            pending[call_soon].append(done.set)
             return
         with suppress(RuntimeError):  # the loop has ended
             call_soon(done.set)
@@ -91,13 +98,15 @@ async def wait_for_call(subscribe: Callable[[Callable[[Any], None]], None]) -> N
 
 
 class Job(Generic[R]):
-    """The outcome of a function on the store's threads.
+    """The future result of a function that runs on another thread.
 
-    A `Future` would not do: its thread needs a lock that a signal handler could find held.
+    Unlike `concurrent.futures.Future`, it can be completed without taking a lock. That matters
+    because the main thread could be holding the lock when a signal handler starts to wait.
     """
 
     def __init__(self) -> None:
-        self._fate: dict[None, str] = {}  # "run" or "dropped", whichever comes first
+        # Set once, by an atomic `setdefault`: "run" or "dropped", whichever comes first.
+        self._decision: dict[None, str] = {}
         self._stopping: list[bool] = []
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._callbacks: list[Callable[[Any], object]] = []
@@ -109,8 +118,8 @@ class Job(Generic[R]):
         return self
 
     def begin(self) -> bool:
-        """Say whether the job is to run. From then on, `cancel` cannot drop it."""
-        return self._fate.setdefault(None, "run") == "run"
+        """Mark the job as running, and return True, unless `cancel` has dropped it already."""
+        return self._decision.setdefault(None, "run") == "run"
 
     def _run(self, function: Callable[[], R]) -> None:
         if self.begin():
@@ -119,7 +128,7 @@ class Job(Generic[R]):
                 self.set_result(function())
             except BaseException as error:
                 self.set_result(None, error)
-                del self, function  # the traceback holds this frame
+                del self, function  # break the cycle through the error's traceback
 
     def set_result(self, result: R | None, error: BaseException | None = None) -> None:
         self._outcome = result, error
@@ -137,9 +146,12 @@ class Job(Generic[R]):
                 self._callbacks.pop()(self)
 
     def cancel(self) -> bool:
-        """Drop the job if it has not begun, and say so. Or else it stops at its next check."""
+        """Cancel the job, and return whether it was dropped before it began.
+
+        A job that is already running stops at its next `check_cancelled`.
+        """
         self._stopping.append(True)
-        if (dropped := self._fate.setdefault(None, "dropped") == "dropped") and not self.done():
+        if (dropped := self._decision.setdefault(None, "dropped") == "dropped") and not self.done():
             self.set_result(None, Abandoned())
         return dropped
 
@@ -150,7 +162,7 @@ class Job(Generic[R]):
         while self._outcome is None:
             if cancellable:
                 check_cancelled()
-            # With a timeout, because a signal that another thread receives does not wake this one.
+            # Use a timeout, because a signal delivered to another thread does not wake this one.
             if self._running.acquire(timeout=POLL_SECONDS):
                 self._running.release()
 
@@ -162,26 +174,28 @@ class Job(Generic[R]):
                 raise error
             return result
         finally:
-            del self, error  # the traceback holds this frame
+            del self, error  # break the cycle through the error's traceback
 
     async def wait(self) -> None:
-        """Wait until it is done. Cancelling the wait leaves it alone."""
+        """Wait until the job is done. Cancelling the wait does not cancel the job."""
         await wait_for_call(self.add_done_callback)
 
     async def outlast(self) -> None:
         """Wait for the job even in a task that is being cancelled."""
         with anyio.CancelScope(shield=True):
             while not self.done():
-                with suppress(anyio.get_cancelled_exc_class()):  # no shield keeps out asyncio's
+                # anyio's shield does not block asyncio's own `Task.cancel`.
+                with suppress(anyio.get_cancelled_exc_class()):
                     await self.wait()
 
 
 def shielded(function: Callable[[], R], *, from_ctrl_c: bool = False) -> R:
-    """Call `function` where no signal handler can interrupt it while it holds a lock.
+    """Call `function` so that no signal handler can interrupt it while it holds a lock.
 
-    Handlers run on the main thread, so in a program that has any, another thread does the work.
-    If one raises, the work stops at its next check. `from_ctrl_c` does the same for Python's own
-    handler, for work that must not be broken off at just any bytecode.
+    Signal handlers run on the main thread. So if the program has installed one, the main thread
+    passes the work to another thread and waits. If a handler raises, the work stops at its next
+    `check_cancelled`. With `from_ctrl_c`, Python's default SIGINT handler counts too. Use that for
+    work that a `KeyboardInterrupt` must not stop at an arbitrary bytecode.
     """
     if not may_be_interrupted(by_ctrl_c=from_ctrl_c) or sys.is_finalizing():
         return function()
@@ -189,7 +203,7 @@ def shielded(function: Callable[[], R], *, from_ctrl_c: bool = False) -> R:
     try:
         try:
             job.start(function, _shielded())
-        except RuntimeError:
+        except RuntimeError:  # no thread can be started
             return function()
         return job.result()
     finally:
@@ -197,16 +211,17 @@ def shielded(function: Callable[[], R], *, from_ctrl_c: bool = False) -> R:
             with suppress(KeyboardInterrupt):
                 job.cancel()
                 job.join()
-        del job  # it holds the error, whose traceback holds this frame
+        del job  # break the cycle from the job through its error's traceback to this frame
 
 
 def interruptible(request: Callable[[], R], changes: str | None = None) -> R:
-    """Make a call that may block for long, so that Ctrl-C or cancellation ends the wait for it.
+    """Make a blocking request on another thread, so that Ctrl-C or cancellation can end the wait.
 
-    The call is then left behind on its thread, so it must use nothing that its caller reuses. A
-    later one that `changes` the same thing waits for it, and so is not undone by it.
+    An abandoned request keeps running, so it must not use memory that its caller reuses. `changes`
+    names the object that a request modifies. A later request for the same object waits for the
+    abandoned one, which could otherwise overwrite it.
     """
-    if changes is not None and (earlier := _left_behind().get(changes)) is not None:
+    if changes is not None and (earlier := _abandoned_writes().get(changes)) is not None:
         earlier.join(cancellable=True)
     check_cancelled()
     if not (on_main_thread() or may_be_cancelled()) or sys.is_finalizing():
@@ -215,35 +230,38 @@ def interruptible(request: Callable[[], R], changes: str | None = None) -> R:
     try:
         try:
             job.start(request, _requests())
-        except RuntimeError:
+        except RuntimeError:  # no thread can be started
             return request()
         job.join(cancellable=True)
         return job.result()
     finally:
         if not job.done() and not job.cancel() and changes is not None:
-            _left_behind()[changes] = job
-            job.add_done_callback(partial(_forget, changes))
-        del job  # it holds the error, whose traceback holds this frame
+            _abandoned_writes()[changes] = job
+            job.add_done_callback(partial(_forget_abandoned_write, changes))
+        del job  # break the cycle from the job through its error's traceback to this frame
 
 
-def _forget(changes: str, job: Job[Any]) -> None:
-    if _left_behind().get(changes) is job:
-        _left_behind().pop(changes, None)
+def _forget_abandoned_write(changes: str, job: Job[Any]) -> None:
+    if _abandoned_writes().get(changes) is job:
+        _abandoned_writes().pop(changes, None)
 
 
 def may_be_interrupted(*, by_ctrl_c: bool = False) -> bool:
-    """Whether a signal handler of the program's own may run on this thread."""
+    """Return whether a signal handler that the program installed can run on this thread."""
     return on_main_thread() and (by_ctrl_c or _has_signal_handlers())
 
 
 def _has_signal_handlers() -> bool:
-    # `signal.getsignal` would spend longer on its enums than a small write takes.
+    # `signal.getsignal` converts its results to enums, which takes longer than a small write.
     handlers = list(filter(callable, map(_signal.getsignal, _SIGNALS)))
     return len(handlers) > handlers.count(_signal.default_int_handler)
 
 
 class Bridge:
-    """Awaits blocking functions. A cancelled call returns at once, and its thread cleans up."""
+    """Runs blocking functions for async callers.
+
+    A cancelled call returns at once, and its thread cleans up in the background.
+    """
 
     def __init__(self) -> None:
         self._running: set[Job[Any]] = set()
@@ -255,7 +273,7 @@ class Bridge:
         outlast: bool = False,
         on_queued: Callable[[], None] | None = None,
     ) -> R:
-        """Give the function's result. With `outlast`, a cancelled call waits for its thread."""
+        """Return the function's result. With `outlast`, a cancelled call waits for its thread."""
         return await self.run_job(partial(Job[R]().start, function), outlast, on_queued)
 
     async def run_job(
@@ -266,7 +284,7 @@ class Bridge:
     ) -> R:
         await anyio.lowlevel.checkpoint_if_cancelled()
         job = start()
-        del start  # it may hold the job
+        del start  # it may reference the job, and so form a cycle with the job's error
         try:
             if on_queued is not None:
                 on_queued()
@@ -280,7 +298,7 @@ class Bridge:
         try:
             return job.result()
         finally:
-            del job  # it holds the error, whose traceback holds this frame
+            del job  # break the cycle from the job through its error's traceback to this frame
 
     async def clean_up(self, function: Callable[[], object]) -> None:
         """Run `function` to its end, even in a task that is being cancelled."""
@@ -289,5 +307,6 @@ class Bridge:
         job.result()
 
     async def drain(self) -> None:
+        """Wait for the jobs that are running now, including those of cancelled calls."""
         for job in list(self._running):
             await job.wait()

@@ -1,4 +1,4 @@
-"""Locks on files. Lock files are never unlinked, and a dead process holds nothing."""
+"""File locks. Lock files are never removed, and a process's locks end when it dies."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ from functools import partial
 from casstore._runtime.cancellation import Backoff
 from casstore._runtime.files import Descriptor
 
-_F_OFD_SETLK = 37  # Linux's, which a Python built with old headers lacks
+_F_OFD_SETLK = 37  # Linux's value, which is missing in a Python built with old headers
 _BYTE_RANGE = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 _open_locks: "set[weakref.ref[Lock]]" = set()
@@ -24,7 +24,7 @@ def _count(event: str) -> None:
 
 
 def _close_inherited() -> None:
-    # Closed, not unlocked: the lock is the parent's, and must end when the parent dies.
+    # Close without unlocking: the lock belongs to the parent, and must end when the parent dies.
     while _open_locks:
         if (lock := _open_locks.pop()()) is not None:
             Descriptor.close(lock)
@@ -39,7 +39,10 @@ os.register_at_fork(
 
 
 def try_lock(fd: int, *, shared: bool = False) -> bool:
-    """Lock an open file. That lasts while any process has this descriptor, or a mapping from it."""
+    """Try to lock an open file, and return whether that succeeded.
+
+    The lock lasts as long as any process has this descriptor, or a mapping made from it.
+    """
     try:
         fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -48,11 +51,11 @@ def try_lock(fd: int, *, shared: bool = False) -> bool:
 
 
 class Lock(Descriptor):
-    """An open lock file. Each is its own holder, also among the threads of one process."""
+    """An open lock file. Two instances exclude each other, even within one process."""
 
     def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:
-        # A child forked between opening and registering would keep a copy, so then it is opened
-        # again. A mutex would do too, but a signal handler could find that held.
+        # A child forked between opening and registering would keep a copy of the descriptor, so
+        # open the file again after such a fork. A mutex could deadlock with a signal handler.
         for _ in range(100):
             self.release()
             ended = _forks["ended"]
@@ -61,7 +64,8 @@ class Lock(Descriptor):
             except PermissionError:
                 if not os.path.exists(path):
                     raise
-                super().__init__(path, os.O_RDONLY)  # another user's: enough on a local disk
+                # Another user's file: on a local disk, read access is enough to lock it.
+                super().__init__(path, os.O_RDONLY)
             _open_locks.add(weakref.ref(self))
             if _forks["begun"] <= ended:
                 return
@@ -87,11 +91,11 @@ class Lock(Descriptor):
         return True
 
     def take_in_turn(self) -> None:
-        """Wait in the kernel's fair queue, for a lock that is only ever held briefly."""
+        """Block in the kernel's fair queue. Use this only for locks that are held briefly."""
         fcntl.flock(self.fd, fcntl.LOCK_EX)
 
     def set_byte(self, offset: int, *, locked: bool) -> None:
-        """Lock or unlock one byte, on Linux. Raises `BlockingIOError` if another holds it."""
+        """Lock or unlock one byte, on Linux. Raise `BlockingIOError` if it has another holder."""
         if sys.platform == "linux":
             kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
             fcntl.fcntl(self.fd, _F_OFD_SETLK, _BYTE_RANGE.pack(kind, 0, offset, 1, 0))

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Memory: TypeAlias = NDArray[np.uint8]
-"""One-dimensional and contiguous."""
+"""A one-dimensional, contiguous array of bytes."""
 
 Data: TypeAlias = bytes | bytearray | memoryview
 
 PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 
-# Linux's numbers, which Python knows only if the headers that it was built with did.
+# Linux's values, which are missing in a Python built with old headers.
 MADV_HUGEPAGE = 14
 MADV_POPULATE_READ = 22  # Linux 5.14
 
@@ -35,7 +35,7 @@ class DeviceSpan:
     size: int
     owner: object
     wait: Callable[[], object]
-    """Waits for the stream that writes to, or last used, this memory."""
+    """A function that waits for the stream that last used this memory."""
 
     def __getitem__(self, bounds: slice) -> "DeviceSpan":
         start, stop, _ = bounds.indices(self.size)
@@ -48,7 +48,7 @@ class DeviceSpan:
 
 
 def advise(start: int, stop: int, advice: int) -> bool:
-    """Advise the kernel on the pages from `start` on, and say whether it took the advice."""
+    """Call `madvise` on a range of addresses, and return whether it succeeded."""
     return sys.platform == "linux" and not libc.madvise(start, stop - start, advice)
 
 
@@ -69,7 +69,7 @@ def aligned_memory(size: int, alignment: int = 64) -> Memory:
 
 
 def huge_memory(size: int) -> Memory:
-    """Map fresh pages, which go back to the system once they are dropped."""
+    """Map new pages, huge if possible. They return to the system when the array is dropped."""
     pages = mmap.mmap(-1, size or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     prefer_huge_pages(memory := np.frombuffer(pages, np.uint8, size))
     return memory
@@ -83,9 +83,9 @@ def prefer_huge_pages(memory: Memory) -> None:
 
 
 def blank_bytes(size: int) -> tuple[Memory, Callable[[], bytes]]:
-    """Memory to fill, and a function that then gives it as `bytes`.
+    """Return memory to fill, and a function that then returns its content as `bytes`.
 
-    That makes no copy if every view of the memory has been dropped first.
+    The function makes no copy if every view of the memory has been dropped first.
     """
     stream = io.BytesIO(bytes(size))
     memory = as_memory(stream.getbuffer())

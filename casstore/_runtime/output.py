@@ -1,4 +1,4 @@
-"""Writes a file or folder of the user's, outside the store."""
+"""Writes a user's file or folder, outside the store, atomically and durably."""
 
 import errno
 import os
@@ -17,14 +17,14 @@ def replacing(path: Path) -> AbstractContextManager[BinaryIO]: ...
 @overload
 def replacing(path: Path, *, folder: Literal[True]) -> AbstractContextManager[Path]: ...
 def replacing(path: Path, *, folder: bool = False) -> AbstractContextManager[Any]:
-    """A file or folder that takes the place of `path` once it is complete and durable.
+    """Yield a temporary file or folder, which replaces `path` once it is complete and synced.
 
-    A folder takes the place of nothing but an empty one.
+    A folder can only replace an empty folder.
     """
     return _new_folder(path) if folder else _new_file(path)
 
 
-def _beside(target: Path) -> Path:
+def _temporary_beside(target: Path) -> Path:
     return target.with_name(f".casstore-{os.urandom(8).hex()}.tmp")
 
 
@@ -32,8 +32,10 @@ def _beside(target: Path) -> Path:
 def _new_folder(path: Path) -> Iterator[Path]:
     target = path.resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise FileExistsError(errno.EEXIST, "Exists, and is not an empty folder", str(path))
-    temporary = _beside(target)
+        raise FileExistsError(
+            errno.EEXIST, "The target exists and is not an empty folder", str(path)
+        )
+    temporary = _temporary_beside(target)
     try:
         temporary.mkdir()
         yield temporary
@@ -44,7 +46,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
             files.sync_path(folder)
         if target.exists():
             shutil.copymode(target, temporary)
-        os.rename(temporary, target)  # fails if that has been filled meanwhile
+        os.rename(temporary, target)  # fails if the target is no longer empty
     except BaseException as error:
         shutil.rmtree(temporary, ignore_errors=True)
         if isinstance(error, OSError) and isinstance(error.filename, str):
@@ -66,7 +68,7 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
             yield file
         return
     target = path.resolve()
-    temporary = _beside(target)
+    temporary = _temporary_beside(target)
     try:
         with temporary.open("xb") as file:
             if mode is not None:

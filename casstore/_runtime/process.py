@@ -1,4 +1,4 @@
-"""What this process may use, and state that must not cross a fork."""
+"""The resource limits of this process, and state that a forked child must not inherit."""
 
 import importlib
 import math
@@ -27,28 +27,34 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
-def read_kernel_file(path: str, max_bytes: int = -1) -> str:
-    """The text of a file in `/proc` or `/sys`, or "" if it cannot be read."""
+def read_kernel_file(path: str) -> str:
+    """Return the text of a file in `/proc` or `/sys`, or "" if it cannot be read."""
     with suppress(OSError), open(path, "rb") as file:
-        return os.fsdecode(file.read(max_bytes))
+        return os.fsdecode(file.read())
     return ""
 
 
 def is_forked() -> bool:
-    """Whether this is a forked child, even of a parent that had not imported this module."""
+    """Return whether this is a forked child, even if it first imported casstore after the fork."""
     status = read_kernel_file("/proc/self/stat").rpartition(")")[2].split()
     return _forks > 0 or (len(status) > 6 and bool(int(status[6]) & _FORKED_WITHOUT_EXEC))
 
 
 def thin_out(table: dict[Any, Any], most: int) -> None:
-    """Halve a full table. It keeps some of the oldest, which a large checkpoint needs next."""
+    """Remove every second entry of a dict that has `most` entries or more.
+
+    This is not LRU, which would always miss when a checkpoint larger than the dict is scanned in
+    order. Each step is one atomic operation, so it is safe with threads, signal handlers and
+    Ctrl-C. The caches of cachetools would need a lock, and an interrupt can leave them
+    inconsistent.
+    """
     if len(table) >= most:
         for key in list(table)[::2]:
             table.pop(key, None)
 
 
 class PerProcess(Generic[T]):
-    """A value made on first use, and again in each forked child."""
+    """A value that is created on first use, and created again in each forked child."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -71,7 +77,7 @@ def optional_module(name: str) -> ModuleType | None:
 
 
 def quota_in_cores(root: str = "/") -> int | None:
-    """The tightest CPU quota on this process's control group and those above it, rounded up."""
+    """Return the tightest CPU quota of this process's control groups, rounded up to cores."""
     quotas = []
     for line in read_kernel_file(f"{root}proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
@@ -81,7 +87,7 @@ def quota_in_cores(root: str = "/") -> int | None:
             mount, files = "/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         else:
             continue
-        # A container may have only its own group mounted, at the top.
+        # A container may mount only its own group, as the root, so try every depth.
         steps = group.rstrip("/").split("/")
         for depth in range(len(steps)):
             folder = f"{root}sys/fs/cgroup{mount}{'/'.join(steps[: depth + 1])}"
@@ -100,7 +106,7 @@ def usable_cores() -> int:
 
 
 def describe_cpu() -> tuple[str, list[str | None], int]:
-    """The CPU's model, the fields that tell its generations apart, and the usable cores."""
+    """Return the CPU's model, the fields that identify its generation, and the usable cores."""
     fields: dict[str, str] = {}
     for line in read_kernel_file("/proc/cpuinfo").splitlines():
         field, _, value = line.partition(":")
@@ -110,7 +116,7 @@ def describe_cpu() -> tuple[str, list[str | None], int]:
 
 
 def descriptor_share(*, one_in: int, at_most: int) -> int:
-    """How many of something to allow, given one for every `one_in` descriptors of the limit."""
+    """Return the descriptor limit divided by `one_in`, but at least 2 and at most `at_most`."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit == resource.RLIM_INFINITY:
         return at_most

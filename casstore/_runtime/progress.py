@@ -1,4 +1,4 @@
-"""The progress of the running operation, stage by stage, for a bar or a caller's function."""
+"""Reports the running operation's progress, stage by stage, to a bar or a callback."""
 
 import sys
 import threading
@@ -41,7 +41,8 @@ class _Stages:
             if self._bar is not None:
                 self._bar.update(amount)
             elif self._report is not None and self._stage:
-                token = _stages.set(None)  # what it does with a store is no part of this stage
+                # The callback's own store calls must not count as progress.
+                token = _stages.set(None)
                 try:
                     self._report(self._stage, self._done, self._total)
                 finally:
@@ -57,7 +58,11 @@ _stages: ContextVar[_Stages | None] = ContextVar("progress", default=None)
 
 @contextmanager
 def showing_progress(progress: Progress | None) -> Iterator[None]:
-    """Report the operations inside. False leaves that to the caller's caller; None forbids it."""
+    """Report the progress of the operations inside the block.
+
+    True shows a bar, and a function is called with each update. False keeps the setting of an
+    enclosing block. None turns reporting off, even inside such a block.
+    """
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True, False or a function, not {progress!r}")
     if progress is False:

@@ -1,7 +1,7 @@
-"""The threads that all stores of a process share.
+"""The thread pool, and the worker threads that all stores of a process share.
 
-`concurrent.futures` does not fit: its pools refuse work once the interpreter starts to exit, which
-is when a last checkpoint is often saved, and their threads never retire.
+`concurrent.futures` is not used, for two reasons. Its pools refuse work once the interpreter starts
+to exit, which is when a last checkpoint is often saved. And its idle threads never exit.
 """
 
 import _thread
@@ -25,21 +25,21 @@ _MAX_WORKERS = 32
 
 
 class Pool:
-    """Runs jobs, which must not raise, first come first served.
+    """A thread pool that runs jobs in the order of submission. Jobs must not raise.
 
-    `submit` takes no lock, so a signal handler may call it whatever it has interrupted.
+    `submit` takes no lock, so a signal handler can call it at any time.
     """
 
     def __init__(self, name: str, size: Callable[[], int]) -> None:
         self._name = name
         self._size = size
         self._jobs: deque[Callable[[], None]] = deque()
-        # Each thread goes by the queue that wakes it.
+        # A thread is identified by the queue that wakes it.
         self._idle: list[SimpleQueue[None]] = []
         self._slots: dict[int, SimpleQueue[None]] = {}
 
     def submit(self, job: Callable[[], None]) -> None:
-        """Queue a job. Raises `RuntimeError` if there is no thread and none can be started."""
+        """Queue a job. Raise `RuntimeError` if there is no thread and none can be started."""
         self._jobs.append(job)
         with suppress(IndexError):
             return self._idle.pop().put(None)
@@ -65,7 +65,7 @@ class Pool:
                 del self._slots[number]
 
     def _launch(self, wake: SimpleQueue[None]) -> None:
-        try:  # not in `submit`, because this takes locks
+        try:  # `Thread.start` takes locks, so `submit` cannot call it directly
             threading.Thread(None, self._serve, self._name, (wake,), daemon=True).start()
         except RuntimeError:
             self._serve(wake)
@@ -77,10 +77,10 @@ class Pool:
             except IndexError:
                 continue
             job()
-            del job  # it may hold the caller's arrays
+            del job  # it may reference the caller's arrays
 
     def _wait_for_job(self, wake: SimpleQueue[None]) -> bool:
-        """Sleep until there may be a job. False means that this thread has retired."""
+        """Sleep until there may be a job. Return False if this thread should exit."""
         self._idle.append(wake)
         woken = False
         with suppress(Empty):
@@ -93,11 +93,11 @@ class Pool:
 
 
 def most_workers() -> int:
-    """The most threads that may help the operations of a process. Each holds a few descriptors."""
+    """Return the limit on worker threads in this process. Each may hold a few descriptors."""
     return descriptor_share(one_in=8, at_most=_MAX_WORKERS)
 
 
-# Operations wait for locks and for workers. Workers wait for neither, so they always drain.
+# Runs the items of `parallel_map`. No caller waits for a worker that has not started yet.
 _workers = PerProcess(lambda: Pool("casstore-worker", most_workers))
 
 
@@ -110,23 +110,26 @@ def on_own_thread() -> bool:
 
 
 def cpu_concurrency() -> int:
-    """Threads for work that keeps a core busy."""
+    """Return the number of threads for CPU-bound work."""
     return min(usable_cores(), _MAX_WORKERS)
 
 
 def io_concurrency() -> int:
-    """Threads for work that mostly waits for the disk."""
+    """Return the number of threads for work that mostly waits for the disk."""
     return max(8, min(usable_cores(), 16))
 
 
-class _Batch(Generic[T, R]):
-    """It takes no lock, because Ctrl-C can leave a `Condition` half released."""
+class _ParallelMap(Generic[T, R]):
+    """The state of one `parallel_map`.
+
+    It uses no lock, because Ctrl-C can leave a `Condition` half released.
+    """
 
     def __init__(self, function: Callable[[T], R], items: Sequence[T]) -> None:
         self._function: Callable[[T], R] | None = function
         self._queue = deque(enumerate(items))
         self._helpers: set[int] = set()
-        self._left = SimpleQueue[None]()
+        self._helper_exits = SimpleQueue[None]()
         self.results = cast(list[R], [None] * len(items))
         self.errors: list[BaseException] = []
         self.stopping: list[bool] = []
@@ -141,9 +144,9 @@ class _Batch(Generic[T, R]):
             self.results[index] = function(item)
 
     def help(self, *, for_main_thread: bool) -> None:
-        if for_main_thread:  # which has no job whose cancellation could tell of Ctrl-C
+        if for_main_thread:  # the main thread has no job, so Ctrl-C needs a flag of its own
             cancellation.set(self.stopping)
-        self._helpers.add(threading.get_ident())  # before `work` looks whether it is too late
+        self._helpers.add(threading.get_ident())  # before `work` checks whether `finish` was called
         try:
             self.work()
         except BaseException as error:
@@ -151,16 +154,16 @@ class _Batch(Generic[T, R]):
             self._queue.clear()
         finally:
             self._helpers.remove(threading.get_ident())
-            self._left.put(None)
+            self._helper_exits.put(None)
 
     def finish(self) -> None:
-        """Wait for the helpers, through Ctrl-C too: they use the caller's locks and memory."""
+        """Wait for the helpers, even after Ctrl-C, since they use the caller's locks and memory."""
         while True:
             try:
                 self._function = None
                 self._queue.clear()
                 while self._helpers:
-                    self._left.get()
+                    self._helper_exits.get()
                 return
             except KeyboardInterrupt as interrupt:
                 self.errors.insert(0, interrupt)
@@ -168,15 +171,15 @@ class _Batch(Generic[T, R]):
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T], concurrency: int = 0) -> list[R]:
-    """Apply `function` on up to `concurrency` threads, by default as many as suit a disk.
+    """Apply `function` to each item, on up to `concurrency` threads (0 means `io_concurrency()`).
 
-    On return or error, none is still running. The calling thread takes part, so the work is done
-    even if every worker is busy.
+    No call of `function` is still running when this returns or raises. The calling thread takes
+    part, so the work finishes even if every worker is busy.
     """
     if len(items) <= 1:
         check_cancelled()
         return [function(item) for item in items]
-    batch = _Batch(function, items)
+    batch = _ParallelMap(function, items)
     help_ = partial(batch.help, for_main_thread=on_main_thread())
     try:
         with suppress(RuntimeError):
@@ -191,5 +194,5 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], concurrency: in
     if batch.errors:
         del batch.errors[1:]
         raise batch.errors.pop()
-    results, batch.results = batch.results, []  # a helper still in the queue holds the batch
+    results, batch.results = batch.results, []  # a helper that is still queued references the batch
     return results
