@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from starlette.testclient import TestClient
@@ -118,14 +120,17 @@ def test_a_service_that_is_down(bucket, monkeypatch, no_retries):
         Store(bucket.location)
 
 
-def test_without_obstore(bucket):
+@pytest.mark.parametrize("package", ["obstore", "platformdirs"])
+def test_without_the_extra(bucket, monkeypatch, tmp_path, package):
+    monkeypatch.delenv("CASSTORE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = """
         import sys
-        sys.modules["obstore"] = None
+        sys.modules[sys.argv[2]] = None
         from casstore.cli import main
         assert main(["ls", sys.argv[1]]) == 1
     """
-    assert "extra [s3]" in run_python(code, bucket.location).stderr
+    assert "extra [s3]" in run_python(code, bucket.location, package).stderr
 
 
 def test_a_child_of_a_program_that_used_obstore_before_casstore(bucket):
@@ -454,6 +459,25 @@ def test_the_default_cache_is_private(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("CASSTORE_CACHE_BYTES", "10G")
     with pytest.raises(ValueError, match="CASSTORE_CACHE_BYTES"):
         Store(bucket.location)
+
+
+def test_the_default_cache_is_in_the_home_folder(bucket, monkeypatch, tmp_path):
+    monkeypatch.delenv("CASSTORE_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Store(bucket.location)
+    assert (tmp_path / ".cache/casstore").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("home", ["not writable", "unknown"])
+def test_with_no_usable_home_the_cache_is_temporary(bucket, monkeypatch, tmp_path, home):
+    monkeypatch.delenv("CASSTORE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", __file__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    if home == "unknown":
+        monkeypatch.setattr("platformdirs.user_cache_dir", Mock(side_effect=RuntimeError))
+    Store(bucket.location)
+    assert (tmp_path / f"casstore-{os.getuid()}").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_dataset_larger_than_the_cache_is_sampled_by_ranges(bucket, proxy, monkeypatch):

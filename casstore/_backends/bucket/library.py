@@ -1,8 +1,8 @@
-"""obstore's compiled module, in a form that works in this process.
+"""Imports the packages of the `s3` extra, in a way that also works in a forked process.
 
-Its threads do not survive a fork, and it cannot start new ones, so every request in a child would
-hang. Loader workers are forked. A child therefore loads a second copy of the module, which starts
-threads of its own.
+obstore's threads do not survive a fork, and it cannot start new ones, so every request in a forked
+child, such as a data loader's worker, would hang. A child therefore loads a second copy of
+obstore's compiled module, which starts its own threads.
 """
 
 import importlib.machinery
@@ -33,19 +33,25 @@ def obstore() -> Any:
 def _load() -> ModuleType:
     if is_forked() and (inherited := sys.modules.get(_MODULE)) is not None:
         return _second_copy(inherited)
+    return import_from_extra(_MODULE)
+
+
+def import_from_extra(module: str) -> ModuleType:
     try:
-        return importlib.import_module(_MODULE)
+        return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            "a store on a bucket needs obstore: install casstore with its extra [s3]",
-            name="obstore",
+            f"a store on a bucket needs {package}: install casstore with its extra [s3]",
+            name=package,
         ) from error
 
 
 def _second_copy(inherited: ModuleType) -> ModuleType:
-    registered = {name: each for name, each in sys.modules.copy().items() if "obstore." in name}
+    registered = {name: item for name, item in sys.modules.copy().items() if "obstore." in name}
     try:
-        # Never closed: the linker knows a library by its path, which holds this number.
+        # Never close this descriptor. The dynamic linker identifies a library by its path, and this
+        # path contains the descriptor's number.
         fd = anonymous_file()
         with open(str(inherited.__file__), "rb") as code, open(fd, "wb", closefd=False) as copy:
             shutil.copyfileobj(code, copy)
@@ -60,5 +66,5 @@ def _second_copy(inherited: ModuleType) -> ModuleType:
             f"a forked process cannot reach a bucket here ({error}): start it with 'spawn'"
         ) from error
     finally:
-        sys.modules.update(registered)  # the copy puts its own submodules in their place
+        sys.modules.update(registered)  # loading the copy replaced these submodules
     return module

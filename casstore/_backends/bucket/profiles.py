@@ -1,4 +1,4 @@
-"""The profiles of the AWS tools, as boto3's core reads them. Without it, there are none."""
+"""Reads the profiles in `~/.aws` through botocore. Without botocore, profiles are ignored."""
 
 import errno
 import os
@@ -16,19 +16,22 @@ def no_credentials(location: str, advice: str) -> PermissionError:
     return PermissionError(errno.EACCES, f"There are no credentials: {advice}", location)
 
 
-def chosen() -> str | None:
+def selected_name() -> str | None:
     return os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
 
 
-def is_readable() -> bool:
+def has_botocore() -> bool:
     return optional_module("botocore.session") is not None
 
 
 @contextmanager
 def _session(location: str) -> Iterator[Any]:
-    """A session of botocore, or None. It is slow to import, so only for files that exist."""
-    paths = (os.path.expanduser(os.path.expandvars(os.getenv(*each))) for each in _FILES.items())
-    if not (chosen() or any(map(os.path.isfile, paths))) or not is_readable():
+    """Yield a botocore session, or None if botocore is missing or there is no profile to read.
+
+    Importing botocore is slow, so it is avoided where possible.
+    """
+    paths = (os.path.expanduser(os.path.expandvars(os.getenv(*item))) for item in _FILES.items())
+    if not (selected_name() or any(map(os.path.isfile, paths))) or not has_botocore():
         yield None
         return
     from botocore import exceptions, session
@@ -36,25 +39,27 @@ def _session(location: str) -> Iterator[Any]:
     try:
         yield session.Session()
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-        problem = f"the profile {chosen() or 'default'!r} gives none ({error})"
+        problem = f"the profile {selected_name() or 'default'!r} cannot be used ({error})"
         raise no_credentials(location, problem) from None
 
 
-def settings(location: str) -> dict[str, str]:
-    """Those of the chosen or the default profile, with the endpoint that it gives S3."""
+def settings(location: str) -> dict[str, str | None]:
+    """Return the settings that botocore resolves for the selected or the default profile."""
     with _session(location) as session:
         if session is None:
             return {}
-        profile = session.get_scoped_config()
-        services = session.full_config.get("services", {}).get(profile.get("services"), {})
-        found: dict[str, str] = profile | services.get("s3", {})
-        if session.get_config_variable("ignore_configured_endpoint_urls"):
-            found.pop("endpoint_url", None)
-        return found
+        keys = "region", "ca_bundle", "ec2_metadata_service_endpoint"
+        resolved = {key: session.get_config_variable(key) for key in keys}
+        # botocore's own lookup of the endpoint is private, and runs only when it builds a client.
+        if not session.get_config_variable("ignore_configured_endpoint_urls"):
+            profile = session.get_scoped_config()
+            services = session.full_config.get("services", {}).get(profile.get("services"), {})
+            resolved["endpoint_url"] = (profile | services.get("s3", {})).get("endpoint_url")
+        return resolved
 
 
 class Credentials:
-    """What obstore calls for keys. It keeps them only a moment: botocore knows when they expire."""
+    """A credential provider for obstore. Keys expire in a second, so botocore can renew them."""
 
     refresh_threshold = timedelta(0)
 
@@ -76,6 +81,6 @@ def credentials(location: str, region: str | None) -> Credentials | None:
         if session is None:
             return None
         session.set_config_variable("region", region)  # botocore does not read AWS_REGION
-        # obstore asks the instance, with the retries that a machine of many ranks needs.
+        # Leave the instance's role to obstore, whose retries cope with many ranks on one machine.
         session.get_component("credential_provider").remove("iam-role")
         return None if (found := session.get_credentials()) is None else Credentials(found)

@@ -1,20 +1,21 @@
-"""What the environment says about the service, the credentials and the local cache."""
+"""Reads the settings for the service, the credentials and the local cache."""
 
 import errno
 import os
 import stat
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from casstore._backends.bucket import profiles
-from casstore._backends.bucket.library import obstore
+from casstore._backends.bucket.library import import_from_extra, obstore
 from casstore._runtime.files import is_full
 from casstore._runtime.process import PerProcess
 
 _DEFAULT_CACHE_BYTES = 10 << 30
 _PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
-# obstore reads these from the environment only as long as it is given none.
+# obstore ignores these variables once it is passed any client option, so they are read here.
 _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "default_content_type", "user_agent"),
     *("connect_timeout", "read_timeout", "timeout", "randomize_addresses"),
@@ -23,8 +24,8 @@ _CLIENT_OPTIONS = (
     *("pool_idle_timeout", "pool_max_idle_per_host"),
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
 )
-_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_STS_ENDPOINT")  # only obstore knows the second
-_ROLES = (
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_STS_ENDPOINT")  # botocore does not read the second
+_ROLE_VARIABLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
@@ -32,7 +33,7 @@ _ROLES = (
 
 
 def _variable(*names: str) -> str:
-    """The first of these that is set."""
+    """Return the first of these environment variables that is not empty, or ""."""
     return next(filter(None, map(os.environ.get, names)), "")
 
 
@@ -41,7 +42,7 @@ def _is_true(text: str) -> bool:
 
 
 class Service:
-    """One bucket's service. Where it is stays as it was when the store was opened."""
+    """The settings of one bucket's service. The endpoint is fixed when the store is opened."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -52,18 +53,21 @@ class Service:
         self._config: dict[str, Any] = {}
         self._provider = PerProcess(self._find_credentials)
         self.endpoint = self._read_aws() if self.scheme == "s3" else _variable("GOOGLE_BASE_URL")
-        # Plain HTTP needs no setting, as with other S3 clients.
+        # Like other S3 clients, allow a plain HTTP endpoint unless the user forbids it.
         if self.endpoint.startswith("http://") and not _is_true(
             self._client_options.setdefault("allow_http", "true")
         ):
             raise ValueError(f"{_PREFIXES[self.scheme]}ALLOW_HTTP forbids {self.endpoint}")
 
     def _read_aws(self) -> str:
-        """Note the settings, each from its variable or else the profile, and give the endpoint."""
+        """Read the AWS settings, and return the endpoint.
+
+        The variables are read here first, because botocore is optional and lacks some of them.
+        """
         profile = profiles.settings(self.location)
 
         def setting(key: str, *variables: str) -> str:
-            return _variable(*variables) or profile.get(key, "")
+            return _variable(*variables) or profile.get(key) or ""
 
         endpoint = setting(
             "endpoint_url", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
@@ -89,7 +93,7 @@ class Service:
         return endpoint
 
     def connect(self, retries: dict[str, Any], client_options: dict[str, Any]) -> Any:
-        """One of obstore's stores. The environment's options win over `client_options`."""
+        """Return a new obstore store. Options in the environment override `client_options`."""
         options = {
             "prefix": self._prefix or None,
             "client_options": client_options | self._client_options,
@@ -107,24 +111,24 @@ class Service:
                 **options,
             )
         except obstore().exceptions.BaseError as error:
-            said = " ".join(str(error).partition("Debug source:")[0].split())
-            raise ValueError(f"a setting for {self.location} is wrong: {said}") from None
+            reason = " ".join(str(error).partition("Debug source:")[0].split())
+            raise ValueError(f"a setting for {self.location} is wrong: {reason}") from None
 
     def only_if(self, e_tag: str | None, version: str | None) -> dict[str, str]:
-        """The header that makes a delete conditional."""
+        """Return the header that makes a delete conditional."""
         if self.scheme == "gs":
             return {"x-goog-if-generation-match": str(version)}
         return {"If-Match": str(e_tag)}
 
     def _find_credentials(self) -> profiles.Credentials | None:
-        """None leaves them to obstore, which knows the variables and the instance's role."""
-        if _variable(*_KEYS) or _is_true(_variable("AWS_SKIP_SIGNATURE")):
+        """Return a profile's credentials, or None if obstore should find credentials itself."""
+        if _variable(*_KEY_VARIABLES) or _is_true(_variable("AWS_SKIP_SIGNATURE")):
             return None
         if found := profiles.credentials(self.location, self._config.get("region")):
             return found
-        if _variable(*_ROLES):
+        if _variable(*_ROLE_VARIABLES):
             return None
-        if profiles.chosen() and not profiles.is_readable():
+        if profiles.selected_name() and not profiles.has_botocore():
             raise profiles.no_credentials(self.location, "a profile needs boto3: install it")
         if _is_true(_variable("AWS_EC2_METADATA_DISABLED")):
             advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile and boto3"
@@ -140,27 +144,28 @@ def cache_bytes() -> int:
 
 
 def cache_folder() -> str:
-    """Find or make the cache's folder. A new one is private, since it holds a bucket's data."""
-    if chosen := os.environ.get("CASSTORE_CACHE_DIR"):
-        _make_private(folder := os.path.abspath(os.path.expanduser(chosen)))
+    """Find or create the cache's folder. It is created private, since it holds a bucket's data."""
+    if configured := os.environ.get("CASSTORE_CACHE_DIR"):
+        _make_private(folder := os.path.abspath(os.path.expanduser(configured)))
         return folder
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    try:
-        folder = os.path.join(os.path.abspath(home), "casstore")
-        if not _make_private(folder) or os.access(folder, os.W_OK):
-            return folder
-    except OSError:
-        pass  # containers often have no home to write to
-    folder = os.path.join(tempfile.gettempdir(), f"casstore-{os.getuid()}")
-    if not _make_private(folder):
-        return os.path.join(os.path.abspath(home), "casstore")  # a stranger could make the other
-    if (status := os.lstat(folder)).st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
-        raise PermissionError(errno.EACCES, "Someone else's: set CASSTORE_CACHE_DIR", folder)
-    return folder
+    platformdirs = import_from_extra("platformdirs")
+    default = ""
+    with suppress(OSError, RuntimeError):  # a container's home is often read-only or missing
+        default = os.path.abspath(platformdirs.user_cache_dir("casstore"))
+        if not _make_private(default) or os.access(default, os.W_OK):
+            return default
+    fallback = os.path.join(tempfile.gettempdir(), f"casstore-{os.getuid()}")
+    if not _make_private(fallback) and default:
+        return default  # another user could create the fallback before there is room for ours
+    status = os.lstat(fallback)
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+        problem = "The cache's folder is not a folder that you own: set CASSTORE_CACHE_DIR"
+        raise PermissionError(errno.EACCES, problem, fallback)
+    return fallback
 
 
 def _make_private(folder: str) -> bool:
-    """Make a folder, and say whether there was room. If not, it is made once there is."""
+    """Create a private folder. Return False if the disk is full: it is then created on use."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
     except OSError as error:
