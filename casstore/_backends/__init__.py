@@ -1,1 +1,1 @@
-"""Where files live: a directory, a bucket, and the local cache that wraps a bucket."""
+"""The back ends that hold a store's files: a directory, or a bucket with a local cache."""

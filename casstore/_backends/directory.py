@@ -5,7 +5,7 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 
-from casstore._backends import verified_files as known
+from casstore._backends import verified_files
 from casstore._backends.base import (
     Backend,
     Damage,
@@ -27,7 +27,7 @@ from casstore._runtime.files import File
 
 class _StoredFile(File):
     def mark_damaged(self) -> None:
-        known.distrust(known.Sighting.of(self.label, self.status))
+        verified_files.distrust(verified_files.Sighting.of(self.label, self.status))
 
 
 class Directory(Backend):
@@ -65,13 +65,14 @@ class Directory(Backend):
     def times(self, folder: str) -> dict[str, float]:
         found = {}
         for entry in self.local.entries(folder):
-            # Opening it makes NFS ask the server, where `stat` would answer from a cache.
+            # `open` makes NFS ask the server, while `stat` may answer from the client's cache.
             with suppress(FileNotFoundError), File(entry.path, entry.path) as file:
                 found[f"{folder}/{entry.name}"] = file.status.st_mtime
         return found
 
     def existing(self, paths: Sequence[str]) -> list[str]:
-        # Until a store has tens of thousands of objects, a new one's folder is mostly new too.
+        # In a store with fewer than tens of thousands of objects, a new object's folder rarely
+        # exists yet, so one `stat` is usually enough.
         if len(paths) > 1 and self.local.size(parent_of(paths[0])) is None:
             return []
         return [path for path in paths if self._mode_of(path)]
@@ -80,7 +81,7 @@ class Directory(Backend):
         return stat.S_ISLNK(self._mode_of(path))
 
     def _mode_of(self, path: str) -> int:
-        try:  # `os.path` would take any error for absence
+        try:  # `os.path.lexists` would report any error as a missing file
             return os.lstat(f"{self.root}/{path}").st_mode
         except (FileNotFoundError, NotADirectoryError):
             return 0

@@ -1,4 +1,7 @@
-"""The files in `leases/`, by which writers and collectors that share no lock see each other."""
+"""The files in `leases/`, which coordinate writers and collectors that share no lock.
+
+"Leases" in docs/format.md describes each kind of file, and the protocol.
+"""
 
 import os
 import re
@@ -21,11 +24,11 @@ PROPOSAL, AWAITED, SWEEP = "proposal", "awaited", "sweep"
 _FOLDERS = dict.fromkeys([LEASE, BEAT, PIN], WRITERS)
 _FOLDERS |= dict.fromkeys([PROPOSAL, AWAITED, SWEEP], COLLECTORS)
 _FILE = re.compile(f".*/({'|'.join(_FOLDERS)})-([0-9a-f]{{32}})(?:-([0-9]+))?")
-_HURRIED_SECONDS = 0.5  # that a failed or cancelled call waits for its files to go
+_HURRIED_SECONDS = 0.5  # how long a failed or cancelled call waits for its files to be removed
 
 
 class Note(NamedTuple):
-    """One file, of lines of text."""
+    """One lease file. Its content is lines of text."""
 
     kind: str
     owner: str
@@ -46,7 +49,7 @@ class Note(NamedTuple):
             return file.read(0, file.size).decode(errors="replace").splitlines()
 
     def exists(self, backend: Backend) -> bool:
-        if (file := backend.open(self.path, 0)) is not None:  # NFS caches a `stat`
+        if (file := backend.open(self.path, 0)) is not None:  # not `stat`, which NFS caches
             file.release()
         return file is not None
 
@@ -56,6 +59,7 @@ def new_id() -> str:
 
 
 def note_at(path: str) -> Note | None:
+    """Parse the path of a lease file. Return None for any other path."""
     if (match := _FILE.fullmatch(path)) is None:
         return None
     note = Note(match[1], match[2], int(match[3] or 0))
@@ -63,29 +67,33 @@ def note_at(path: str) -> Note | None:
 
 
 def listed(backend: Backend, folder: str) -> list[Note]:
-    paths = (path for _, found in backend.walk(folder, None) for path in found)
+    paths = (path for _, files in backend.walk(folder, None) for path in files)
     return sorted(filter(None, map(note_at, paths)))
 
 
 def key_of(line: str) -> str:
-    """The digest in a line of a sweep, or else the generation's id that it is."""
+    """Return the key that a line of a sweep file names: a chunk's digest or a generation id."""
     return line if (parsed := digests.parse_path(line)) is None else parsed[0]
 
 
 def fence_in(pin: list[str]) -> Fence | None:
+    """Return the fence in the first line of a pin file. Only the pin of a commit has one."""
     return Fence(*pin[0].split(" ", 1)) if pin and " " in pin[0] else None
 
 
 def tidy_up(remove: Callable[[], None], *, hurried: bool) -> None:
-    """Remove files that only delay collection if they stay. No error or stall holds a call up."""
+    """Call `remove` on another thread and ignore its I/O errors. Leftovers only delay `gc()`.
+
+    Wait for it to finish, but only briefly if `hurried` or if the operation is cancelled.
+    """
 
     def run() -> None:
         with suppress(OSError):
             remove()
 
-    try:  # on a thread, which is not cancelled with its caller
+    try:  # a new thread does not inherit the caller's cancellation
         (thread := threading.Thread(target=run, name="casstore-lease", daemon=True)).start()
-    except RuntimeError:  # at exit
+    except RuntimeError:  # no thread can be started, as at exit
         return run()
     deadline = time.monotonic() + _HURRIED_SECONDS
     while thread.is_alive() and not (hurried and time.monotonic() > deadline):

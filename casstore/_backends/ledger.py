@@ -1,8 +1,8 @@
 """An `LruFolder` on a file system.
 
-The entries' files are the truth, and their modification times say when each was last used. The
-ledger spares a put from listing them. It lives in the folder's lock file and is never synced:
-whenever it may be wrong, it is made again.
+The entries' files are authoritative, and each file's modification time is its time of last use. The
+ledger holds their total size and an eviction queue, so that a put need not list them. It is stored
+in the folder's lock file and is never synced. Whenever it may be wrong, it is rebuilt.
 """
 
 import os
@@ -20,13 +20,13 @@ from casstore._runtime.cancellation import uncancellable
 from casstore._runtime.files import Descriptor, mark_used
 from casstore._runtime.memory import Data
 
-_STATE = struct.Struct("<qQq")  # total bytes, offset of the next in line, the folder's change time
-_IN_LINE = struct.Struct(f"<q{KEY_BYTES}s")  # time of last use, key
+_STATE = struct.Struct("<qQq")  # total bytes, offset of the queue's head, the folder's ctime
+_QUEUE_RECORD = struct.Struct(f"<q{KEY_BYTES}s")  # time of last use, key
 _HEADER_BYTES = _STATE.size + 4
 
 
 class LocalLruFolder(LruFolder):
-    _swept = False
+    _has_cleared_dead_writers = False
 
     def touch(self, key: str) -> None:
         mark_used(self.local.locate(self.path_of(key)))
@@ -34,7 +34,7 @@ class LocalLruFolder(LruFolder):
     def put(self, key: str, pieces: Sequence[Data]) -> None:
         staging = Staging(self.local)
         try:
-            # The syncs are outside the lock, so that writers overlap them.
+            # Sync outside the lock, so that concurrent writers can sync at the same time.
             with staging.create(pieces) as file:
                 mark_used(file.fd)
                 file.seal(sync=self.durable)
@@ -45,9 +45,11 @@ class LocalLruFolder(LruFolder):
             staging.close()
         if self.durable:
             self.local.sync([self.folder])
-        # A bounded folder cannot count on `gc()` to remove what killed writers left.
-        if self.max_bytes is not None and (ledger.recounted or not self._swept):
-            self._swept = True
+        # A bounded folder must not rely on `gc()` to remove killed writers' temporary files.
+        if self.max_bytes is not None and (
+            ledger.was_rebuilt or not self._has_cleared_dead_writers
+        ):
+            self._has_cleared_dead_writers = True
             if not self.local.mount.lock_hazard:
                 with suppress(OSError):
                     clear_dead_writers(self.local)
@@ -59,7 +61,7 @@ class LocalLruFolder(LruFolder):
         self._remove(_Ledger.remove_all)
 
     def evict(self, location: str) -> bool:
-        """Unlink an entry to make room, unless it has to stay."""
+        """Remove an entry to make room. Return False if it has to stay."""
         os.unlink(location)
         return True
 
@@ -67,7 +69,7 @@ class LocalLruFolder(LruFolder):
     def _changing(self) -> "Iterator[_Ledger]":
         with self.local.exclusively(self.lock_name) as lock:
             yield (ledger := _Ledger(self, lock.fd))
-            ledger.settle()
+            ledger.commit()
 
     def _remove(self, remove: "Callable[[_Ledger], bool]") -> bool:
         with self._changing() as ledger:
@@ -79,57 +81,63 @@ class LocalLruFolder(LruFolder):
 
 
 class _Ledger:
-    """One change, under the folder's lock. A crash or an error before `settle` leaves it void."""
+    """The ledger during one change, under the folder's lock.
+
+    Opening it erases the stored header, so a crash or an error before `commit` forces a rebuild.
+    """
 
     def __init__(self, owner: LocalLruFolder, fd: int) -> None:
         self._local, self._evict = owner.local, owner.evict
         self._folder, self._suffix, self._path = owner.folder, owner.suffix, owner.path_of
         self._fd = fd
-        self._total, self._next = 0, _HEADER_BYTES
-        self._known = False
-        self.recounted = False
+        self._total, self._queue_offset = 0, _HEADER_BYTES
+        self._is_valid = False
+        self.was_rebuilt = False
         header = os.pread(fd, _HEADER_BYTES, 0)
         if len(header) == _HEADER_BYTES and header == _with_checksum(header[: _STATE.size]):
-            self._total, self._next, changed_at = _STATE.unpack_from(header)
-            # It differs after a power cut, a copy of the store, or a change from outside the cache.
-            self._known = changed_at == self._folder_changed_at()
+            self._total, self._queue_offset, changed_at = _STATE.unpack_from(header)
+            # The ctime differs after a power cut, a copy of the store, or a change from outside.
+            self._is_valid = changed_at == self._folder_changed_at()
             os.pwrite(fd, bytes(_HEADER_BYTES), 0)
 
-    def settle(self) -> None:
-        if self._known:
-            state = _STATE.pack(self._total, self._next, self._folder_changed_at())
+    def commit(self) -> None:
+        if self._is_valid:
+            state = _STATE.pack(self._total, self._queue_offset, self._folder_changed_at())
             os.pwrite(self._fd, _with_checksum(state), 0)
 
     def admit(self, key: str, size: int, max_bytes: int | None) -> bool:
-        """Count an entry that is about to be put in place, evict for it, and say if it fits."""
-        if not self._known and max_bytes is not None:
-            self._recount()
-        if not self._known:
+        """Count an entry that is about to be added, and evict for it. Return whether it fits."""
+        if not self._is_valid and max_bytes is not None:
+            self._rebuild()
+        if not self._is_valid:
             return True
         growth = size - (self._local.size(self._path(key)) or 0)
         while max_bytes is not None and self._total + growth > max_bytes:
-            if len(record := self._next_record()) == _IN_LINE.size:
-                self._next += _IN_LINE.size
-                used_at, oldest = _IN_LINE.unpack(record)
+            if len(record := self._next_record()) == _QUEUE_RECORD.size:
+                self._queue_offset += _QUEUE_RECORD.size
+                used_at, oldest = _QUEUE_RECORD.unpack(record)
                 if oldest.hex() != key:
-                    # After a rescan, evict even entries that were just read.
-                    self.remove(oldest.hex(), None if self.recounted else used_at, evicting=True)
-            elif self.recounted:
+                    # Skip an entry that was used since it was queued, unless the queue is new.
+                    if_used_at = None if self.was_rebuilt else used_at
+                    self.remove(oldest.hex(), if_used_at, evicting=True)
+            elif self.was_rebuilt:
                 break
             else:
-                self._recount()
+                self._rebuild()
         self._total += growth
         return max_bytes is None or self._total <= max_bytes
 
     def _next_record(self) -> bytes:
-        record = b""  # a short read must not pass for the end of the line
-        while more := os.pread(self._fd, _IN_LINE.size - len(record), self._next + len(record)):
-            if len(record := record + more) == _IN_LINE.size:
+        record, size = b"", _QUEUE_RECORD.size  # a short read does not mean that the queue is empty
+        while len(record) < size:
+            more = os.pread(self._fd, size - len(record), self._queue_offset + len(record))
+            if not more:
                 break
+            record += more
         return record
 
     def withdraw(self, size: int) -> None:
-        """Take back an admission."""
+        """Undo `admit` for an entry that will not be added."""
         self._total -= size
 
     def remove(self, key: str, if_used_at: int | None = None, *, evicting: bool = False) -> bool:
@@ -151,38 +159,38 @@ class _Ledger:
         entries = self._entries()
         for entry in entries:
             files.remove_if_present(entry.path)
-        self._known = False
+        self._is_valid = False
         os.ftruncate(self._fd, 0)
         return bool(entries)
 
-    def _recount(self) -> None:
-        """List and sort every entry. The next recount is as many evictions or hits away."""
-        self._total, line, soon = 0, [], time.time() + 60
+    def _rebuild(self) -> None:
+        """List all entries, and queue them by last use. This recurs when the queue runs empty."""
+        self._total, queue, latest_plausible = 0, [], time.time() + 60
         for entry in self._entries():
             try:
                 status = os.stat(entry.path)  # `entry.stat()` would keep every result alive
             except FileNotFoundError:
                 continue
-            if status.st_mtime > soon:
-                mark_used(entry.path)  # or a wrong clock would keep it for good
+            if status.st_mtime > latest_plausible:
+                mark_used(entry.path)  # a time in the future would prevent its eviction
             self._total += status.st_size
-            line.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(self._suffix))))
-        line.sort()
+            queue.append((status.st_mtime_ns, bytes.fromhex(entry.name.removesuffix(self._suffix))))
+        queue.sort()
         os.lseek(self._fd, 0, os.SEEK_SET)
-        content = bytes(_HEADER_BYTES) + b"".join(_IN_LINE.pack(*each) for each in line)
+        content = bytes(_HEADER_BYTES) + b"".join(_QUEUE_RECORD.pack(*record) for record in queue)
         files.write_all(self._fd, [content])
         os.ftruncate(self._fd, len(content))
-        self._next = _HEADER_BYTES
-        self._known = self.recounted = True
+        self._queue_offset = _HEADER_BYTES
+        self._is_valid = self.was_rebuilt = True
 
     def _entries(self) -> list[os.DirEntry[str]]:
-        found = self._local.entries(self._folder)
-        own = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}{re.escape(self._suffix)}")
-        return [entry for entry in found if own.fullmatch(entry.name) and entry.is_file()]
+        entries = self._local.entries(self._folder)
+        pattern = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}{re.escape(self._suffix)}")
+        return [entry for entry in entries if pattern.fullmatch(entry.name) and entry.is_file()]
 
     def _folder_changed_at(self) -> int:
         try:
-            # Opening it makes NFS ask the server, where `stat` would answer from a cache.
+            # `open` makes NFS ask the server, while `stat` may answer from the client's cache.
             with Descriptor(self._local.locate(self._folder), os.O_RDONLY) as folder:
                 return os.fstat(folder.fd).st_ctime_ns
         except FileNotFoundError:

@@ -1,7 +1,6 @@
-"""A folder of this machine: a store's own directory, or the place of a bucket's local files."""
+"""A local folder: either a store's directory, or the folder for a bucket's locks and copies."""
 
 import errno
-import heapq
 import itertools
 import os
 import stat
@@ -19,25 +18,26 @@ from casstore._runtime import files, mounts
 from casstore._runtime.cancellation import check_cancelled
 from casstore._runtime.files import Descriptor
 from casstore._runtime.locks import Lock
+from casstore._runtime.process import thin_out
 
 R = TypeVar("R")
 
 LEASES = "leases"
 
 _SHARED_ROOT = stat.S_ISGID | stat.S_IWGRP
-_REMEMBERED_FOLDERS = 1 << 18
+_MAX_DURABLE_FOLDERS = 1 << 18
 _NEW_LOCK_SECONDS = 5
 
 _without_new_locks: ContextVar[str | None] = ContextVar("without_new_locks", default=None)
-"""The root of the store in which this operation keeps anyone from making a lock file."""
+"""The root of the store in which the running operation blocks the creation of lock files."""
 
 
 class _NoRoomForLockError(OSError):
     pass
 
 
-class _Unmade(Lock):
-    """A lock with no file. Nobody holds it, and nobody can make the file meanwhile."""
+class _AbsentLock(Lock):
+    """A lock whose file does not exist. It is free, and stays so while creation is blocked."""
 
     def __init__(self) -> None:
         pass
@@ -54,14 +54,17 @@ def parent_of(path: str) -> str:
 
 
 class LocalFolder:
-    """Files by their paths below `root`. Inside a `cache`, the root is made again if it goes."""
+    """Files and locks, by their paths below `root`.
+
+    If `root` lies inside the folder `cache`, it is created again after it has been deleted.
+    """
 
     def __init__(self, root: str, cache: str | None = None) -> None:
         self.root = root
         self._cache = cache
-        # Folders whose own entries are known to be on disk. By identity, because `gc()` may remove
-        # one, and a writer that does not sync may make it again.
-        self._anchored: dict[str, bytes | None] = {}
+        # Folders known to be durable in their parents, each with its file handle. The path is not
+        # enough: `gc()` may remove a folder, and a writer that does not sync may create it again.
+        self._durable_folders: dict[str, bytes | None] = {}
         self._mount: mounts.Mount | None = None
         self._mode: int | None = None
 
@@ -77,7 +80,10 @@ class LocalFolder:
         return self._mode & _SHARED_ROOT == _SHARED_ROOT
 
     def needs_leases(self) -> bool:
-        """Whether some host's locks stay on that host. The others learn so from its folder."""
+        """Return whether any host's locks are invisible to the others.
+
+        Such a host creates the folder `leases/`, which tells the others to use leases too.
+        """
         return self.mount.needs_leases or os.access(f"{self.root}/{LEASES}", os.F_OK)
 
     def locate(self, path: str) -> str:
@@ -97,12 +103,12 @@ class LocalFolder:
             return []
 
     def usage(self) -> tuple[int, int]:
-        """The bytes in all blocks below the root, and the inodes. No link is followed."""
+        """Return the disk space and the number of inodes below the root. Do not follow links."""
         blocks, inodes, folders = os.stat(self.root).st_blocks, 1, [""]
         linked: set[tuple[int, int]] = set()
         while folders:
             check_cancelled()
-            with suppress(PermissionError):  # a foreign folder, such as lost+found
+            with suppress(PermissionError):  # a folder that is not the store's, such as lost+found
                 for entry in self.entries(folder := folders.pop()):
                     try:
                         status = entry.stat(follow_symlinks=False)
@@ -123,7 +129,7 @@ class LocalFolder:
             lock = Lock(location := f"{self.root}/locks/{name}", os.O_RDWR)
         except FileNotFoundError:
             if _without_new_locks.get() == self.root:
-                return _Unmade()
+                return _AbsentLock()
             lock = self._make_lock(location)
         try:
             self.share(lock)
@@ -135,8 +141,8 @@ class LocalFolder:
     def _make_lock(self, location: str) -> Lock:
         try:
             with ExitStack() as held:
-                guard = self._guard_of_locks(held)
-                # Its holder may be waiting for a lock of ours.
+                guard = self._open_lock_creation_guard(held)
+                # Do not wait forever: the guard's holder may be waiting for one of our locks.
                 if guard and not guard.take(time.monotonic() + _NEW_LOCK_SECONDS, shared=True):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), location)
                 with suppress(FileNotFoundError):
@@ -148,20 +154,27 @@ class LocalFolder:
                 raise _NoRoomForLockError(error.errno, error.strerror, location) from None
             raise
 
-    def _guard_of_locks(self, held: ExitStack) -> Lock | None:
-        """A lock that needs no room on the disk. Whoever makes a lock file holds it shared."""
+    def _open_lock_creation_guard(self, held: ExitStack) -> Lock | None:
+        """Open the lock that is held shared to create a lock file, or return None if there is none.
+
+        It is a lock on an existing folder, so it works on a full disk.
+        """
         with suppress(FileNotFoundError, PermissionError):
             if self._cache is None and self.mount.is_local:
                 return held.enter_context(Lock(self.locate(names.TREE), os.O_RDONLY))
         return None
 
     def even_if_full(self, free_space: Callable[[], R]) -> R:
-        """Run an operation, and if there is no room for its lock files, run it with none made."""
+        """Run an operation that frees space, even if there is no room for its lock files.
+
+        In that case, run it again while blocking the creation of lock files. A lock without a file
+        then cannot be held by anyone else.
+        """
         with ExitStack() as held:
             try:
                 return free_space()
             except _NoRoomForLockError:
-                if (guard := self._guard_of_locks(held)) is None:
+                if (guard := self._open_lock_creation_guard(held)) is None:
                     raise
             guard.take()
             held.callback(_without_new_locks.reset, _without_new_locks.set(self.root))
@@ -169,17 +182,17 @@ class LocalFolder:
 
     @contextmanager
     def exclusively(self, name: str) -> Iterator[Lock]:
-        """Hold a lock around one change."""
+        """Hold a lock exclusively, for one brief change."""
         with self.lock(name) as lock:
             lock.take_in_turn()
-            check_cancelled()  # a cancelled write must not land on top of a later one
+            check_cancelled()  # a cancelled write must not overwrite a later write
             yield lock
 
     def make_folder(self, folder: str) -> None:
-        """Make a folder and its parents. `gc()` may remove any of them until it holds a file."""
-        self._anchored.pop(folder, None)
+        """Create a folder and its parents. `gc()` may remove any of them while it is empty."""
+        self._durable_folders.pop(folder, None)
         try:
-            self._make_last_folder(folder)
+            self._make_single_folder(folder)
         except FileNotFoundError:
             if "/" in folder:
                 self.make_folder(parent_of(folder))
@@ -187,15 +200,16 @@ class LocalFolder:
                 os.makedirs(self._cache, 0o700, exist_ok=True)
                 os.makedirs(self.root, exist_ok=True)
             else:
-                raise FileNotFoundError(errno.ENOENT, "The store is gone", self.root) from None
+                problem = "The store's directory no longer exists"
+                raise FileNotFoundError(errno.ENOENT, problem, self.root) from None
             with suppress(FileNotFoundError):
-                self._make_last_folder(folder)
+                self._make_single_folder(folder)
 
-    def _make_last_folder(self, folder: str) -> None:
+    def _make_single_folder(self, folder: str) -> None:
         engine.require([("make_folder", self.locate(folder), self.is_group_shared)])
 
     def calls_to_make(self, folders: Iterable[str]) -> list[list[FileCall]]:
-        """Return the stages that make these folders and their parents, from the top down."""
+        """Return the engine's stages that create these folders and their parents, top down."""
         shared, wanted = self.is_group_shared, _with_parents(folders)
         return [
             [("make_folder", self.locate(folder), shared) for folder in level]
@@ -203,57 +217,62 @@ class LocalFolder:
         ]
 
     def remove_if_empty(self, folders: Iterable[str]) -> int:
-        """Remove empty folders below the trees, and parents that this empties. Gives how many."""
-        removed, deepest_first = 0, sorted((-len(each), each) for each in set(folders))
-        queued = {folder for _, folder in deepest_first}
-        while deepest_first:
+        """Remove empty folders, and the parents that this empties. Return how many were removed.
+
+        Top-level folders, such as `chunks`, always stay.
+        """
+        removed, candidates = 0, set(folders)
+        for folder in sorted(_with_parents(candidates), key=lambda path: (-len(path), path)):
             check_cancelled()
-            if "/" in (folder := heapq.heappop(deepest_first)[1]):
+            if folder in candidates and "/" in folder:
                 with suppress(OSError):
                     os.rmdir(self.locate(folder))
                     removed += 1
-                    if (parent := parent_of(folder)) not in queued:
-                        queued.add(parent)
-                        heapq.heappush(deepest_first, (-len(parent), parent))
+                    candidates.add(parent_of(folder))
         return removed
 
     def share(self, file: Descriptor) -> None:
         """Let the group use a new file, whatever the umask, if the root is group-shared."""
         if self.is_group_shared:
-            with suppress(PermissionError):  # it is another member's file, and shared already
+            with suppress(PermissionError):  # another member's file, which is already shared
                 os.fchmod(file.fd, os.fstat(file.fd).st_mode | stat.S_IRGRP | stat.S_IWGRP)
 
     def sync(self, folders: Iterable[str]) -> None:
-        """Make the entries of these folders durable, and the path to each, whoever made it.
+        """Make the entries of these folders durable, and also the path that leads to each.
 
-        Of a folder that has gone, the removal is made durable.
+        It does not matter which process created them. If a folder has been removed, its removal is
+        made durable.
         """
         pending = set(folders)
-        if pending and "" not in self._anchored:
+        if pending and "" not in self._durable_folders:
             self._anchor_root()
-            self._anchored[""] = None
+            self._durable_folders[""] = None
         while pending:
             pending = self._sync_once(pending)
 
     def _sync_once(self, folders: set[str]) -> set[str]:
-        """Gives the folders that were removed meanwhile, whose syncs may have missed them."""
+        """Sync folders, and their parents up to the first durable folder.
+
+        Return the folders that were removed or replaced meanwhile. They must be synced again.
+        """
         identities = self._identities_of(_with_parents(folders))
         pending, seen = set(folders), dict[str, bytes | None]()
         for folder in folders:
             while folder and folder not in seen:
                 identity = seen[folder] = identities[folder]
-                if identity and self._anchored.get(folder) == identity:
+                if identity and self._durable_folders.get(folder) == identity:
                     break
                 pending.add(folder := parent_of(folder))
-        # Without identities, only the order of the syncs covers a removal.
-        for each in reversed(_by_depth(pending)) if None in seen.values() else [list(pending)]:
-            self._sync_folders(each)
-        found = {folder: identity for folder, identity in seen.items() if identity}
-        now = self._identities_of(found)
-        if not (changed := {folder for folder in found if now[folder] != found[folder]}):
-            if len(self._anchored) > _REMEMBERED_FOLDERS:
-                self._anchored.clear()
-            self._anchored.update(found)
+        # Without file handles a removal cannot be detected, so sync children before their parents.
+        stages = reversed(_by_depth(pending)) if None in seen.values() else [list(pending)]
+        for stage in stages:
+            self._sync_folders(stage)
+        before = {folder: identity for folder, identity in seen.items() if identity}
+        after = self._identities_of(before)
+        changed = {folder for folder in before if after[folder] != before[folder]}
+        if not changed:
+            thin_out(self._durable_folders, _MAX_DURABLE_FOLDERS)
+            self._durable_folders.update(before)
         return changed
 
     def _identities_of(self, folders: Collection[str]) -> dict[str, bytes | None]:
@@ -272,12 +291,12 @@ class LocalFolder:
         device = root.stat().st_dev
         parents = itertools.takewhile(lambda parent: parent.stat().st_dev == device, root.parents)
         [errors] = engine.call([("sync", str(parent)) for parent in parents])
-        # A folder that we may not read is not one that we just made.
+        # A folder that we cannot read was not just created by us, so it needs no sync.
         raise_errors(error for error in errors if not isinstance(error, PermissionError))
 
 
 def _with_parents(folders: Iterable[str]) -> set[str]:
-    """Return these folders and all above them, but not the root."""
+    """Return these folders and all their ancestors, except the root."""
     found: set[str] = set()
     for folder in folders:
         while folder and folder not in found:

@@ -1,4 +1,4 @@
-"""Temporary files. A writer keeps them in a folder under `tmp/` whose lock it holds."""
+"""Temporary files. Each writer locks one folder under `tmp/`, its slot, and keeps them there."""
 
 import itertools
 import os
@@ -25,7 +25,7 @@ _PLACING_TRIES = 100
 
 
 class StagedFile(Descriptor):
-    """A temporary file. Without `flags`, it is one that the engine has written and closed."""
+    """A temporary file. Without `flags`, it is not opened, because the engine has written it."""
 
     def __init__(self, location: str, flags: int | None = None, *, synced: bool = False) -> None:
         if flags is not None:
@@ -53,7 +53,10 @@ class StagedFile(Descriptor):
 
 
 class Staging:
-    """One writer's folder, claimed on first use. Closing it removes what was not moved out."""
+    """One writer's temporary files. The slot is claimed on first use.
+
+    `close` removes the files that were not published.
+    """
 
     def __init__(self, local: LocalFolder, *, sweep: bool = False) -> None:
         self._local = local
@@ -62,16 +65,16 @@ class Staging:
         self._claiming = threading.RLock()
         self._lock: Lock | None = None
         self._pins: StagedFile | None = None
-        self._stem = ""
+        self._prefix = ""
         self._numbers = itertools.count()
         self._leftovers: set[str] = set()
 
     def reserve(self, suffix: str = ".tmp") -> str:
-        """The location for a new temporary file."""
+        """Return the location for a new temporary file."""
         with self._claiming:
-            if not self._stem:
-                self._claim()
-        location = f"{self._stem}{next(self._numbers):08x}{suffix}"
+            if not self._prefix:
+                self._claim_slot()
+        location = f"{self._prefix}{next(self._numbers):08x}{suffix}"
         self._leftovers.add(location)
         return location
 
@@ -90,20 +93,20 @@ class Staging:
         return StagedFile(self.reserve(suffix), NEW_FILE)
 
     def pin(self, digests: Iterable[str]) -> None:
-        """Keep chunks from `gc()` until this is closed. The caller holds off collection."""
+        """Protect chunks from `gc()` until `close`. The caller must block garbage collection."""
         with self._claiming:
             self._pins = self._pins or self.create(suffix=_PIN)
-            # The first line feed ends what a failed write may have left.
+            # The leading line feed ends any partial line that a failed write has left.
             self._pins.write(["".join(f"\n{digest}" for digest in digests).encode()])
             with Descriptor(self._pins.location, os.O_WRONLY) as again:
-                again.close()  # NFS sends a file's writes to its server at any close
+                again.close()  # closing any descriptor makes NFS send the writes to the server
 
     def move(self, file: StagedFile, path: str) -> None:
         self.place(os.rename, file.location, path)
         self.forget(file.location)
 
     def place(self, place: Callable[[str, str], None], source: str, path: str) -> None:
-        """Rename or link a file to `path`, making its folder as often as `gc()` removes that."""
+        """Rename or link a file to `path`. Create its folder, repeatedly if `gc()` removes it."""
         for _ in range(_PLACING_TRIES):
             with suppress(FileNotFoundError):
                 return place(source, self._local.locate(path))
@@ -114,7 +117,6 @@ class Staging:
         self._leftovers.discard(location)
 
     def discard(self, location: str) -> None:
-        """Remove a temporary file that has served its purpose."""
         files.discard(location)
         self.forget(location)
 
@@ -134,11 +136,11 @@ class Staging:
             if self._lock is not None:
                 self._lock.release()
 
-    def _claim(self) -> None:
+    def _claim_slot(self) -> None:
         if self._sweep:
             with suppress(OSError):
                 clear_dead_writers(self._local)
-        # Slots are reused, so they stay few. The range widens while the tries find them taken.
+        # Pick a random slot from a range that doubles with each try, which keeps the slots few.
         for tries in itertools.count():
             slot = f"w{int.from_bytes(os.urandom(4)) % (1 << tries)}"
             if self._local.size(f"tmp/{slot}") is None:
@@ -147,7 +149,7 @@ class Staging:
                 self._lock.release()
             self._lock = self._local.lock(f"writer-{slot}")
             if self._lock.try_take():
-                self._stem = self._local.locate(f"tmp/{slot}/{os.urandom(12).hex()}")
+                self._prefix = self._local.locate(f"tmp/{slot}/{os.urandom(12).hex()}")
                 return
 
 
@@ -155,20 +157,21 @@ def is_temporary(path: str) -> bool:
     return re.fullmatch(f"tmp/{_SLOT.pattern}/{_TEMPORARY.pattern}", path) is not None
 
 
-def _slots(local: LocalFolder, *, live: bool) -> Iterator[os.DirEntry[str]]:
-    """The temporary files of live writers, or those of dead ones while holding their locks."""
+def _temporary_files(local: LocalFolder, *, live: bool) -> Iterator[os.DirEntry[str]]:
+    """Yield the temporary files of live writers, or of dead writers with their slots locked."""
     for slot in local.entries("tmp"):
         is_own = _SLOT.fullmatch(slot.name) and slot.is_dir(follow_symlinks=live)
         if is_own and local.entries(folder := f"tmp/{slot.name}"):
             with local.lock(f"writer-{slot.name}") as lock:
                 if lock.try_take() != live:
-                    yield from (at for at in local.entries(folder) if _TEMPORARY.fullmatch(at.name))
+                    entries = local.entries(folder)
+                    yield from (entry for entry in entries if _TEMPORARY.fullmatch(entry.name))
 
 
 def pinned_digests(local: LocalFolder) -> set[str]:
-    """The chunks that live writers have pinned."""
+    """Return the digests of the chunks that live writers have pinned."""
     digests: set[str] = set()
-    for entry in _slots(local, live=True):
+    for entry in _temporary_files(local, live=True):
         if entry.name.endswith(_PIN):
             with suppress(FileNotFoundError), File(entry.path, entry.path) as file:
                 digests.update(file.read(0, file.size).decode("latin-1").split())
@@ -178,12 +181,12 @@ def pinned_digests(local: LocalFolder) -> set[str]:
 def clear_dead_writers(
     local: LocalFolder, *, dry_run: bool = False, before: float | None = None
 ) -> list[int]:
-    """Remove the temporary files that no live writer owns, and give the size of each.
+    """Remove the temporary files that no live writer owns, and return the size of each.
 
-    With `before`, only those go that were last changed before that time.
+    With `before`, remove only files that were last modified before that time.
     """
     sizes = []
-    for entry in _slots(local, live=False):
+    for entry in _temporary_files(local, live=False):
         with suppress(FileNotFoundError):  # another host's writer has moved it
             status = entry.stat()
             if before is None or status.st_mtime < before:

@@ -1,4 +1,4 @@
-"""The files that this process has lately written or checked, which dedup need not read again."""
+"""The files that this process recently wrote or checked. Dedup need not read them again."""
 
 import os
 import time
@@ -8,15 +8,15 @@ from casstore._engine.jobs import Status
 from casstore._runtime.process import PerProcess, thin_out
 
 TRUSTED_SECONDS = 3600
-_MOST_FILES = 1 << 16
+_MAX_FILES = 1 << 16
 
 
 class Sighting(NamedTuple):
-    """A file as it was when its content was known to be valid."""
+    """A file's identity and status at one moment. A write to the file changes its `state`."""
 
     inode: tuple[int, int]
     state: tuple[str, int, int, int]
-    at: float
+    seen_at: float
 
     @classmethod
     def of(cls, path: str, status: os.stat_result | Status) -> "Sighting":
@@ -24,23 +24,25 @@ class Sighting(NamedTuple):
         return cls((status.st_dev, status.st_ino), state, time.time())
 
 
-# Each with whether it is durable, or None if a read has found it bad.
+# By inode: the file's status, and whether it is durable. None means that it was found damaged.
 _files = PerProcess(dict[tuple[int, int], tuple[Sighting, bool | None]])
 
 
 def remember(seen: Sighting, *, durable: bool) -> None:
-    thin_out(files := _files(), _MOST_FILES)
+    """Record that a file is valid, unless it was found damaged and has not changed since."""
+    thin_out(files := _files(), _MAX_FILES)
     before, was_durable = files.get(seen.inode, (None, None))
     if before is None or before.state != seen.state or was_durable is not None:
         files[seen.inode] = seen, durable
 
 
 def distrust(seen: Sighting) -> None:
-    """Have a file read by every writer that finds it, until it is replaced."""
+    """Record that a file is damaged, so that every writer checks it until it is replaced."""
     _files()[seen.inode] = seen, None
 
 
 def is_known(now: Sighting, *, durable: bool) -> bool:
+    """Return whether a file was recently valid, is unchanged, and is durable if that is needed."""
     seen, is_durable = _files().get(now.inode, (now, None))
-    is_recent = seen.state == now.state and 0 <= now.at - seen.at < TRUSTED_SECONDS
-    return is_recent and is_durable is not None and is_durable >= durable
+    is_recent = seen.state == now.state and 0 <= now.seen_at - seen.seen_at < TRUSTED_SECONDS
+    return is_recent and is_durable is not None and (is_durable or not durable)

@@ -1,1 +1,1 @@
-"""Object storage, through obstore. Imported when a store's location first asks for it."""
+"""The back end for object storage. obstore is imported only when a bucket is opened."""

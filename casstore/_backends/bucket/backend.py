@@ -62,7 +62,7 @@ class Bucket(Backend):
         return _BucketWriter(self)
 
     def lru_folder(self, folder: str, lock: str, max_bytes: int | None, durable: bool) -> LruFolder:
-        return BucketLruFolder(self.client, self.local, folder, SUFFIX, lock, max_bytes, durable)
+        return BucketLruFolder(self.local, folder, SUFFIX, lock, max_bytes, durable, self.client)
 
     def open(self, path: str, first_bytes: int | None = None) -> Readable | None:
         if first_bytes is None:
@@ -77,20 +77,25 @@ class Bucket(Backend):
         if response is None:
             return None
         first = next(response.body, b"")
-        file = Ranged(self.client, response, first, partial(self._suspect, path))
-        file.is_intact = False if os.path.exists(self.note_on(path)) else response.is_marked or None
+        file = Ranged(self.client, response, first, partial(self._flag_as_damaged, path))
+        if os.path.exists(self.damage_flag_of(path)):
+            file.is_intact = False
+        elif response.is_marked:
+            file.is_intact = True
         return file
 
-    # An object that rots inside the service keeps its mark. Once a read here has found that, a
-    # note makes the next save look at its bytes, and so repair it.
+    def damage_flag_of(self, path: str) -> str:
+        """Return the location of the local file that flags an object as damaged.
 
-    def note_on(self, path: str) -> str:
+        An object that is corrupted inside the service keeps its upload mark, so dedup would trust
+        it. The flag makes the next save check its content, and repair it.
+        """
         return self.local.locate(f"damaged-{path.replace('/', '-')}")
 
-    def _suspect(self, path: str) -> None:
+    def _flag_as_damaged(self, path: str) -> None:
         with suppress(OSError):
-            self.local.make_folder("locks")  # and with it the root, which may have been deleted
-            files.Descriptor(self.note_on(path), os.O_WRONLY | os.O_CREAT).close()
+            self.local.make_folder("locks")  # this also recreates a deleted root
+            files.Descriptor(self.damage_flag_of(path), os.O_WRONLY | os.O_CREAT).close()
 
     def size(self, path: str) -> int | None:
         return None if (entry := self.client.head(path)) is None else entry.size
@@ -101,12 +106,12 @@ class Bucket(Backend):
     def existing(self, paths: Sequence[str]) -> list[str]:
         if len(paths) == 1:
             return [path for path in paths if self.size(path) is not None]
-        found = {entry.path for entry in self.client.children(parent_of(paths[0]))}
-        return [path for path in paths if path in found]
+        listed = {entry.path for entry in self.client.children(parent_of(paths[0]))}
+        return [path for path in paths if path in listed]
 
     def walk(self, top: str, enter: Filter | None, damage: Damage | None = None) -> Listing:
         entries = self.client.children(top) if enter is None else self._below(top, enter)
-        yield top, {}  # an empty folder and a missing one are the same thing
+        yield top, {}  # a bucket does not distinguish an empty folder from a missing one
         for folder, group in itertools.groupby(entries, lambda entry: parent_of(entry.path)):
             yield folder, {entry.path: entry.size for entry in group}
 
@@ -118,7 +123,7 @@ class Bucket(Backend):
 
 
 class _BucketWriter(Writer):
-    """Publishes by PUT, which is atomic, and durable once it is answered."""
+    """A writer that publishes with PUT, which is atomic, and durable once it is acknowledged."""
 
     def __init__(self, bucket: Bucket) -> None:
         super().__init__(SpillingStaging(bucket.local))
@@ -127,14 +132,14 @@ class _BucketWriter(Writer):
 
     def add(self, payload: Payload, path: str) -> None:
         self._client.put(path, _content_of(payload))
-        files.discard(self._bucket.note_on(path))
+        files.discard(self._bucket.damage_flag_of(path))
 
     def overwrite_durably(self, payload: Payload, path: str) -> None:
         self.add(payload, path)
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
-        if file.is_intact is False:  # it has passed a check since
-            files.discard(self._bucket.note_on(file.label))
+        if file.is_intact is False:  # it was flagged, but has since passed a check
+            files.discard(self._bucket.damage_flag_of(file.label))
 
     def replace(
         self, payload: Payload, path: str, check: Check | None, guard: Guard | None = None
@@ -145,31 +150,40 @@ class _BucketWriter(Writer):
         data = content.read_bytes() if isinstance(content, Path) else content
         guard = guard or (lambda _: None)
 
-        def lands(current: Entry | None) -> bool:
+        def try_put(current: Entry | None) -> bool:
             guard(Fence(path, _token_of(current)))
             try:
                 self._client.put_if(path, data, current)
             except RefusedError:
-                return self._holds(path, data)  # the answer was lost, and the retry refused
+                # If the response to a successful PUT is lost, its retry is refused.
+                return self._is_stored(path, data)
             return True
 
         if check is not None:
             self._bucket.conditions.require_on_puts()
-            any(map(lands, self._tries(path, check)))
-        # It asks for no condition, but with one a collector can tell when it can no longer land.
-        elif not any(lands(self._client.head(path)) for _ in range(_FENCED_TRIES)):
-            guard(Fence(path, _ANY))
-            self._client.put(path, data)
-        return None
+            for current in self._attempts(path, check):
+                if try_put(current):
+                    break
+            return None
+        # The caller needs no condition, but with one, a collector can tell when the PUT can no
+        # longer take effect. After losing several races, write without a condition.
+        for _ in range(_FENCED_TRIES):
+            if try_put(self._client.head(path)):
+                return None
+        guard(Fence(path, _ANY))
+        return self._client.put(path, data)
 
     def fence_off(self, fence: Fence) -> bool:
-        """Nothing stops a PUT, but its condition can have ceased to hold."""
+        """Return whether another writer's PUT can no longer replace an object.
+
+        A PUT cannot be stopped, but its condition may no longer hold.
+        """
         if fence.token in (ABSENT, _ANY):
             return fence.token == ABSENT
         return fence.token != _token_of(self._client.head(fence.path))
 
-    def _holds(self, path: str, manifest: Data) -> bool:
-        """Whether this manifest is in place. Each starts with a checksum that no other has."""
+    def _is_stored(self, path: str, manifest: Data) -> bool:
+        """Return whether `path` holds this manifest, by comparing the checksums at their starts."""
         if (file := self._bucket.open(path)) is None:
             return False
         with file:
@@ -179,26 +193,29 @@ class _BucketWriter(Writer):
         if check is None:
             return self.discard(path)
         self._bucket.conditions.require_on_deletes()
-        for current in self._tries(path, check):
+        for current in self._attempts(path, check):
             if current is not None:
                 with suppress(RefusedError):
                     return self._client.delete_if(current)
         return None
 
     def discard(self, path: str) -> None:
-        if not path.endswith("/"):  # a folder goes with its last file
+        if not path.endswith("/"):  # a folder disappears with its last object
             self._client.delete(path)
-            files.discard(self._bucket.note_on(path))
+            files.discard(self._bucket.damage_flag_of(path))
 
-    def _tries(self, path: str, check: Check) -> Iterator[Entry | None]:
-        """What is at `path`, for each try. S3 may refuse a request while a rival is in flight."""
+    def _attempts(self, path: str, check: Check) -> Iterator[Entry | None]:
+        """Yield the object at `path` for each attempt, once `check` passes. Raise after the last.
+
+        S3 may refuse a request whose condition holds, if a competing request is in flight.
+        """
         backoff = Backoff(0.005, 2)
         for _ in range(_CONDITIONAL_TRIES):
             current = self._client.head(path)
             check()
             yield current
             backoff.sleep()
-        problem = "The service keeps refusing a request whose condition holds"
+        problem = "The service keeps refusing a request whose condition holds. Try again later"
         raise OSError(errno.EBUSY, problem, f"{self._bucket.root}/{path}")
 
 

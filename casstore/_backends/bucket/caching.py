@@ -1,10 +1,10 @@
-"""A back end that wraps another, and keeps bounded copies of its chunks on this machine's disk.
+"""A `Bucket` subclass that keeps copies of chunks in a bounded cache on the local disk.
 
-A chunk is checked before it enters the cache, and its path names its content, so a copy never goes
-stale. Copies are not synced: one that is found damaged is dropped.
+A chunk is checked before it enters the cache, and its path is derived from its content, so a copy
+never becomes stale. Copies are not synced. A damaged copy is removed when a read detects it.
 
-A file keeps its space for as long as it is open or mapped. So whoever opens a copy holds a shared
-lock on it, and eviction passes over those. A chunk that finds no room is served from memory.
+A deleted file keeps its disk space while it is open or mapped. So each reader holds a shared lock
+on its copy, and eviction skips locked copies. A chunk that does not fit is served from memory.
 """
 
 import errno
@@ -25,18 +25,18 @@ from casstore._runtime.files import Descriptor, File, Readable
 from casstore._runtime.jobs import shielded
 from casstore._runtime.locks import try_lock
 
-_PATIENCE_SECONDS = 30  # with another's download of the same chunk: that process may be stopped
+_PATIENCE_SECONDS = 30  # how long to wait for another process's download, in case it is suspended
 
 
-class _Copy(File):
+class _CachedFile(File):
     def __init__(self, copies: LruFolder, key: str, label: str) -> None:
         super().__init__(copies.local.locate(copies.path_of(key)), label)
         if not (try_lock(self.fd, shared=True) and os.fstat(self.fd).st_nlink):
             self.release()
-            raise FileNotFoundError(errno.ENOENT, "It has just been evicted", self.local_path)
+            raise FileNotFoundError(errno.ENOENT, "The cached chunk was evicted", self.local_path)
         self._copies, self._key = copies, key
         files.mark_used(self.fd)
-        # By its descriptor, since the folder may be deleted before it is opened again.
+        # Refer to the descriptor, because the cache's folder may be deleted at any time.
         self.local_path = files.descriptor_path(self.fd)
 
     def mark_damaged(self) -> None:
@@ -44,19 +44,20 @@ class _Copy(File):
             shielded(lambda: self._copies.remove(self._key))
 
 
-class _Copies(LocalLruFolder):
-    """The cached chunks. Their bound covers those that are open, and those being written."""
+class _ChunkCache(LocalLruFolder):
+    """The cached chunks. The size limit includes copies that are open or being written."""
 
     def evict(self, location: str) -> bool:
-        # NFS gives an exclusive lock only to a writer.
-        with Descriptor(location, os.O_RDWR if os.access(location, os.W_OK) else os.O_RDONLY) as f:
-            return try_lock(f.fd) and super().evict(location)
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        flags = os.O_RDWR if os.access(location, os.W_OK) else os.O_RDONLY
+        with Descriptor(location, flags) as file:
+            return try_lock(file.fd) and super().evict(location)
 
-    def keep(self, key: str, data: bytes, label: str) -> _Copy | None:
-        """Make a copy and open it, if there is room."""
-        # It is written under a key that nobody asks for, so a killed writer's is evicted in time.
+    def keep(self, key: str, data: bytes, label: str) -> _CachedFile | None:
+        """Add a chunk to the cache and open it. Return None if there is no room."""
+        # Write under a random key first. If this process is killed, that entry is later evicted.
         draft_key = os.urandom(base.KEY_BYTES).hex()
-        draft, final = (self.local.locate(self.path_of(each)) for each in (draft_key, key))
+        draft, final = (self.local.locate(self.path_of(name)) for name in (draft_key, key))
         with ExitStack() as on_failure:
             with self._changing() as ledger:
                 self.local.make_folder(self.folder)
@@ -65,28 +66,30 @@ class _Copies(LocalLruFolder):
                     return None
                 file = on_failure.enter_context(Descriptor(draft, os.O_RDWR | os.O_CREAT))
                 on_failure.callback(files.discard, draft)
-                try_lock(file.fd, shared=True)  # or a child forked now would keep readers out
+                try_lock(file.fd, shared=True)  # shared, since a forked child may inherit the lock
                 os.ftruncate(file.fd, len(data))
             self.local.share(file)
             files.write_all(file.fd, [data])
             with self._changing() as ledger:
                 file.close()  # NFS reports write errors here
-                if os.path.exists(final):  # to replace it would hide it from the count
+                if os.path.exists(final):  # a replaced file would keep its space but not be counted
                     ledger.remove(draft_key)
                 else:
                     os.rename(draft, final)
                 on_failure.pop_all()
-                return _Copy(self, key, label)
+                return _CachedFile(self, key, label)
 
 
 class CachedBucket(Bucket):
-    """A bucket whose chunks are read through the cache in `folder`, which others may share."""
+    """A bucket whose chunks are read through the cache in `folder`. Other stores may share it."""
+
+    cache_bytes: int
 
     def __init__(self, root: str, folder: str, max_bytes: int) -> None:
         super().__init__(root, folder)
-        self.cache_bytes = self._max_bytes = max_bytes
+        self.cache_bytes = max_bytes
         local = LocalFolder(folder, cache=folder)
-        self._copies = _Copies(local, "chunks", ".chunk", "chunks", max_bytes, False)
+        self._copies = _ChunkCache(local, "chunks", ".chunk", "chunks", max_bytes, False)
 
     def open_cached(
         self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None] | None
@@ -99,11 +102,11 @@ class CachedBucket(Bucket):
         self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None]
     ) -> Readable | None:
         with ExitStack() as stack:
-            if first_bytes <= self._max_bytes:
+            if first_bytes <= self.cache_bytes:
                 with suppress(OSError):  # the threads and processes of a host share one download
                     name = f"download-{self._key(min(paths))[:3]}"
-                    turn = stack.enter_context(self._copies.local.lock(name))
-                    turn.take(time.monotonic() + _PATIENCE_SECONDS)
+                    lock = stack.enter_context(self._copies.local.lock(name))
+                    lock.take(time.monotonic() + _PATIENCE_SECONDS)
             if (copy := self._open_copy(paths)) is not None:
                 return copy
             if (file := self.open_first(paths, first_bytes)) is None:
@@ -115,17 +118,20 @@ class CachedBucket(Bucket):
 
     def _keep(self, data: bytes, path: str) -> Readable | None:
         try:
-            if len(data) <= self._max_bytes:
+            if len(data) <= self.cache_bytes:
                 return self._copies.keep(self._key(path), data, path)
         except OSError as error:
-            message = f"casstore cannot cache chunks in {self._copies.local.root}: {error.strerror}"
+            message = (
+                f"casstore cannot cache chunks in {self._copies.local.root} ({error.strerror}), "
+                "so every read downloads them. Set CASSTORE_CACHE_DIR to use another folder"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
 
     def _open_copy(self, paths: Sequence[str]) -> Readable | None:
         for path in paths:
             with suppress(OSError):
-                return _Copy(self._copies, self._key(path), path)
+                return _CachedFile(self._copies, self._key(path), path)
         return None
 
     def _key(self, path: str) -> str:

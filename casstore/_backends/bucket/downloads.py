@@ -1,4 +1,4 @@
-"""Objects as files that can be read at any offset."""
+"""Presents objects as files that can be read at any offset."""
 
 import errno
 import threading
@@ -15,7 +15,7 @@ _REQUEST_BYTES = 8 << 20
 _AHEAD_BYTES = 32 << 20
 _AHEAD_GROWTH = 4
 
-_Span = tuple[int, Data]
+_Span = tuple[int, Data]  # an offset, and the bytes that start there
 
 
 class _Download(Readable):
@@ -24,13 +24,13 @@ class _Download(Readable):
         self.size = response.entry.size
 
     def read(self, offset: int, size: int) -> bytes:
-        return b"".join(self._within(offset, size))
+        return b"".join(self._checked_views(offset, size))
 
     def read_into(self, out: Memory, offset: int) -> None:
-        for view in self._within(offset, out.size):
+        for view in self._checked_views(offset, out.size):
             out[: len(view)], out = as_memory(view), out[len(view) :]
 
-    def _within(self, offset: int, size: int) -> Iterator[memoryview]:
+    def _checked_views(self, offset: int, size: int) -> Iterator[memoryview]:
         if offset + size > self.size:
             raise CorruptError(f"{self.label} is cut short at byte {self.size:,}")
         return self._views(offset, offset + size)
@@ -40,7 +40,7 @@ class _Download(Readable):
 
 
 class Streamed(_Download):
-    """One response, read as far as it is needed. It is one version, whoever replaces the object."""
+    """An object read from a single response, so a concurrent replacement cannot affect it."""
 
     def __init__(self, response: Response) -> None:
         super().__init__(response)
@@ -61,7 +61,7 @@ class Streamed(_Download):
 
 
 class Ranged(_Download):
-    """Fetches just what is asked for, and ever more ahead of a reader that goes straight on."""
+    """An object read with ranged requests. The read-ahead grows while reads are sequential."""
 
     def __init__(
         self, client: Client, response: Response, first: Data, on_damage: Callable[[], None]
@@ -70,7 +70,7 @@ class Ranged(_Download):
         self._client = client
         self._e_tag = response.entry.e_tag
         self._on_damage = on_damage
-        self._spans: list[_Span] = [(0, first)]  # adjacent, and the newest last
+        self._spans: list[_Span] = [(0, first)]  # contiguous, in order of offset
         self._window = len(first)
         self._fetching = PerProcess(threading.Lock)
 
@@ -82,32 +82,35 @@ class Ranged(_Download):
 
     def _views(self, start: int, stop: int) -> Iterator[memoryview]:
         while start < stop:
-            at, data = self._held_or_next(start, stop) or self._elsewhere(start, stop)
-            yield (view := memoryview(data)[start - at : stop - at])
+            offset, data = self._read_sequentially(start, stop) or self._read_elsewhere(start, stop)
+            view = memoryview(data)[start - offset : stop - offset]
+            yield view
             start += len(view)
 
-    def _held_or_next(self, start: int, stop: int) -> _Span | None:
-        """The span that holds `start`, if that is here or comes next."""
+    def _read_sequentially(self, start: int, stop: int) -> _Span | None:
+        """Return the span with `start`, if it is buffered or within reach of the read-ahead."""
         with self._fetching():
             spans = self._spans
             while not (held := [s for s in spans if s[0] <= start < s[0] + len(s[1])]):
                 end = spans[-1][0] + len(spans[-1][1])
-                if not 0 <= start - end <= self._window:  # threads of one read arrive out of order
+                # Allow a gap, because the threads of a sequential read arrive out of order.
+                if not 0 <= start - end <= self._window:
                     return None
                 more = self._fetch(end, max(stop, end + _AHEAD_GROWTH * self._window))
                 spans = self._spans = spans[-_AHEAD_BYTES // _REQUEST_BYTES :] + more
                 self._window = sum(len(data) for _, data in more)
             return held[0]
 
-    def _elsewhere(self, start: int, stop: int) -> _Span:
-        spans = self._fetch(start, stop)  # with no lock, so that scattered reads overlap
+    def _read_elsewhere(self, start: int, stop: int) -> _Span:
+        spans = self._fetch(start, stop)  # outside the lock, so that scattered reads overlap
         with self._fetching():
             self._spans, self._window = spans, sum(len(data) for _, data in spans)
         return spans[0]
 
     def _fetch(self, start: int, stop: int) -> list[_Span]:
         stop = min(stop, start + _AHEAD_BYTES, self.size)
-        ranges = [(at, min(at + _REQUEST_BYTES, stop)) for at in range(start, stop, _REQUEST_BYTES)]
+        offsets = range(start, stop, _REQUEST_BYTES)
+        ranges = [(offset, min(offset + _REQUEST_BYTES, stop)) for offset in offsets]
         return parallel_map(self._fetch_range, ranges, len(ranges))
 
     def _fetch_range(self, span: tuple[int, int]) -> _Span:

@@ -1,8 +1,8 @@
 """An `LruFolder` on a bucket.
 
-An object cannot be touched, so a bounded folder records a hit in an empty object beside the entry.
-A listing then gives every size and time of use. Hosts that put at once can overshoot the bound,
-until the next put.
+An object's time cannot be updated, so a bounded folder records a hit by writing an empty `.used`
+object, a mark, beside the entry. One listing then returns every entry's size and time of last use.
+Hosts that put at the same time can exceed the size limit until the next put.
 """
 
 import re
@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 from casstore._backends.base import KEY_BYTES, LruFolder
 from casstore._backends.bucket.client import CONCURRENCY, Client
@@ -24,16 +24,18 @@ _ONE_PAGE_ENTRIES = 500
 _SECONDS_BETWEEN_LONG_LISTINGS = 30
 
 
+@dataclass(eq=False)
 class BucketLruFolder(LruFolder):
-    def __init__(self, client: Client, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._client = client
+    client: Client
+
+    def __post_init__(self) -> None:
         endings = f"{re.escape(self.suffix)}|{re.escape(_USED)}"
-        self._own_file = re.compile(f".*/([0-9a-f]{{{2 * KEY_BYTES}}})({endings})")
+        self._file_pattern = re.compile(f".*/([0-9a-f]{{{2 * KEY_BYTES}}})({endings})")
         self._evicting = PerProcess(threading.Lock)
-        self._line: dict[str, int] = {}  # the sizes, from the least recently used on
+        self._queue: dict[str, int] = {}  # the size of each entry, least recently used first
         self._listed_at = 0.0
-        # This object's own uses. They order what the service's clock, in seconds, cannot.
+        # When this instance last used and last marked each entry. The uses break ties, because the
+        # service's times are in whole seconds.
         self._uses: dict[str, float] = {}
         self._marks: dict[str, float] = {}
 
@@ -44,60 +46,60 @@ class BucketLruFolder(LruFolder):
         if key not in self._marks or now - self._marks[key] > _SECONDS_BETWEEN_MARKS:
             self._marks[key] = now
             with suppress(OSError):
-                self._client.put(self._mark_path(key), b"")
+                self.client.put(self._mark_path(key), b"")
 
     def put(self, key: str, pieces: Sequence[Data]) -> None:
         content = b"".join(pieces)
         if self.max_bytes is not None:
             self._make_room(key, len(content), self.max_bytes)
         with self.local.exclusively(f"name-{key[:2]}"):
-            self._client.put(self.path_of(key), content)
+            self.client.put(self.path_of(key), content)
 
     def _make_room(self, key: str, size: int, max_bytes: int) -> None:
         with self._evicting():
             is_old = time.monotonic() - self._listed_at > _SECONDS_BETWEEN_LONG_LISTINGS
-            if is_old or len(self._line) <= _ONE_PAGE_ENTRIES:
-                self._line_up()
-            self._line.pop(key, None)
-            excess, evicted = sum(self._line.values()) + size - max_bytes, []
-            for oldest, freed in self._line.items():
+            if is_old or len(self._queue) <= _ONE_PAGE_ENTRIES:
+                self._rebuild_queue()
+            self._queue.pop(key, None)
+            excess, evicted = sum(self._queue.values()) + size - max_bytes, []
+            for oldest, freed in self._queue.items():
                 if excess <= 0:
                     break
                 evicted.append(oldest)
                 excess -= freed
-            self._discard([path for each in evicted for path in self._files_of(each)])
-            for each in evicted:
-                del self._line[each]
-            self._line[key], self._uses[key] = size, time.monotonic()
+            self._discard([path for old in evicted for path in self._files_of(old)])
+            for old in evicted:
+                del self._queue[old]
+            self._queue[key], self._uses[key] = size, time.monotonic()
 
-    def _line_up(self) -> None:
+    def _rebuild_queue(self) -> None:
         sizes: dict[str, int] = {}
         used_at: dict[str, float] = {}
         self._listed_at = time.monotonic()
-        for entry in self._client.children(self.folder):
-            if own := self._own_file.fullmatch(entry.path):
-                used_at[own[1]] = max(used_at.get(own[1], 0), entry.written_at)
-                if own[2] == self.suffix:
-                    sizes[own[1]] = entry.size
-        self._discard([self._mark_path(each) for each in used_at.keys() - sizes.keys()])
-        self._uses = {each: at for each, at in self._uses.copy().items() if each in sizes}
-        self._marks = {each: at for each, at in self._marks.copy().items() if each in sizes}
-        for each, marked_at in self._marks.copy().items():  # hits since the last mark count too
-            used_at[each] += self._uses.get(each, marked_at) - marked_at
-        order = sorted(sizes, key=lambda each: (used_at[each], self._uses.get(each, 0)))
-        self._line = {each: sizes[each] for each in order}
+        for entry in self.client.children(self.folder):
+            if match := self._file_pattern.fullmatch(entry.path):
+                used_at[match[1]] = max(used_at.get(match[1], 0), entry.written_at)
+                if match[2] == self.suffix:
+                    sizes[match[1]] = entry.size
+        self._discard([self._mark_path(key) for key in used_at.keys() - sizes.keys()])
+        self._uses = {key: when for key, when in self._uses.copy().items() if key in sizes}
+        self._marks = {key: when for key, when in self._marks.copy().items() if key in sizes}
+        for key, marked_at in self._marks.copy().items():  # hits since the last mark count too
+            used_at[key] += self._uses.get(key, marked_at) - marked_at
+        order = sorted(sizes, key=lambda key: (used_at[key], self._uses.get(key, 0)))
+        self._queue = {key: sizes[key] for key in order}
 
     def remove(self, key: str) -> bool:
         self._listed_at = 0.0
         with self.local.exclusively(f"name-{key[:2]}"):
-            if found := self._client.head(self.path_of(key)) is not None:
+            if exists := self.client.head(self.path_of(key)) is not None:
                 self._discard(list(self._files_of(key)))
-        return found
+        return exists
 
     def clear(self) -> None:
         self._listed_at = 0.0
-        paths = (entry.path for entry in self._client.children(self.folder))
-        self._discard(list(filter(self._own_file.fullmatch, paths)))
+        paths = (entry.path for entry in self.client.children(self.folder))
+        self._discard(list(filter(self._file_pattern.fullmatch, paths)))
 
     def _mark_path(self, key: str) -> str:
         return f"{self.folder}/{key}{_USED}"
@@ -106,4 +108,4 @@ class BucketLruFolder(LruFolder):
         return self.path_of(key), self._mark_path(key)
 
     def _discard(self, paths: list[str]) -> None:
-        parallel_map(self._client.delete, paths, CONCURRENCY)
+        parallel_map(self.client.delete, paths, CONCURRENCY)

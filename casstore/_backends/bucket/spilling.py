@@ -1,6 +1,7 @@
-"""A bucket's locks and temporary files, which go to memory when the local disk is full.
+"""A bucket's locks and temporary files, which move to memory when the local disk is full.
 
-Other processes cannot see those. To them this one is then like another host, which a bucket allows.
+Other processes cannot see a lock in memory. They then treat this process like one on another host,
+which is safe on a bucket.
 """
 
 import errno
@@ -23,7 +24,7 @@ from casstore._runtime.process import PerProcess
 MAX_MEMORY_BYTES = 1 << 30
 
 _lock_files = PerProcess(weakref.WeakValueDictionary[str, Descriptor])
-_choosing = PerProcess(threading.RLock)
+_registering = PerProcess(threading.RLock)
 
 
 def _memory_file() -> Descriptor:
@@ -37,7 +38,7 @@ def _memory_file() -> Descriptor:
 class _MemoryLock(Lock):
     def __init__(self, file: Descriptor) -> None:
         super().__init__(descriptor_path(file.fd))
-        self._file: Descriptor | None = file  # it lasts as long as one of its locks is open
+        self._file: Descriptor | None = file  # keeps the file alive while this lock is open
 
     def close(self) -> None:
         super().close()
@@ -52,25 +53,25 @@ class SpillingFolder(LocalFolder):
             except OSError as error:
                 if not files.is_full(error):
                     raise
-            with _choosing():
+            with _registering():
                 file = _lock_files().setdefault(key, _memory_file())
         return _MemoryLock(file)
 
     def share(self, file: Descriptor) -> None:
-        with suppress(FileNotFoundError):  # there was no room for the root
+        with suppress(FileNotFoundError):  # the disk had no room for the root folder
             super().share(file)
 
     @contextmanager
     def exclusively(self, name: str) -> Iterator[Lock]:
         with self.lock(name) as lock:
-            lock.take()  # not in the kernel's queue, because its holder's request may stall
+            lock.take()  # poll, so that the wait can be cancelled if the holder's request stalls
             check_cancelled()
             yield lock
 
 
 class SpillingStaging(Staging):
     def __init__(self, local: LocalFolder) -> None:
-        super().__init__(local, sweep=True)  # gc() may run on another host
+        super().__init__(local, sweep=True)  # `gc()` may never run on this host
         self._in_memory: dict[str, Descriptor] = {}
         self._growing = threading.Lock()
 
@@ -83,21 +84,21 @@ class SpillingStaging(Staging):
         return _SpillingFile(self, self.reserve_memory(), os.O_WRONLY)
 
     def reserve_memory(self) -> str:
-        """The location of a new, empty file in memory."""
+        """Create an empty file in memory, and return its location."""
         file = _memory_file()
         self._in_memory[location := descriptor_path(file.fd)] = file
         return location
 
-    def make_room(self, location: str, size: int) -> bool:
-        """Grow a file to `size` if it is in memory, and say whether it is."""
+    def grow_if_in_memory(self, location: str, size: int) -> bool:
+        """Grow a file to `size` if it is in memory, and return whether it is in memory."""
         if (file := self._in_memory.get(location)) is None:
             return False
         with self._growing:
-            others = [each for each in self._in_memory.copy().values() if each is not file]
-            if size + sum(os.fstat(each.fd).st_size for each in others) > MAX_MEMORY_BYTES:
+            others = [other for other in self._in_memory.copy().values() if other is not file]
+            if size + sum(os.fstat(other.fd).st_size for other in others) > MAX_MEMORY_BYTES:
                 problem = (
-                    f"No space left for a temporary file, and memory takes only "
-                    f"{MAX_MEMORY_BYTES:,} bytes: free some, or set CASSTORE_CACHE_DIR"
+                    "The disk has no space for a temporary file, and memory takes only "
+                    f"{MAX_MEMORY_BYTES:,} bytes: free disk space, or set CASSTORE_CACHE_DIR"
                 )
                 raise OSError(errno.ENOSPC, problem, self._local.root)
             os.ftruncate(file.fd, size)
@@ -120,7 +121,7 @@ class _SpillingFile(StagedFile):
 
     def write(self, pieces: Sequence[Data]) -> None:
         size = self._size + sum(memoryview(piece).nbytes for piece in pieces)
-        is_in_memory = self._staging.make_room(self.location, size)
+        is_in_memory = self._staging.grow_if_in_memory(self.location, size)
         try:
             super().write(pieces)
         except OSError as error:
@@ -131,10 +132,10 @@ class _SpillingFile(StagedFile):
         self._size = size
 
     def _move_to_memory(self, size: int) -> None:
-        self._staging.make_room(location := self._staging.reserve_memory(), size)
+        self._staging.grow_if_in_memory(location := self._staging.reserve_memory(), size)
         with File(self.location, self.location) as old, Descriptor(location, os.O_WRONLY) as new:
-            for at in range(0, self._size, BUFFER_BYTES):
-                files.write_all(new.fd, [old.read(at, min(BUFFER_BYTES, self._size - at))])
+            for offset in range(0, self._size, BUFFER_BYTES):
+                files.write_all(new.fd, [old.read(offset, min(BUFFER_BYTES, self._size - offset))])
             os.dup2(new.fd, self.fd, inheritable=False)
         self._staging.discard(self.location)
         self.location = location
