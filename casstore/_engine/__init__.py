@@ -14,7 +14,7 @@ ADVICE = (
 
 
 def _choose() -> tuple[Engine, str | None]:
-    """Return the engine, and why it is the Python one if nobody asked for that."""
+    """Return the engine, and the reason if it had to fall back to the Python engine."""
     if (wanted := os.environ.get(SETTING) or None) not in (None, "native", "python"):
         raise ValueError(f"{SETTING} must be 'native' or 'python', not {wanted!r}")
     problem = None

@@ -55,9 +55,9 @@ class Engine(ABC):
 
     @abstractmethod
     def matches(self, content: Data, checksum: bytes, digest: bytes) -> bool:
-        """Whether content matches its one checksum, or else its digest.
+        """Return whether content matches its checksum or, failing that, its digest.
 
-        `checksum` may be empty, and `digest` may be its first 16 bytes.
+        `checksum` may be empty, and `digest` may be only the first 16 bytes of the digest.
         """
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Engine(ABC):
 
     @abstractmethod
     def encode(self, jobs: Sequence[tuple[Data, int | None]]) -> list[Encoded]:
-        """Compress content that does not change. Each comes with a width, as in `Write`."""
+        """Compress content that does not change. Each job is content and its `Write.width`."""
 
     @abstractmethod
     def write(
@@ -86,22 +86,22 @@ class Engine(ABC):
         compress: bool,
         counted: bool = False,
     ) -> list[Written]:
-        """Copy, hash, compress and write. The first failure is raised.
+        """Copy, hash, compress and write. Raise the first failure.
 
-        No file is written for content that has one in `folder`, or that another job writes.
+        No file is written for content that `folder` already has, or that another job writes.
         """
 
     @abstractmethod
     def diff(
         self, jobs: Sequence[Diff], files: Files, check: Check, budget: int
     ) -> list[Diffed | Failure | None]:
-        """Encode patches. Once they have over `budget` bytes, the remaining jobs give None."""
+        """Encode patches. Once they exceed `budget` bytes, the remaining jobs return None."""
 
     @abstractmethod
     def call(self, *stages: Sequence[FileCall]) -> list[list[Answer]]:
-        """Run the stages in order, and the calls of each in parallel.
+        """Run the stages in order, and the calls of each stage in parallel.
 
-        A stage in which a call fails is the last one to run. Its error is among its answers.
+        A failed call's answer is its error, and no later stage runs.
         """
 
     def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:

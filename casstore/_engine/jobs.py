@@ -22,7 +22,7 @@ class Folder(NamedTuple):
 
     path: str
     may_be_cold: bool
-    """Whether to ask the page cache for a file before reading it, and to fetch what it lacks."""
+    """Whether to query the page cache before reading a file, and prefetch the missing pages."""
 
 
 class OpenFile(NamedTuple):
@@ -37,7 +37,7 @@ class OpenFile(NamedTuple):
 
 
 Files: TypeAlias = Folder | dict[str, OpenFile]
-"""Where a batch finds its objects. In a dict, by digest, packs are checked content in memory."""
+"""Where a batch finds its objects. A dict is by digest, and holds packs as checked bytes."""
 
 
 class Check(IntEnum):
@@ -67,7 +67,7 @@ class Read(NamedTuple):
     stop: int
     cuts: Sequence[Cut] | None = None
     applied: int | None = None
-    """If `out` holds an earlier version of the chunk, how many of its patches that has."""
+    """If `out` holds an earlier version of the chunk, the number of patches applied to it."""
 
     @classmethod
     def whole(cls, chunk: Chunk, out: Memory, applied: int | None = None) -> "Read":
@@ -105,7 +105,7 @@ class FileOptions(NamedTuple):
     shared: bool = False
     """Whether the group may read and write it, whatever the umask."""
     stamp: bool = False
-    """Whether to set its time to the nanosecond, so that any later write shows there."""
+    """Whether to set a precise modification time, so that any later write changes it."""
 
 
 class Write(NamedTuple):
@@ -113,10 +113,10 @@ class Write(NamedTuple):
 
     content: Memory
     width: int | None
-    """The size of its numbers, or None for bytes of unknown kind."""
+    """The size of each number in bytes, or None for bytes of unknown kind."""
     location: str
     unless: str | None = None
-    """A digest that needs no file."""
+    """Write no file if the content has this digest."""
 
 
 class Written(NamedTuple):
@@ -167,13 +167,13 @@ FileCall: TypeAlias = (
 | Name | Does | Result |
 |---|---|---|
 | `status` | `lstat` | A `Status`, or None if nothing is there |
-| `identify` | Gets the file handle | It is empty if nothing is there, and None if unsupported |
+| `identify` | Gets the file handle | Empty if nothing is there, and None if unsupported |
 | `create` | Writes a new file from pieces, and closes it | |
 | `make_folder` | `mkdir`. The flag shares the folder with the group. | |
 | `rename`, `link`, `unlink` | Those calls | |
 | `sync`, `sync_file_system` | `fsync` of a file or folder, and `syncfs` of a descriptor | |
 
-It is no error if `make_folder` or `link` finds its target there, or if `unlink` does not.
+`make_folder` and `link` ignore an existing target, and `unlink` ignores a missing file.
 """
 
 Answer: TypeAlias = Status | bytes | OSError | None

@@ -33,7 +33,7 @@ from casstore._runtime.process import PerProcess
 from casstore._runtime.progress import advance
 from casstore._runtime.threads import cpu_concurrency, most_workers
 
-# A batch within these limits is over in about the time between two checks for cancellation.
+# A batch within these limits takes about as long as the interval between cancellation checks.
 _SHORT_JOBS = 16
 _SHORT_BYTES = BUFFER_BYTES
 
@@ -45,13 +45,16 @@ def _is_short(jobs: Sequence[object], sizes: Iterable[int]) -> bool:
 
 
 def _run(task: Task, is_short: bool, counted: bool = False) -> Any:
-    """Return the results of a batch.
+    """Run a batch and return its results.
 
-    A short one runs on this thread. A long one has threads of its own, so that this one can run
-    signal handlers, report progress and notice cancellation.
+    A short batch runs on the calling thread. A long batch gets its own threads, so that the calling
+    thread can run signal handlers, report progress and notice cancellation.
     """
     with task:  # leaving it stops the batch, and waits for its threads
-        task.run() if is_short else task.start()
+        if is_short:
+            task.run()
+        else:
+            task.start()
         reported, is_done = 0, False
         while not is_done:
             if not (is_done := task.wait(POLL_SECONDS)):
@@ -75,7 +78,7 @@ class NativeEngine(Engine):
         counted: bool = False,
     ) -> list[Failure | None]:
         check_cancelled()
-        is_exact = check in (Check.NOTHING, Check.FRAMES)  # or else all of a chunk may be read
+        is_exact = check in (Check.NOTHING, Check.FRAMES)  # other checks may read the whole chunk
         is_short = _is_short(jobs, (j.stop - j.start if is_exact else j.chunk.size for j in jobs))
         return list(_run(_threads().read(jobs, files, check, destination), is_short, counted))
 
@@ -103,11 +106,12 @@ class NativeEngine(Engine):
         _run(_threads().copy(jobs), _is_short(jobs, sizes))
 
     def encode(self, jobs: Sequence[tuple[Data, int | None]]) -> list[Encoded]:
-        # Aligned, so that the frames can be written with O_DIRECT where they lie.
+        # Aligned, so that O_DIRECT can write the frames without another copy.
         outs = [aligned_memory(encoded_bound(len(content)), PAGE) for content, _ in jobs]
         task = _threads().encode([(*job, out) for job, out in zip(jobs, outs, strict=True)])
         raise_errors(found := _run(task, _is_short(jobs, (len(job[0]) for job in jobs))))
-        return [Encoded(out.data[:end], at) for out, (end, at) in zip(outs, found, strict=True)]
+        pairs = zip(outs, found, strict=True)
+        return [Encoded(out.data[:end], entries) for out, (end, entries) in pairs]
 
     def write(
         self,
@@ -143,7 +147,7 @@ class NativeEngine(Engine):
 
     def call(self, *stages: Sequence[FileCall]) -> list[list[Answer]]:
         found = _run(_threads().call(stages), sum(map(len, stages)) <= _SHORT_JOBS)
-        return [[Status(*at) if type(at) is tuple else at for at in answers] for answers in found]
+        return [[Status(*raw) if type(raw) is tuple else raw for raw in stage] for stage in found]
 
     def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
         return read_if_cached(path, max_bytes)

@@ -1,1 +1,1 @@
-"""Reads into GPU memory, and hashing and decoding there. CuPy is imported on first use."""
+"""Loads into GPU memory, saves from it, and hashes on the GPU. CuPy is imported on first use."""

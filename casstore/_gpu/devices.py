@@ -1,4 +1,4 @@
-"""Which GPU is meant, and whether this process can use it."""
+"""Parses device arguments, and checks whether this process can use a GPU."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from casstore.errors import CasStoreError, DeviceError
 
 INSTALL_HINT = "install casstore's cu12 or cu13 extra, whichever matches the driver"
 
-_used_by: int | None = None
+_gpu_owner_pid: int | None = None
 _cupy_runs: dict[int, bool] = {}
 _warned: dict[None, object] = {}
 
@@ -29,19 +29,19 @@ class DeviceSource(Source):
 
     @abstractmethod
     def spans(self, start: int, stop: int) -> list[DeviceSpan]:
-        """The pieces that make up this range of bytes."""
+        """Return the spans of GPU memory that make up this range of bytes."""
 
 
-def refuse_after_fork() -> None:
-    if _used_by not in (None, os.getpid()):
+def _refuse_after_fork() -> None:
+    if _gpu_owner_pid not in (None, os.getpid()):
         raise DeviceError(
             "a forked process cannot use the GPU once its parent has: start workers with 'spawn'"
         )
 
 
 def require_gpu(gpu: int) -> None:
-    global _used_by
-    refuse_after_fork()
+    global _gpu_owner_pid
+    _refuse_after_fork()
     try:
         import cupy
     except ImportError as error:
@@ -52,14 +52,14 @@ def require_gpu(gpu: int) -> None:
         forked = "InitializationError" in str(error)
         hint = ". If this process was forked, start it with 'spawn'" if forked else ""
         raise DeviceError(f"there is no usable GPU: {error}{hint}") from None
-    _used_by = os.getpid()
+    _gpu_owner_pid = os.getpid()
     if gpu >= count:
         raise DeviceError(f"there is no cuda:{gpu}: this process sees {count} GPU(s)")
 
 
 def cupy_runs_on(gpu: int) -> bool:
-    """Whether CuPy can use a GPU. It imports even where it does not fit the driver."""
-    refuse_after_fork()
+    """Return whether CuPy can use a GPU. Importing CuPy works even with the wrong driver."""
+    _refuse_after_fork()
     if optional_module("cupy") is None:
         return False
     if gpu not in _cupy_runs:
@@ -67,7 +67,8 @@ def cupy_runs_on(gpu: int) -> bool:
             _try_cupy(gpu)
         except DeviceError as error:
             _cupy_runs[gpu] = False
-            if _warned.setdefault(None, error) is error:  # the threads of a save come here at once
+            # Warn once, though many threads may get here.
+            if _warned.setdefault(None, error) is error:
                 warnings.warn(
                     f"CuPy cannot use cuda:{gpu} ({error}). Arrays are saved through their own "
                     f"framework instead, which is slower: {INSTALL_HINT}",
@@ -101,7 +102,7 @@ def parse_device(device: object) -> int | None:
 
 
 def _ordinal_of_jax(device: Any) -> int:
-    """The number in a JAX device's name counts the GPUs of all processes of the job."""
+    """Return a JAX device's local ordinal. The number in its name is global to the job."""
     if device.process_index != device.client.process_index():
         raise DeviceError(f"{device} belongs to another process: use one of jax.local_devices()")
     return int(device.local_hardware_id)
@@ -117,7 +118,7 @@ def _current_gpu() -> int:
 
 @contextmanager
 def as_device_errors(gpu: int) -> Iterator[None]:
-    """Turn the builtins by which CuPy, kvikio and torch report failures into `DeviceError`."""
+    """Convert the built-in exceptions that CuPy, kvikio and torch raise to `DeviceError`."""
     try:
         yield
     except CasStoreError:

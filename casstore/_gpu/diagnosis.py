@@ -1,4 +1,4 @@
-"""What the GPU path can use on this machine, and what would make it better."""
+"""Reports what GPU loads can use on this machine, and how to make them faster."""
 
 import ctypes
 import warnings
@@ -17,7 +17,7 @@ def examine() -> Iterator[Finding]:
     driver = _driver_version()
     extra = f"install casstore's cu{min(driver[0], 13)} extra" if driver else INSTALL_HINT
     if driver is None:
-        yield Finding("driver", "not found", "GPU loads need an NVIDIA driver; all else works")
+        yield Finding("driver", "not found", "only GPU loads need an NVIDIA driver")
     elif driver < (12, 0):
         yield Finding("driver", "CUDA {}.{}".format(*driver), "update it to CUDA 12 or later")
     else:
@@ -37,7 +37,7 @@ def examine() -> Iterator[Finding]:
         yield from _examine_gpus()
     except DeviceError as error:
         yield Finding(
-            "GPU", str(error), "check CUDA_VISIBLE_DEVICES, and that CuPy fits the driver"
+            "GPU", str(error), "check CUDA_VISIBLE_DEVICES, and that CuPy matches the driver"
         )
 
 
@@ -103,7 +103,7 @@ def _examine_pinned_memory() -> Finding:
     if usable_kvikio() is not None:
         from kvikio import defaults
 
-        # A load's own thread reads the smallest files.
+        # Each load's own thread needs a buffer too, because it reads the smallest files itself.
         buffers = defaults.get("num_threads") + LOAD_STREAMS
         state += f", and {buffers * defaults.get('bounce_buffer_size') >> 20} MiB in kvikio"
     return Finding("pinned memory", state)

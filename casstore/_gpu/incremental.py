@@ -1,4 +1,4 @@
-"""Brings arrays on a GPU up to date, and reads only what they lack."""
+"""Updates arrays on a GPU in place, reading only the chunks and patches that they lack."""
 
 from casstore._format.chunks import Chunk
 from casstore._gpu.kernels import hash_spans
@@ -15,7 +15,10 @@ from casstore._runtime.threads import parallel_map
 def catch_up(
     reader: ChunkReader, stream: Stream, checker: Checker, reads: list[ChunkRead]
 ) -> list[ChunkRead]:
-    """Update the memory that holds a version from its chunk's recipe. Gives the other reads."""
+    """Skip or patch the chunks that the GPU's memory already holds in some version.
+
+    Return the reads that could not be updated in place.
+    """
 
     def update(read: ChunkRead) -> bool:
         chunk, _, span = read
@@ -34,7 +37,7 @@ def catch_up(
 
 
 def _stale(stream: Stream, reads: list[ChunkRead]) -> list[ChunkRead]:
-    """Those whose memory does not hold its chunk, by a hash on the device."""
+    """Return the reads whose memory does not hold their chunk yet, by hashing on the device."""
     stale, step = [], BATCH_BYTES // BUFFER_BYTES
     for batch in (reads[start : start + step] for start in range(0, len(reads), step)):
         check_cancelled()
@@ -48,7 +51,10 @@ def _stale(stream: Stream, reads: list[ChunkRead]) -> list[ChunkRead]:
 
 
 def _patch(reader: ChunkReader, chunk: Chunk, span: DeviceSpan) -> bool:
-    """Patch by way of the host, where checksums tell which version the memory holds."""
+    """Patch a chunk through host memory, and return whether that was possible.
+
+    On the host, checksums identify which version of the chunk the memory holds.
+    """
     with copy_stream(span.device) as stream:
         stream.download(held := stream.host(span.size), span.address)
         if done := reader.catch_up([(chunk, held)])[0]:

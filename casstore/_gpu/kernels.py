@@ -1,4 +1,4 @@
-"""Launches the kernels of `kernels.cu`, once they have proved themselves on the device."""
+"""Launches the kernels of `kernels.cu`, after they have passed a self-test on the device."""
 
 import threading
 import warnings
@@ -16,7 +16,7 @@ from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.memory import DeviceSpan
 
 Digests = NDArray[np.uint8]
-"""One row for each message."""
+"""An array with one digest in each row."""
 
 OPTIONS = ("--std=c++17",)
 _LEAF_BYTES = 1024
@@ -40,7 +40,7 @@ class Kernels:
         self._join = module.get_function("join_planes")
 
     def hash(self, stream: Stream, addresses: ArrayLike, sizes: ArrayLike) -> Digests:
-        """The BLAKE3 digest of each range of device memory, in one launch."""
+        """Return the BLAKE3 digest of each range of device memory, in one launch."""
         leaves = np.maximum(1, -(-np.asarray(sizes, np.int64) // _LEAF_BYTES))
         ends = np.cumsum(leaves)
         total = int(ends[-1])
@@ -66,7 +66,7 @@ class Kernels:
         widths: ArrayLike,
         sources: ArrayLike,
     ) -> None:
-        """Interleave planes. Each target takes as many of `sources` as its width, in turn."""
+        """Interleave byte planes. A target of width `n` takes the next `n` planes in `sources`."""
         joins = _table(targets, sizes, widths, 0)
         joins[:, 3] = np.cumsum(joins[:, 2]) - joins[:, 2]
         arguments = (
@@ -83,22 +83,22 @@ def _launch(
         kernel((blocks,), (threads,), tuple(map(np.uint64, arguments)))
 
 
-_proved: dict[int, Kernels | None] = {}
-_proving = threading.Lock()
+_tested: dict[int, Kernels | None] = {}
+_testing = threading.Lock()
 
 
 def kernels_for(stream: Stream) -> Kernels | None:
-    """The kernels for a stream's device, or None if they fail to compile or to self-test."""
-    with _proving:
-        if stream.gpu not in _proved:
+    """Return the kernels for a stream's GPU, or None if compiling or the self-test fails."""
+    with _testing:
+        if stream.gpu not in _tested:
             try:
                 kernels = Kernels()
                 problem = _self_test(kernels, stream)
             except Exception as error:
                 if isinstance(error, MemoryError) or "MemoryAllocation" in str(error):
-                    raise  # says nothing about the kernels
+                    raise  # a lack of memory does not mean that the kernels are broken
                 problem = f"{type(error).__name__}: {error}"
-            _proved[stream.gpu] = None if problem else kernels
+            _tested[stream.gpu] = None if problem else kernels
             if problem:
                 warnings.warn(
                     f"casstore's kernels do not work on cuda:{stream.gpu} ({problem}). "
@@ -106,7 +106,7 @@ def kernels_for(stream: Stream) -> Kernels | None:
                     RuntimeWarning,
                     stacklevel=1,
                 )
-        return _proved[stream.gpu]
+        return _tested[stream.gpu]
 
 
 def _self_test(kernels: Kernels, stream: Stream) -> str | None:
@@ -128,7 +128,7 @@ def _self_test(kernels: Kernels, stream: Stream) -> str | None:
 
 
 def hash_spans(stream: Stream, spans: list[DeviceSpan]) -> list[str]:
-    """Hash device memory where it lies if the kernel works, else by copying it back."""
+    """Hash device memory on the GPU if the kernels work, and otherwise on the host."""
     addresses, sizes = [span.address for span in spans], [span.size for span in spans]
     if (kernels := kernels_for(stream)) is not None:
         return [digest.tobytes().hex() for digest in kernels.hash(stream, addresses, sizes)]

@@ -1,4 +1,4 @@
-"""Fills arrays on one GPU. When it returns or raises, nothing is in flight."""
+"""Fills arrays on one GPU. No copy is still in flight when a function here returns or raises."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,7 +35,7 @@ def _filling(targets: list[DeviceSpan], verify: bool) -> Iterator[tuple[Stream, 
 
 
 def upload_checked(small: list[tuple[Memory, DeviceSpan]]) -> None:
-    """Upload bytes that come from no store. As for a load, they are hashed on the device."""
+    """Upload bytes that do not come from a store, and check them on the device as a load does."""
 
     def upload() -> None:
         with _filling([span for _, span in small], verify=True) as (stream, checker):
@@ -48,19 +48,20 @@ def fill_on_gpu(
     chunks: Objects, reads: list[tuple[Piece, DeviceSpan]], *, incremental: bool
 ) -> None:
     with as_device_errors(gpu := reads[0][1].device):
-        # What the main thread has queued is its own, and ends before its load starts. Any other
-        # thread must look now: a trainer that waits for each step is idle when that wait ends.
+        # Work that the main thread has queued ends before its own load starts. Any other thread
+        # must check now, before it waits: a trainer that synchronises each step is idle right after
+        # it.
         was_busy = not on_main_thread() and default_stream_is_busy(gpu)
     fill = partial(_fill, chunks, reads, incremental=incremental, was_busy=was_busy)
     try:
-        shielded(partial(fill, by_host=False), from_ctrl_c=True)
+        shielded(partial(fill, through_host_only=False), from_ctrl_c=True)
     except CorruptError as error:
-        if error.digest is not None and error.path is None:  # found on the device
+        if error.digest is not None and error.path is None:  # the check on the device failed
             chunks.distrust(error.digest)
         if not chunks.is_cached or isinstance(error, MissingObjectError):
             raise
-        # kvikio may have read a damaged cached copy. The host's checked read fetches it again.
-        shielded(partial(fill, by_host=True), from_ctrl_c=True)
+        # kvikio may have read a damaged cached copy. A checked read on the host fetches it again.
+        shielded(partial(fill, through_host_only=True), from_ctrl_c=True)
 
 
 def _fill(
@@ -69,33 +70,33 @@ def _fill(
     *,
     incremental: bool,
     was_busy: bool,
-    by_host: bool,
+    through_host_only: bool,
 ) -> None:
-    small, rest, reader = [], [], ChunkReader(chunks)
+    small, remaining, reader = [], [], ChunkReader(chunks)
     for piece, span in reads:
         if isinstance(piece.content, Chunk):
-            rest.append(ChunkRead(piece.content, piece, span))
+            remaining.append(ChunkRead(piece.content, piece, span))
         else:
             small.append((piece.taken_from(piece.content), span))
     with _filling([span for _, span in reads], chunks.verify) as (stream, checker):
         if incremental:
-            rest = catch_up(reader, stream, checker, rest)
+            remaining = catch_up(reader, stream, checker, remaining)
         beside_work = was_busy or default_stream_is_busy(stream.gpu)
-        if by_host or (kvikio := kvikio_for_load(beside_work=beside_work)) is None:
+        if through_host_only or (kvikio := kvikio_for_load(beside_work=beside_work)) is None:
             upload_small(stream, checker, small)
         else:
             with Window(kvikio, chunks) as window:
-                rest = _start_raw_reads(chunks, window, checker, rest)
+                remaining = _start_raw_reads(chunks, window, checker, remaining)
                 upload_small(stream, checker, small)
                 window.settle()
         through_host = partial(upload_chunk, chunks, reader)
-        parallel_map(lambda read: checker.add(through_host(*read)), rest, COPY_STREAMS)
+        parallel_map(lambda read: checker.add(through_host(*read)), remaining, COPY_STREAMS)
 
 
 def _start_raw_reads(
     chunks: Objects, window: Window, checker: Checker, reads: list[ChunkRead]
 ) -> list[ChunkRead]:
-    """Start reading whole raw chunks straight into their arrays. Gives back the other reads."""
+    """Start reading whole raw chunks straight into their arrays. Return the other reads."""
     whole = [read for read in reads if read.piece.is_whole and read.chunk.recipe is None]
     others = [read for read in reads if not read.piece.is_whole or read.chunk.recipe]
     step = descriptor_share(one_in=16, at_most=16)
@@ -104,7 +105,7 @@ def _start_raw_reads(
         files = parallel_map(lambda read: chunks.open_raw(read.chunk), batch, openers)
         with ExitStack() as stack:
             opened = [stack.enter_context(file) for file in files if file is not None]
-            if prefetches:  # while kvikio copies the batches before
+            if prefetches:  # this overlaps with kvikio's copies of earlier batches
                 parallel_map(lambda file: file.prefetch(), list(filter(_is_cold, opened)), step)
             for read, file in zip(batch, files, strict=True):
                 if file is None:

@@ -1,4 +1,4 @@
-"""Sets kvikio up, and chooses the way by which a load's raw chunks reach the GPU."""
+"""Sets up kvikio, and chooses between it and casstore's own streams for each load."""
 
 import os
 import threading
@@ -7,10 +7,10 @@ from types import ModuleType
 
 from casstore._runtime.process import optional_module, usable_cores
 
-MINIMUM_KVIKIO = (26, 10)  # before it, a failed read returns while its other tasks still write
+MINIMUM_KVIKIO = (26, 10)  # in older versions, a failed read returns while its tasks still write
 SETTING = "CASSTORE_GPU_READS"
 _MAX_THREADS = 16
-_NVIDIA_FS = "/dev/nvidia-fs0"  # a container may see the module in procfs, and yet lack this
+_NVIDIA_FS = "/dev/nvidia-fs0"  # a container may lack this even if procfs lists the module
 
 _setting_up = threading.Lock()
 
@@ -43,8 +43,9 @@ def _set_up_kvikio() -> ModuleType | None:
 def _choose_mode(kvikio: ModuleType) -> None:
     """Turn compat mode on where there is no GPUDirect, unless the user has chosen a mode.
 
-    AUTO takes cuFile wherever that loads, which registers each file and skips the page cache. This
-    is asked at every load, because a program's `with kvikio.defaults.set(...)` brings AUTO back.
+    AUTO uses cuFile whenever that library loads, and cuFile registers each file and bypasses the
+    page cache. This runs for every load, because leaving a `with kvikio.defaults.set(...)` block
+    can restore AUTO.
     """
     from kvikio import defaults
 
@@ -60,7 +61,7 @@ def uses_cufile() -> bool:
 
 
 def uses_page_cache() -> bool:
-    """Whether kvikio's reads go through it."""
+    """Return whether kvikio's reads go through the page cache."""
     from kvikio import defaults
 
     return not uses_cufile() and not defaults.get("auto_direct_io_read")
@@ -73,10 +74,10 @@ def chosen_route() -> str | None:
 
 
 def kvikio_for_load(*, beside_work: bool) -> ModuleType | None:
-    """kvikio, or None if the load is to go through casstore's own streams.
+    """Return kvikio, or None if the load should use casstore's own streams.
 
-    In compat mode, kvikio copies on blocking streams. Each copy waits for all that is queued on the
-    default stream, and what is queued there next waits for the copy.
+    `beside_work` means that the default stream is busy. In compat mode, kvikio copies on blocking
+    streams, so its copies and the work on the default stream would wait for each other.
     """
     if (route := chosen_route()) == "streams" or (kvikio := usable_kvikio()) is None:
         return None

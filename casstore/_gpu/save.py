@@ -1,4 +1,4 @@
-"""Takes content off a GPU."""
+"""Copies content from a GPU to the host, or to other memory on the same GPU."""
 
 import weakref
 from collections.abc import Iterator
@@ -27,24 +27,27 @@ def _gather(stream: Stream, source: DeviceSource, start: int, stop: int, target:
             stream.copy(target, span.address, span.size)
             target += span.size
     finally:
-        stream.wait()  # before a packed part goes back to its framework's pool
+        stream.wait()  # before a temporary contiguous copy returns to its framework's pool
 
 
 @contextmanager
 def fetch_chunk(source: DeviceSource, start: int, stop: int) -> Iterator[tuple[Chunk, Memory]]:
-    """The hashes of a range, and its bytes in pinned memory."""
+    """Yield the hashes of a range, and its bytes in pinned host memory."""
     require_gpu(source.device)
     with copy_stream(source.device) as stream:
-        # A private copy, so that both ends hash the same bytes even if training goes on.
+        # Copy first, so that the GPU and the host hash the same bytes even if training continues.
         private, data = stream.scratch("chunk", stop - start), stream.host(stop - start)
         _gather(stream, source, start, stop, private)
         stream.download(data, private)
         [chunk] = engine.hash([data.data])
-        # Or the checksums would vouch for bytes that were damaged on their way.
+        # Compare with the GPU's digest, or bytes damaged in transit would be stored as valid.
         if (kernels := kernels_for(stream)) is not None:
             digest = kernels.hash(stream, [private], [data.size]).tobytes().hex()
             if digest != chunk.digest:
-                raise DeviceError(f"a copy from cuda:{source.device} arrived changed")
+                raise DeviceError(
+                    f"data from cuda:{source.device} was corrupted while it was copied to the "
+                    "host: check the GPU and its driver"
+                )
         yield chunk, data
 
 
@@ -57,7 +60,10 @@ def copy_to_host(source: DeviceSource, out: Memory, start: int) -> None:
 
 
 class _Allocation:
-    """Memory from the driver. Freeing it on a thread with no context would open one on GPU 0."""
+    """GPU memory from the driver, which is freed with its own GPU current.
+
+    Freeing it on a thread with no context would create a context on GPU 0.
+    """
 
     def __init__(self, gpu: int, size: int) -> None:
         held = [cupy.cuda.Memory(size)]
@@ -87,7 +93,7 @@ class _Copy(DeviceSource):
 
 
 def copy_on_device(gpu: int, sources: list[DeviceSource]) -> list[DeviceSource] | None:
-    """Copy sources on the GPU itself, unless that would take over half of its free memory."""
+    """Copy sources within the GPU. Return None if that needs over half of its free memory."""
     require_gpu(gpu)
     sizes = [source.spec.nbytes + -source.spec.nbytes % _COPY_ALIGNMENT for source in sources]
     with copy_stream(gpu) as stream:

@@ -24,7 +24,7 @@ def default_stream_is_busy(gpu: int) -> bool:
 
 
 class Stream:
-    """Queues work on a GPU, for one thread at a time. Only `download` and `wait` block."""
+    """A CUDA stream and its buffers, for one thread at a time. Copies to the GPU are queued."""
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
@@ -39,9 +39,10 @@ class Stream:
         return self._pinned[:size] if size <= BUFFER_BYTES else np.empty(size, np.uint8)
 
     def scratch(self, purpose: str, size: int, *, zeroed: bool = False) -> int:
-        """The address of device memory that is kept for this purpose, and grows as needed.
+        """Return the address of device memory that is kept for this purpose, growing it if needed.
 
-        It is taken from the driver: a framework's pool would tie it to the caller's stream.
+        The memory comes from the driver, because a framework's pool would tie it to the caller's
+        stream.
         """
         if purpose not in self._scratch or self._scratch[purpose].size < size:
             self.wait()  # queued work may still use the memory that this replaces
@@ -82,7 +83,7 @@ def _borrow(gpu: int, role: str, limit: int) -> Iterator[Stream]:
         try:
             yield stream
         finally:
-            stream.wait()  # nothing stays in flight, whatever went wrong
+            stream.wait()  # leave no work in flight, even after an error
 
 
 def copy_stream(gpu: int) -> AbstractContextManager[Stream]:
@@ -91,5 +92,5 @@ def copy_stream(gpu: int) -> AbstractContextManager[Stream]:
 
 
 def load_stream(gpu: int) -> AbstractContextManager[Stream]:
-    """Borrow a stream for a whole load. There are few, which bounds the files in flight."""
+    """Borrow a stream for a whole load. Having few of these bounds the number of open files."""
     return _borrow(gpu, "load", LOAD_STREAMS)

@@ -1,4 +1,4 @@
-"""Uploads small tensors, slices and decoded chunks, and checks all that reaches the device."""
+"""Uploads inline tensors, slices and decoded chunks, and checks all data on the device."""
 
 import threading
 from typing import NamedTuple
@@ -38,9 +38,9 @@ class Upload(NamedTuple):
 
 
 class Checker:
-    """Checks what has arrived, in batches, while later reads are still in flight.
+    """Checks finished uploads in batches, while later reads are still in flight.
 
-    Several threads may `add` at once.
+    Several threads may call `add` at once.
     """
 
     def __init__(self, stream: Stream, *, verify: bool) -> None:
@@ -66,7 +66,7 @@ class Checker:
             batch, self._waiting, self._bytes = self._waiting, [], 0
         gpu = self._stream.gpu
         with self._hashing, using_device(gpu):
-            found = hash_spans(self._stream, [each.span for each in batch])
+            found = hash_spans(self._stream, [upload.span for upload in batch])
         for upload, digest in zip(batch, found, strict=True):
             if digest != upload.digest:
                 error = CorruptError(f"{upload.label} does not match its digest on cuda:{gpu}")
@@ -85,12 +85,14 @@ def upload_chunk(
             content.run(job, Check.NOTHING)
             return content.file.label
 
-        # The device checks a whole chunk. Only a check here fetches a bad cached copy again.
+        # A whole raw chunk is checked on the device, so the host can skip its check. A cached copy
+        # is the exception, because only a check on the host fetches a damaged copy again.
         if piece.is_whole and chunk.recipe is None and not chunks.is_cached:
             label = chunks.read(chunk.digest, chunk.size, read_unchecked)
         else:
             reader.read(job)
-            label = f"the {'patched ' * bool(chunk.recipe)}chunk {chunk.digest}"
+            kind = "patched chunk" if chunk.recipe else "chunk"
+            label = f"the {kind} {chunk.digest}"
         stream.upload(span.address, staged)
         if piece.is_whole:
             return Upload(span, chunk.digest, label)
@@ -98,7 +100,7 @@ def upload_chunk(
 
 
 def upload_small(stream: Stream, checker: Checker, small: list[tuple[Memory, DeviceSpan]]) -> None:
-    """Upload small tensors together in one copy, and have a kernel deal them out."""
+    """Upload small tensors in one copy, and let a kernel distribute them to their arrays."""
     batch: list[tuple[Memory, DeviceSpan]] = []
     size = 0
     for data, span in small:

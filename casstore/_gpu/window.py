@@ -1,7 +1,7 @@
 """A bounded window of kvikio reads.
 
 A kvikio future keeps neither its file nor its buffer alive, and cannot be cancelled. So the window
-owns both, and does not close before every read has ended.
+references both, and waits for every read before it closes.
 """
 
 import os
@@ -18,7 +18,7 @@ from casstore._runtime.memory import DeviceSpan
 from casstore._runtime.process import descriptor_share
 from casstore.errors import DeviceError
 
-TASK_BYTES = 2 << 20
+_TASK_BYTES = 2 << 20
 MAX_FILES = 64
 
 
@@ -35,8 +35,8 @@ class Window:
         self._kvikio = kvikio
         self._chunks = chunks
         self._reads: deque[_Read] = deque()
-        self._limit = descriptor_share(one_in=16, at_most=MAX_FILES)  # a file holds two
-        self._task_bytes = None if "KVIKIO_TASK_SIZE" in os.environ else TASK_BYTES
+        self._limit = descriptor_share(one_in=16, at_most=MAX_FILES)  # kvikio opens each file twice
+        self._task_bytes = None if "KVIKIO_TASK_SIZE" in os.environ else _TASK_BYTES
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +61,7 @@ class Window:
         except RuntimeError as error:
             if file is not None:
                 file.close()
-            self._explain(chunk, error)
+            self._raise_cause(chunk, error)
         self._reads.append(_Read(file, future, span, chunk, on_done))
 
     def settle(self, leaving: int = 0) -> None:
@@ -73,13 +73,16 @@ class Window:
                 with read.file:
                     count = read.future.get()
             except RuntimeError as error:
-                self._explain(read.chunk, error)
+                self._raise_cause(read.chunk, error)
             if count != read.span.size:
-                self._explain(read.chunk, f"it read {count:,} of {read.span.size:,} bytes")
+                self._raise_cause(read.chunk, f"it read {count:,} of {read.span.size:,} bytes")
             read.on_done()
 
-    def _explain(self, chunk: Chunk, problem: object) -> NoReturn:
-        """Raise the cause of a failure. kvikio has one error for all, so the host reads again."""
+    def _raise_cause(self, chunk: Chunk, problem: object) -> NoReturn:
+        """Raise the cause of a failed read. kvikio does not tell, so check the file on the host."""
         with self._chunks.open(chunk.digest, chunk.size) as content:
             content.check()
-        raise DeviceError(f"kvikio could not read {content.file.label}, which is sound: {problem}")
+        raise DeviceError(
+            f"kvikio could not read {content.file.label}, although the file is intact ({problem}). "
+            "To load without kvikio, set CASSTORE_GPU_READS=streams"
+        )

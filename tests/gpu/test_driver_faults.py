@@ -50,7 +50,7 @@ def test_what_is_checked_is_what_landed(store):
 
 def test_a_failed_copy_is_a_device_error_once_all_reads_have_ended(store):
     setting("copy_delay_us").value, setting("copy_to_fail").value = 5000, 10
-    with pytest.raises(DeviceError, match="which is sound"):
+    with pytest.raises(DeviceError, match="the file is intact"):
         store.load("m", device="cuda:0")
     assert_stopped_early()
 

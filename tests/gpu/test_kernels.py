@@ -64,7 +64,7 @@ def test_kernels_that_fail_their_self_test_give_way_to_the_host(store, monkeypat
     from casstore import CorruptError
     from casstore._gpu import kernels
 
-    monkeypatch.setattr(kernels, "_proved", {})
+    monkeypatch.setattr(kernels, "_tested", {})
     if fault == "no compiler":
         monkeypatch.setattr("cupy.RawModule", None)
     else:

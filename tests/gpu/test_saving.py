@@ -43,13 +43,13 @@ def test_bytes_that_change_on_their_way_from_the_device_are_not_stored(store, cu
             out[5] ^= 1
 
     monkeypatch.setattr(Stream, "download", download)
-    with pytest.raises(DeviceError, match="arrived changed"):
+    with pytest.raises(DeviceError, match="corrupted while it was copied"):
         store.save("gpu", cupy.asarray(weights(MIB)))
     assert store.names() == files_in(store, "chunks") == []
 
 
 def test_a_save_may_be_the_first_use_of_the_kernels(store, cupy, monkeypatch):
-    monkeypatch.setattr("casstore._gpu.kernels._proved", {})
+    monkeypatch.setattr("casstore._gpu.kernels._tested", {})
     store.save("v", cupy.asarray(weights(MIB)))
     assert_same(store.load("v"), weights(MIB))
 

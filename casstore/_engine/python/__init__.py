@@ -1,4 +1,4 @@
-"""The Python engine: the readable reference, and the engine where Rust did not build the other.
+"""The Python engine: the readable reference, and the fallback if the native one was not built.
 
 It is not tuned. Each batch is a plain loop over its jobs, on the shared worker threads.
 """

@@ -60,4 +60,4 @@ def answer(call: FileCall) -> Answer:
     try:
         return _FUNCTIONS[call[0]](*call[1:])
     except OSError as error:
-        return error.with_traceback(None)  # or its frames would keep the caller's buffers
+        return error.with_traceback(None)  # the traceback would keep the caller's buffers alive

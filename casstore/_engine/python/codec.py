@@ -21,9 +21,9 @@ _WORTH_MATCHING = 0.9
 
 class _Contexts(threading.local):
     def __init__(self) -> None:
-        # Weights have skewed exponents but no repeats: starving the match finder leaves Huffman
-        # coding alone, which is both faster and smaller there.
-        starved = zstandard.ZstdCompressionParameters(
+        # Weights have skewed exponents but no repeats. A minimal match finder leaves only Huffman
+        # coding, which is both faster and smaller on such data.
+        minimal_matching = zstandard.ZstdCompressionParameters(
             strategy=zstandard.STRATEGY_FAST,
             min_match=7,
             hash_log=6,
@@ -31,7 +31,7 @@ class _Contexts(threading.local):
             search_log=1,
             window_log=17,
         )
-        self.entropy_only = zstandard.ZstdCompressor(compression_params=starved)
+        self.entropy_only = zstandard.ZstdCompressor(compression_params=minimal_matching)
         self.fast = zstandard.ZstdCompressor(level=1)
         self.general = zstandard.ZstdCompressor(level=3)
         self.decompressor = zstandard.ZstdDecompressor()
@@ -61,7 +61,7 @@ def encode(content: Memory, width: int | None) -> Encoded:
 
 
 def compress_planes(rows: Sequence[Memory]) -> bytes:
-    """One frame of all the planes, each coded by its own statistics."""
+    """Compress all planes into one frame, with separate entropy coding for each plane."""
     stream = _contexts.entropy_only.compressobj(sum(row.size for row in rows))
     parts = []
     for row in rows:

@@ -23,7 +23,7 @@ _HEADER = struct.Struct("<BBIIII")  # kind, width, first and last position, coun
 _GAP_BYTES = 4
 _SCANNED_BYTES = 512 << 10
 _SEGMENT_NUMBERS = 1 << 15
-_MOST_SEGMENT_NUMBERS = 1 << 20
+_MAX_SEGMENT_NUMBERS = 1 << 20
 
 Numbers = NDArray[Any]
 
@@ -54,39 +54,42 @@ def encode(old: Memory, new: Memory, width: int, limit: int) -> bytes | None:
 def _segments(old: Numbers, new: Numbers, kind: int) -> Iterator[Numbers]:
     """Yield the positions of the numbers in each segment."""
     step, positions = _SCANNED_BYTES // new.itemsize, np.arange(0)
-    for at in range(0, new.size, step):
+    for offset in range(0, new.size, step):
         check_cancelled()
         if kind == _DENSE:
-            yield np.arange(at, min(at + step, new.size))
+            yield np.arange(offset, min(offset + step, new.size))
             continue
-        changed = at + np.flatnonzero(new[at : at + step] != old[at : at + step])
+        changed = offset + np.flatnonzero(
+            new[offset : offset + step] != old[offset : offset + step]
+        )
         positions = np.concatenate([positions, changed])
-        if positions.size >= _SEGMENT_NUMBERS or (positions.size and at + step >= new.size):
+        if positions.size >= _SEGMENT_NUMBERS or (positions.size and offset + step >= new.size):
             yield positions
             positions = positions[:0]
 
 
 def apply(patch: Data, content: Memory) -> None:
     """Apply a patch in place."""
-    misfit = "has a patch that does not fit it"
-    at = covered = 0
-    while at < len(patch):
+    problem = "has a patch that does not fit it"
+    offset = covered = 0
+    while offset < len(patch):
         check_cancelled()
-        if at + _HEADER.size > len(patch):
-            raise CorruptError(misfit)
-        kind, width, first, last, count, size = _HEADER.unpack_from(patch, at)
-        frame = patch[(at := at + _HEADER.size) : (at := at + size)]
+        if offset + _HEADER.size > len(patch):
+            raise CorruptError(problem)
+        kind, width, first, last, count, size = _HEADER.unpack_from(patch, offset)
+        offset += _HEADER.size + size
+        frame = patch[offset - size : offset]
         span, start, stop = last + 1 - first, first * width, (last + 1) * width
         # Segments come in order and are small, which bounds what a forged patch can ask for.
         if not (
             width in WIDTHS
             and content.size % width == 0
             and covered <= start < stop <= content.size
-            and 0 < count <= min(span, _MOST_SEGMENT_NUMBERS)
+            and 0 < count <= min(span, _MAX_SEGMENT_NUMBERS)
             and (kind == _SPARSE or (kind, count) == (_DENSE, span))
-            and at <= len(patch)
+            and offset <= len(patch)
         ):
-            raise CorruptError(misfit)
+            raise CorruptError(problem)
         covered = stop
         rows = list(codec.decompress(frame, (kind * _GAP_BYTES + width) * count).reshape(-1, count))
         numbers = content.view(f"<u{width}")[first : last + 1]
@@ -97,5 +100,5 @@ def apply(patch: Data, content: Memory) -> None:
             continue
         positions = codec.join(rows[:_GAP_BYTES]).view("<u4").cumsum(dtype=np.intp)
         if positions[-1] >= span:
-            raise CorruptError(misfit)
+            raise CorruptError(problem)
         np.add.at(numbers, positions, change)

@@ -30,7 +30,7 @@ def is_valid(
     digest: bytes,
     find_digest: Callable[[], bytes],
 ) -> bool:
-    """The rule for every checked read: content is damaged only if it fails its digest too."""
+    """Return whether content is valid. If its checksums fail or are absent, its digest decides."""
     return bool(checksums and find_checksums() == checksums) or find_digest().startswith(digest)
 
 
@@ -88,7 +88,7 @@ def open_object(place: str | OpenFile, digest: str, size: int | None) -> Iterato
 
 
 class Reader:
-    """Serves the threads of one batch, which share the packs of patches that it has read."""
+    """Reads the chunks of one batch. Its threads share the packs of patches that it has read."""
 
     def __init__(self, files: Files, check: Check) -> None:
         self._files, self._check = files, check
@@ -111,7 +111,7 @@ class Reader:
                 check_frames = self._check is Check.FRAMES and not is_patched
                 stored.read_into(content[first:last], first, check_frames=check_frames)
 
-        def all_of_it() -> Memory:
+        def whole_content() -> Memory:
             if last - first < chunk.size:
                 fill(0, chunk.size)
             return content
@@ -120,7 +120,7 @@ class Reader:
             fill(first, last)
         for pack, at, size, _ in chunk.patches[applied:]:
             patches.apply(memoryview(self._pack(pack, size))[at : at + size], content)
-        self._require_valid(chunk, content[first:last], first, all_of_it)
+        self._require_valid(chunk, content[first:last], first, whole_content)
         if cuts is not None:
             for cut in cuts:
                 cut.copy(content, out[: cut.size])
@@ -129,7 +129,7 @@ class Reader:
             out[:] = content[start:stop]
 
     def map(self, job: Read) -> bool:
-        """Map the file of a whole raw chunk over `job.out`, and say whether that was possible."""
+        """Map the file of a whole raw chunk over `job.out`. Return whether that was possible."""
         chunk, out = job.chunk, job.out
         if chunk.recipe is not None or job.cuts is not None or out.size != chunk.size:
             return False
@@ -145,7 +145,7 @@ class Reader:
         return True
 
     def _require_valid(
-        self, chunk: Chunk, blocks: Memory, start: int, all_of_it: Callable[[], Memory]
+        self, chunk: Chunk, blocks: Memory, start: int, whole_content: Callable[[], Memory]
     ) -> None:
         if self._check in (Check.NOTHING, Check.FRAMES):
             return
@@ -154,7 +154,7 @@ class Reader:
             checksums_between(checksums, start, start + blocks.size),
             lambda: checksums_of(blocks.data),
             bytes.fromhex(chunk.digest),
-            lambda: blake3(all_of_it().data).digest(),
+            lambda: blake3(whole_content().data).digest(),
         ):
             raise CorruptError("does not match its digest")
 
