@@ -151,7 +151,7 @@ def cache_folder() -> str:
     platformdirs = import_from_extra("platformdirs")
     default = ""
     with suppress(OSError, RuntimeError):  # a container's home is often read-only or missing
-        default = os.path.abspath(platformdirs.user_cache_dir("casstore"))
+        default = os.path.abspath(str(platformdirs.user_cache_dir("casstore")))
         if not _make_private(default) or os.access(default, os.W_OK):
             return default
     fallback = os.path.join(tempfile.gettempdir(), f"casstore-{os.getuid()}")
