@@ -1,4 +1,4 @@
-"""casstore keeps tensors and blobs by their BLAKE3 hash, and reads them back checked."""
+"""casstore stores tensors and blobs by their BLAKE3 hash, and verifies them when they are read."""
 
 import importlib as _importlib
 import typing as _typing

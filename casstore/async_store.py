@@ -1,4 +1,4 @@
-"""`AsyncStore`: the same API, awaited. Each call is one hop to the store's threads."""
+"""`AsyncStore`: the API of `Store` for asyncio and trio. Each call runs on the store's threads."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -15,11 +15,11 @@ from casstore._repository.streams import AsyncBlobStream, async_pieces_of, batch
 from casstore._runtime.jobs import Bridge, let_others_run
 from casstore._runtime.operations import logged
 from casstore._runtime.process import PerProcess
-from casstore._values import batches, loading
+from casstore._values import loading, saving
 from casstore._values.background import BackgroundSave
-from casstore._values.batches import Save
 from casstore._values.info import Info
 from casstore._values.reader import AsyncReader
+from casstore._values.saving import Save
 from casstore._values.tree.flattening import Flattened
 from casstore._values.tree.requests import Request, make_condition
 from casstore._values.writer import AsyncWriter
@@ -40,9 +40,10 @@ T = TypeVar("T")
 
 
 class AsyncStore:
-    """The methods of `Store`, awaited, on asyncio or trio.
+    """The methods of `Store` as coroutines, for asyncio or trio.
 
-    A cancelled write leaves the old value or the new one, and never lands on top of a later write.
+    A cancelled write leaves either the old value or the new one, and never overwrites a later
+    write.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class AsyncStore:
 
     @property
     def sync(self) -> Store:
-        """The blocking `Store` underneath."""
+        """The blocking `Store` that this one uses."""
         return self._store
 
     @property
@@ -84,7 +85,7 @@ class AsyncStore:
             await self._run(self._store.__exit__, None, error, None)
 
     async def close(self) -> None:
-        """As `Store.close`, and wait for the threads of cancelled calls too."""
+        """Like `Store.close`, and also wait for cancelled calls to finish cleaning up."""
         await self._bridge().drain()
         await self._run(self._store.close)
 
@@ -100,7 +101,7 @@ class AsyncStore:
 
     @logged
     async def put(self, data: Any) -> str:
-        if blobs.may_share(self._repository, data):
+        if blobs.may_group(self._repository, data):
             start = partial(self._store._puts().start, blobs.as_data(data))
             return await self._bridge().run_job(start)
         return await self._run(self._store.put, data)
@@ -112,7 +113,7 @@ class AsyncStore:
     async def put_stream(
         self, source: Any, *, max_bytes: int | None = None, expected_digest: str | None = None
     ) -> str:
-        """As `Store.put_stream`, and from async iterables and async files too."""
+        """Like `Store.put_stream`. The source may also be an async iterable or an async file."""
         bridge = self._bridge()
         upload = blobs.Upload(self._repository, max_bytes, expected_digest)
         async with turn_for(source):
@@ -136,7 +137,7 @@ class AsyncStore:
         return await self._run(self._store.get_many, batch_of(digests))
 
     def stream(self, digest: str) -> AsyncIterator[bytes]:
-        """A blob in pieces, for `async for`. A missing blob raises at the first step."""
+        """Return a blob's pieces, for `async for`. A missing blob raises at the first iteration."""
         pieces = blobs.stream(self._repository, parse_digest(digest))
         return AsyncBlobStream(self._bridge(), pieces)
 
@@ -144,7 +145,7 @@ class AsyncStore:
         return await self._run(self._store.has_blob, digest)
 
     async def delete_blob(self, digest: str) -> None:
-        # Landing late, it could remove a blob that the caller has put again.
+        # Wait even if cancelled: a late delete could remove a blob that the caller has put again.
         await self._bridge().run(partial(self._store.delete_blob, digest), outlast=True)
 
     async def digests(self) -> list[str]:
@@ -163,20 +164,21 @@ class AsyncStore:
         if_version: str | None = None,
         base: str | None = None,
     ) -> Info:
-        with self._repository.ticket(*batches.name_and_base(name, base)) as ticket:
-            save = Save(ticket, Flattened.of(value, meta), *make_condition(overwrite, if_version))
-            if save.may_share(self._repository):
+        with self._repository.ticket(*saving.name_and_base(name, base)) as ticket:
+            flattened, condition = Flattened.of(value, meta), make_condition(overwrite, if_version)
+            save = Save(name, flattened, *condition, base, ticket)
+            if saving.may_group(self._repository, save, ticket):
                 start = partial(self._store._saves().start, save)
                 return await self._bridge().run_job(start, on_queued=ticket.start)
-            alone = partial(batches.save_alone, self._repository, save)
+            alone = partial(saving.save_alone, self._repository, save)
             return await self._bridge().run(alone, on_queued=ticket.start)
 
     @logged
     async def save_many(self, values: Mapping[str, Any], *, overwrite: bool = True) -> list[Info]:
-        if not (names := batches.names_of(values)):
+        if not (names := saving.names_of(values)):
             return []
         with self._repository.ticket(*names) as ticket:
-            save = partial(batches.save_many, batches.flatten_all(values), overwrite)
+            save = partial(saving.save_many, saving.saves_of(values, overwrite))
             return await self._write(ticket, self._repository.write, save)
 
     async def save_in_background(
@@ -189,7 +191,7 @@ class AsyncStore:
         if_version: str | None = None,
         base: str | None = None,
     ) -> BackgroundSave:
-        """Await this for the snapshot, and its result for the save."""
+        """Copy the value's arrays, and return a future. Await that future to wait for the save."""
         with (queue := self._store._background()).ticket(name, base) as ticket:
             flattened, condition = Flattened.of(value, meta), make_condition(overwrite, if_version)
             ticket.nbytes = flattened.nbytes
@@ -204,13 +206,13 @@ class AsyncStore:
         if_version: str | None = None,
         source: str | None = None,
     ) -> AsyncWriter:
-        """As `Store.writer`, for `async with`."""
+        """Like `Store.writer`, for `async with`."""
         options: dict[str, Any] = {"overwrite": overwrite, "if_version": if_version}
         writer = self._store.writer(name, meta=meta, source=source, **options)
         return AsyncWriter(writer, self._bridge())
 
     def reader(self, name: str) -> AsyncReader:
-        """As `Store.reader`, for `async with`."""
+        """Like `Store.reader`, for `async with`."""
         return AsyncReader(self._repository, name, self._bridge())
 
     @overload
@@ -252,7 +254,7 @@ class AsyncStore:
         incremental: bool = False,
         tied: bool = False,
     ) -> Any:
-        """As `Store.load`. Once a cancelled call has returned, nothing writes to `into`."""
+        """Like `Store.load`. After a cancelled call has returned, nothing writes to `into`."""
         request = Request(
             device, framework, keys, slices, into, like, if_version, mmap, incremental, tied=tied
         )

@@ -1,4 +1,4 @@
-"""casstore's errors. Each is also the builtin that a caller would catch."""
+"""casstore's errors. Each also subclasses the built-in error that a caller would expect."""
 
 __all__ = [
     "CasStoreError",
@@ -15,7 +15,7 @@ __all__ = [
 
 
 class CasStoreError(Exception):
-    """The base of casstore's errors. Failures of the disk stay `OSError`."""
+    """The base class of casstore's errors. Failures of the disk or network are `OSError`."""
 
 
 class NotFoundError(CasStoreError, KeyError):
@@ -26,22 +26,22 @@ class NotFoundError(CasStoreError, KeyError):
 
 
 class UnsupportedValueError(CasStoreError, TypeError):
-    """A value cannot be saved, or cannot be given back in the form asked for, without loss."""
+    """A value cannot be saved, or cannot be loaded in the requested form, without loss."""
 
 
 class MismatchError(CasStoreError, ValueError):
-    """Data is not what the caller expected: `into=`, `like=` or `expected_digest=` does not fit."""
+    """The data does not match `into=`, `like=` or `expected_digest=`."""
 
 
 class ConflictError(CasStoreError, RuntimeError):
-    """The condition of an operation does not hold, or other users of the store keep it waiting."""
+    """An operation's condition does not hold, or other users of the store prevent the operation."""
 
 
 class CorruptError(CasStoreError, ValueError):
-    """Stored bytes are missing, or are not the ones that were written.
+    """Stored bytes are missing, or differ from those that were written.
 
-    Where they are known, `name` is the value that is affected, `path` the file below the store's
-    root, and `digest` the chunk or blob.
+    `name` is the affected value, `path` is the file below the store's root, and `digest` is the
+    chunk or blob. Each is None if it is not known.
     """
 
     name: str | None = None
@@ -62,4 +62,4 @@ class DeviceError(CasStoreError, RuntimeError):
 
 
 class ReadOnlyError(CasStoreError, PermissionError):
-    """A write was tried on a store opened with `read_only=True`."""
+    """A write was attempted on a store that was opened with `read_only=True`."""

@@ -31,11 +31,11 @@ from casstore._runtime.jobs import shielded
 from casstore._runtime.operations import count_bytes, logged
 from casstore._runtime.process import PerProcess
 from casstore._runtime.progress import Progress, showing_progress
-from casstore._values import batches, loading
+from casstore._values import loading, saving
 from casstore._values.background import BackgroundQueue, BackgroundSave
-from casstore._values.batches import Save
 from casstore._values.info import Info, describe
 from casstore._values.reader import Reader
+from casstore._values.saving import Save
 from casstore._values.tree.flattening import Flattened
 from casstore._values.tree.requests import (
     Framework,
@@ -46,7 +46,7 @@ from casstore._values.tree.requests import (
 from casstore._values.writer import Writer
 from casstore.errors import NotFoundError
 
-if TYPE_CHECKING:  # upkeep and transfers are imported on first use, for a quicker start
+if TYPE_CHECKING:  # these are imported on first use, for a quicker start
     from casstore._repository.gc.collector import GcReport
     from casstore._repository.reports.check import CheckReport
     from casstore._repository.reports.stats import Stats
@@ -60,7 +60,7 @@ T = TypeVar("T")
 
 
 class _LoadOptions(TypedDict, total=False):
-    """The options of `load` that have no say in the type of its result."""
+    """The options of `load` that do not affect the type of its result."""
 
     device: Any
     keys: Iterable[Key] | None
@@ -73,7 +73,7 @@ class _LoadOptions(TypedDict, total=False):
 
 
 class AsyncStore(Protocol):
-    """What this module needs of `casstore.AsyncStore`, which imports it."""
+    """The part of `casstore.AsyncStore` that this module uses. Importing it would be a cycle."""
 
     @property
     def sync(self) -> "Store": ...
@@ -82,13 +82,13 @@ class AsyncStore(Protocol):
 class Store:
     """Blobs and named values, which any number of threads and processes may share.
 
-    `location` is a directory, or `s3://bucket/prefix` or `gs://bucket/prefix`. The store is created
-    if need be, unless `read_only` is set. It pickles as its location and options.
+    `location` is a directory, `s3://bucket/prefix` or `gs://bucket/prefix`. The store is created if
+    it does not exist, unless `read_only` is set. A `Store` can be pickled.
 
-    `compression="zstd"` compresses what this object writes; any store reads both kinds.
-    `durable=False` skips the syncs, so a power cut may lose or damage what was written that way.
-    `verify="digest"` checks every read by BLAKE3, where the default takes faster checksums.
-    `verify=False` skips all checks on reads, so damage may come back as wrong data.
+    `compression="zstd"` compresses what this object writes. Reading needs no option.
+    `durable=False` skips the syncs, so a power cut may lose or damage what this object wrote. Reads
+    are verified by fast checksums. `verify="digest"` verifies them by BLAKE3 instead, and
+    `verify=False` does not verify them, so damage may be returned as wrong data.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Store:
             raise ValueError(f"compression must be None or 'zstd', not {compression!r}")
         flags: dict[str, Any] = {"durable": durable, "verify": verify, "read_only": read_only}
         for option, flag in flags.items():
-            # None or "" must not switch a promise off.
+            # A value such as None or "" must not turn a safety option off.
             if not isinstance(flag, bool) and (option, flag) != ("verify", "digest"):
                 also = ", or 'digest'" if option == "verify" else ""
                 raise TypeError(f"{option} must be True or False{also}, not {flag!r}")
@@ -114,7 +114,7 @@ class Store:
         self._repository = Repository(backend, compress=compression is not None, **flags)
         self._background = PerProcess(partial(BackgroundQueue, self._repository))
         self._puts = PerProcess(partial(blobs.group_of_puts, self._repository))
-        self._saves = PerProcess(partial(batches.group_of_saves, self._repository))
+        self._saves = PerProcess(partial(saving.group_of_saves, self._repository))
 
     @property
     def location(self) -> str:
@@ -139,7 +139,7 @@ class Store:
             self._background().raise_unseen_failure(error)
 
     def close(self) -> None:
-        """Wait for background saves, and raise a failure that nobody has seen.
+        """Wait for background saves, and raise any failure of one that no caller has retrieved.
 
         The store can still be used afterwards.
         """
@@ -150,48 +150,51 @@ class Store:
 
     @logged
     def put(self, data: Any) -> str:
-        """Keep bytes, or any buffer, until `delete_blob`. Returns their BLAKE3 digest in hex."""
-        if blobs.may_share(self._repository, data):
+        """Store bytes, or any buffer, until `delete_blob`. Return their BLAKE3 digest in hex."""
+        if blobs.may_group(self._repository, data):
             return self._puts().call(blobs.as_data(data))
         return self.put_many([data])[0]
 
     @logged
     def put_many(self, datas: Iterable[Any]) -> list[str]:
-        """`put` for each, in order. The batch shares its syncs."""
+        """Store several blobs with shared syncs, and return their digests in order."""
         return blobs.put_many(self._repository, [blobs.as_data(data) for data in batch_of(datas)])
 
     @logged
     def put_stream(
         self, source: Any, *, max_bytes: int | None = None, expected_digest: str | None = None
     ) -> str:
-        """`put` from a path, a binary file or an iterable of bytes, in bounded memory.
+        """Store a blob from a path, a binary file or an iterable of bytes, in bounded memory.
 
-        Stores nothing if there is more than `max_bytes` (`LimitError`), or if the digest is not
-        `expected_digest` (`MismatchError`).
+        Nothing is stored if the source has more than `max_bytes` (`LimitError`), or if its digest
+        is not `expected_digest` (`MismatchError`).
         """
         with closing(pieces_of(source)) as pieces:
             return blobs.put_pieces(self._repository, pieces, max_bytes, expected_digest)
 
     @logged
     def get(self, digest: str) -> bytes:
-        """The bytes of a blob, checked."""
+        """Return the verified bytes of a blob."""
         return blobs.get(self._repository, parse_digest(digest))
 
     @logged
     def get_many(self, digests: Iterable[str]) -> list[bytes]:
-        """`get` for each, in order."""
+        """Return several blobs, in order."""
         return blobs.get_many(
             self._repository, [parse_digest(digest) for digest in batch_of(digests)]
         )
 
     def stream(self, digest: str) -> Iterator[bytes]:
-        """A blob in pieces. If it is damaged, `CorruptError` comes no later than its last piece."""
+        """Yield a blob in pieces.
+
+        If the blob is damaged, `CorruptError` is raised in place of the last piece at the latest.
+        """
         if not self.has_blob(digest):
             raise self._repository.no_blob(digest)
         return blobs.stream(self._repository, parse_digest(digest))
 
     def has_blob(self, digest: str) -> bool:
-        """Whether the blob's file exists. It is not read."""
+        """Return whether the blob's file exists. The file is not read."""
         return bool(self._repository.blobs.present(parse_digest(digest)))
 
     @logged
@@ -200,7 +203,7 @@ class Store:
         blobs.delete(self._repository, parse_digest(digest))
 
     def digests(self) -> list[str]:
-        """The digests of all blobs, sorted."""
+        """Return the digests of all blobs, sorted."""
         return sorted({at.digest for at, _ in self._repository.blobs.files()})
 
     # Values
@@ -218,26 +221,29 @@ class Store:
     ) -> Info:
         """Store a tree of arrays and plain data under `name`, atomically.
 
-        `meta` is plain data that `info` gives without reading any array. `ConflictError` is raised
+        `meta` is plain data that `info` returns without reading any array. Raises `ConflictError`
         if `overwrite` is false and the name exists, or if the name is not at `if_version`. `base`
-        names an earlier version: each chunk is stored as a patch against it, if that is smaller.
+        is the name of an earlier version: each chunk is stored as a patch against it, if that is
+        smaller.
         """
-        with self._repository.ticket(*batches.name_and_base(name, base)) as ticket:
-            save = Save(ticket, Flattened.of(value, meta), *make_condition(overwrite, if_version))
-            if save.may_share(self._repository):
+        with self._repository.ticket(*saving.name_and_base(name, base)) as ticket:
+            flattened, condition = Flattened.of(value, meta), make_condition(overwrite, if_version)
+            save = Save(name, flattened, *condition, base, ticket)
+            if saving.may_group(self._repository, save, ticket):
                 return self._saves().call(save, ticket.start)
-            return batches.save_alone(self._repository, save)
+            return saving.save_alone(self._repository, save)
 
     @logged
     def save_many(self, values: Mapping[str, Any], *, overwrite: bool = True) -> list[Info]:
-        """`save` each value under its name. The batch shares its syncs.
+        """Save each value under its name, with shared syncs.
 
-        Each name is atomic, and the batch is not: after an error or a crash, some may be saved.
+        Each name is saved atomically, but the batch is not: after an error or a crash, only some of
+        the names may be saved.
         """
-        if not (names := batches.names_of(values)):
+        if not (names := saving.names_of(values)):
             return []
         with self._repository.ticket(*names) as ticket:
-            save = partial(batches.save_many, batches.flatten_all(values), overwrite)
+            save = partial(saving.save_many, saving.saves_of(values, overwrite))
             return self._repository.write(ticket, save)
 
     def save_in_background(
@@ -255,7 +261,7 @@ class Store:
         Background saves commit in call order, and a later write to the same name waits for them.
         """
         with self._background().ticket(name, base) as ticket:
-            # No name holds the views of the arrays, so they are freed before the workers start.
+            # The flattened value has no variable, so its views of the arrays are freed early.
             condition = make_condition(overwrite, if_version)
             return self._background().submit(ticket, Flattened.of(value, meta), *condition)
 
@@ -268,15 +274,15 @@ class Store:
         if_version: str | None = None,
         source: str | None = None,
     ) -> Writer:
-        """Store a value a piece at a time, in a `with` block that commits it atomically.
+        """Return a `Writer`, which stores a value a piece at a time and commits it atomically.
 
-        It starts empty, or as the value named `source`, whose `meta` it keeps unless given another.
-        The other options are those of `save`.
+        Use it in a `with` block. It starts empty, or as a copy of the value named `source`, whose
+        `meta` it keeps unless you pass another. The other options are those of `save`.
         """
         return Writer(self._repository, name, meta, make_condition(overwrite, if_version), source)
 
     def reader(self, name: str) -> Reader:
-        """Read one version of a value a piece at a time, in a `with` block."""
+        """Return a `Reader`, which reads one version a piece at a time in a `with` block."""
         return Reader(self._repository, name)
 
     @overload
@@ -318,14 +324,14 @@ class Store:
         incremental: bool = False,
         tied: bool = False,
     ) -> Any:
-        """Read a value back, checked.
+        """Load a value, and verify it.
 
-        Arrays come back as the kind that they were saved from, on the host, unless `framework` or
-        `device` (such as `"cuda:0"`) says otherwise. `keys` selects subtrees, and `slices` maps
-        keys to indexes. `into` is a tree whose arrays are filled in place; `like` is a template
-        whose types and devices the result takes. `mmap` maps the chunks in place of copying them.
-        `incremental` reads only the chunks and patches that the arrays of `into` lack.
-        With `tied`, what shared memory when it was saved shares it again.
+        Arrays are returned in host memory, in the framework that they were saved from, unless
+        `framework` or `device` (such as `"cuda:0"`) says otherwise. `keys` selects subtrees, and
+        `slices` maps keys to indexes. `into` is a tree whose arrays are filled in place. `like` is
+        a template whose types and devices the result takes. `mmap` maps the chunks instead of
+        copying them. `incremental` reads only the chunks and patches that the arrays of `into`
+        lack. With `tied`, arrays that shared memory when they were saved share it again.
         """
         request = Request(
             device, framework, keys, slices, into, like, if_version, mmap, incremental, tied=tied
@@ -336,7 +342,7 @@ class Store:
     def load_many(
         self, names: Iterable[str], *, device: Any = None, framework: Framework | None = None
     ) -> list[Any]:
-        """`load` for each, in order, with all their chunks read in parallel."""
+        """Load several values, in order. All of their chunks are read in parallel."""
         return loading.load_many(self._repository, batch_of(names), Request(device, framework))
 
     @logged
@@ -350,45 +356,54 @@ class Store:
         framework: Framework | None = None,
         if_version: str | None = None,
     ) -> Any:
-        """Part of one array, such as `np.s_[2:9, :64]`. Only the blocks it touches are read."""
+        """Load part of one array, such as `np.s_[2:9, :64]`.
+
+        Only the blocks it touches are read.
+        """
         request = Request(device, framework, [key], {key: index}, if_version=if_version)
         return loading.part_at(loading.load_many(self._repository, [name], request)[0], key)
 
     def info(self, name: str) -> Info:
-        """The version, metadata, and tensors' dtypes and shapes. No tensor is read."""
+        """Return a value's version, metadata, dtypes and shapes, without reading any tensor."""
         repository = self._repository
         return repository.read(
             check_name(name), lambda found: describe(repository, found.manifest), inline=False
         )
 
     def names(self, prefix: str = "") -> list[str]:
-        """Names, sorted. The prefix matches whole segments: `run1` does not list `run10`."""
+        """Return the sorted names.
+
+        A prefix matches whole segments: `run1` does not list `run10`.
+        """
         return self._repository.manifests.listing(check_prefix(prefix))[0]
 
     def exists(self, name: str) -> bool:
-        """Whether the name's manifest exists. It is not read."""
+        """Return whether a name exists. Its manifest is not read."""
         return self._repository.manifests.exists(check_name(name))
 
     @logged
     def copy(
         self, source: str, target: str, *, overwrite: bool = True, if_version: str | None = None
     ) -> Info:
-        """Give a value a second name. Its chunks are checked, and shared rather than copied.
+        """Give a value a second name. Its chunks are verified and shared, not copied.
 
-        The conditions are on `target`, as for `save`.
+        `overwrite` and `if_version` apply to `target`, as in `save`.
         """
         with self._repository.ticket(check_name(source), check_name(target)) as ticket:
             return self._copy(ticket, *make_condition(overwrite, if_version))
 
     @logged
     def delete(self, name: str, *, if_version: str | None = None, recursive: bool = False) -> None:
-        """Remove a name, and with `recursive` all below it. Chunks stay on disk until `gc`."""
+        """Remove a name, and with `recursive` all names below it.
+
+        Chunks stay on disk until `gc`.
+        """
         with self._deletion_ticket(name, if_version, recursive) as ticket:
             self._delete(ticket, name, if_version)
 
     @logged
     def diff(self, old: str, new: str) -> "Diff":
-        """The keys that were added, removed and changed from one value to another."""
+        """Return the keys that were added, removed and changed from one value to another."""
         from casstore._values.comparing import compare
 
         return self._repository.read_many([check_name(old), check_name(new)], compare)
@@ -404,10 +419,11 @@ class Store:
         timeout: float = 60,
         progress: Progress = False,
     ) -> "GcReport":
-        """Remove the chunks that no name needs, and the temporary files of dead writers.
+        """Remove the chunks that no name references, and the temporary files of dead writers.
 
-        It is safe beside readers and writers, and waits up to `timeout` seconds for running saves.
-        Where it cannot see other hosts, it needs `offline=True`: your word that nobody is writing.
+        It is safe to run beside readers and writers, and waits up to `timeout` seconds for running
+        saves. Where it cannot see the writers on other hosts, it raises unless you pass
+        `offline=True`, which declares that nobody is writing.
         """
         from casstore._repository.gc.collector import collect
 
@@ -419,19 +435,20 @@ class Store:
 
     @logged
     def check(self, *, progress: Progress = False) -> "CheckReport":
-        """Read and hash everything, even with `verify=False`. Changes nothing.
+        """Read and hash every file, even with `verify=False`, and report any damage.
 
-        `progress=True` draws bars on standard error. A function is called with the stage, how much
-        of it is done, and its total or None. It runs on the store's threads, and must not write.
+        Nothing is changed. `progress=True` draws bars on standard error. `progress` may also be a
+        function, which is called with the stage, the amount done, and the total or None. It runs on
+        the store's threads, and must not write to the store.
         """
-        from casstore._repository.reports.check import Check
+        from casstore._repository.reports.check import Checker
 
         with showing_progress(progress):
-            return Check(self._repository).run()
+            return Checker(self._repository).run()
 
     @logged
     def stats(self, *, progress: Progress = False) -> "Stats":
-        """Logical and stored bytes, and what dedup and compression each saved."""
+        """Return the logical and stored sizes, and how much dedup and compression each saved."""
         from casstore._repository.reports.stats import measure
 
         with showing_progress(progress):
@@ -439,9 +456,10 @@ class Store:
 
     @logged
     def upgrade(self) -> bool:
-        """Move the store to the newest format, and say whether it had an older one.
+        """Move the store to the newest format, and return whether it had an older one.
 
-        No data is rewritten. Versions of casstore that predate that format then refuse the store.
+        No data is rewritten. Versions of casstore that are older than that format then refuse the
+        store.
         """
         self._repository.require_writable()
         return upgrade(self._repository.backend)
@@ -459,10 +477,10 @@ class Store:
     ) -> "TransferReport":
         """Copy all names and blobs, or the names below `prefix`, into another store.
 
-        Only chunks that the target lacks move, as they are stored. Either store may be in use, and
-        calling it again resumes. A name that differs at the target is reported and left, unless
-        `replace` is true, or is `"newer"` and this store's was saved later.
-        `progress` is as for `check`.
+        Only the chunks that the target lacks are copied, in their stored encoding. Either store may
+        be in use, and calling `push` again resumes an interrupted one. A name that differs at the
+        target is reported and left unchanged, unless `replace` is true, or is `"newer"` and this
+        store's version was saved later. `progress` is as in `check`.
         """
         other = store_at(target, read_only=False)
         return other.pull(self, prefix, replace=replace, progress=progress)
@@ -476,11 +494,11 @@ class Store:
         replace: bool | Literal["newer"] = False,
         progress: Progress = False,
     ) -> "TransferReport":
-        """`push` from another store into this one."""
+        """Like `push`, but copy from another store into this one."""
         with self._repository.ticket() as ticket:
             return self._pull(ticket, source, prefix, replace, progress)
 
-    # The halves of the writes that come after the ticket, which `AsyncStore` takes on its loop
+    # The parts of writes that follow the ticket. `AsyncStore` takes the ticket on its event loop.
 
     def _copy(self, ticket: Ticket, overwrite: bool, if_version: str | None) -> Info:
         from casstore._repository.transfer.versions import copy
@@ -527,7 +545,10 @@ class Store:
 
 
 def blocking_of(store: Store | AsyncStore) -> Store:
-    """The `Store` of either kind of store. Anything else raises `TypeError`."""
+    """Return the `Store` behind a `Store` or an `AsyncStore`.
+
+    Raise `TypeError` for anything else.
+    """
     Repository.of(store)
     return store if isinstance(store, Store) else store.sync
 

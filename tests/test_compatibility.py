@@ -20,7 +20,7 @@ from casstore.cache import Cache, TuneCache
 from casstore.cli import main
 from casstore.datasets import Dataset, DatasetWriter
 from casstore.integrations.torch import StorageReader
-from tests.helpers import ROOT, assert_same, files_in
+from tests.helpers import ROOT, assert_same, files_in, weights
 
 STORES = ROOT / "tests" / "stores"
 
@@ -70,6 +70,32 @@ def test_format_1_opens_whole(format_1):
     assert format_1.load("Run 1/state")["model"]._metadata == {"": {"version": 1}}
     assert format_1.info("plain").meta == {"name": "plain"}
     assert sorted(format_1.get_many(format_1.digests()), key=len) == FORMAT_1_BLOBS
+
+
+def test_a_writer_keeps_chunks_that_have_no_checksums_beside_new_ones(format_1):
+    with format_1.writer("v", source="Run 1/chunks") as writer:
+        writer["new"] = weights(400_000)
+    chunks = format_1._repository.snapshot("v").manifest.chunks
+    assert {len(chunk.checksums) for chunk in chunks} == {0, 64}
+    assert_same(format_1.load("v"), format_1_values()["Run 1/chunks"] | {"new": weights(400_000)})
+
+
+def test_a_chunk_that_has_no_checksums_can_be_the_base_of_a_patch(format_1, small_chunks):
+    old, new = format_1_values()["Run 1/chunks"], format_1_values()["Run 1/chunks"]
+    new["raw"][7] ^= 1
+    format_1.save("v", new, base="Run 1/chunks")
+    assert format_1._repository.snapshot("v").node("raw").chunks[0].patches
+    format_1.delete("Run 1/chunks"), format_1.gc()
+    assert_same(format_1.load("v"), new)
+    held = {"raw": old["raw"]}
+    format_1.load("v", keys=["raw"], into=held, incremental=True)
+    assert_same(held["raw"], new["raw"])
+
+
+def test_a_value_without_checksums_equals_the_same_value_with_them(format_1, tmp_path):
+    other = Store(tmp_path / "other")
+    other.save("plain", format_1.load("plain"), meta={"name": "plain"})
+    assert format_1.push(other, "plain").unchanged_names == ["plain"]
 
 
 def test_format_1_takes_new_writes(format_1):

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +12,7 @@ from unittest.mock import patch
 import numpy as np
 from torch.utils.data import DataLoader
 
-from bench import first_release, proxy, s3
-from bench.contenders import Sample
+from bench import proxy, s3
 from bench.harness import Contender, Session, evict
 from casstore import Store
 from casstore.datasets import Dataset, save_dataset
@@ -23,27 +20,6 @@ from casstore.datasets import Dataset, save_dataset
 DELAY = 0.03
 BATCH = 64
 SHAPE = (3, 64, 64)
-
-# For either release. It times the end of an epoch, once an earlier one has opened every pack.
-_SHUFFLE = """
-import sys, time, numpy as np, casstore
-from casstore.datasets import Dataset, save_dataset
-location, count, batch, timed = sys.argv[1], *map(int, sys.argv[2:])
-assert hasattr(casstore.Store, "upgrade") != location.endswith("0.1.0")
-store = casstore.Store(location)
-images = np.random.default_rng(0).integers(0, 256, (count, 3, 64, 64), np.uint8)
-if not timed:
-    save_dataset(store, "d", ({"image": x, "label": n} for n, x in enumerate(images)))
-    sys.exit()
-data = Dataset(store, "d")
-for index in range(1, count, 600):
-    data[index]
-start = time.perf_counter()
-found = list(data.batches(batch, shuffle=True, start=count - timed))
-print(time.perf_counter() - start)
-assert len({label for each in found for label in each["label"].tolist()}) == timed
-assert all(np.array_equal(each["image"], images[each["label"]]) for each in found)
-"""
 
 
 def run(session: Session, folder: Path) -> None:
@@ -73,38 +49,35 @@ def _far_bucket(session: Session, folder: Path) -> Iterator[tuple[str, proxy.Pro
             yield server, far
 
 
-class _Release:
-    """A full shuffle by one release, in a process of its own, of a dataset that it wrote."""
-
-    def __init__(self, name: str, package: Path, count: int, timed: int, server: str) -> None:
-        self.name, self._package, self._count, self._timed = name, package, count, timed
-        self._run(0, AWS_ENDPOINT_URL=server)
-
-    def _run(self, timed: int, **settings: str) -> str:
-        arguments = f"s3://stores/{self.name}", self._count, BATCH, timed
-        settings["CASSTORE_CACHE_BYTES"] = str(self._count * 12_000 // 2)
-        return subprocess.check_output(
-            [sys.executable, "-c", _SHUFFLE, *map(str, arguments)],
-            cwd=self._package,
-            env=os.environ | settings | {"PYTHONPATH": str(self._package)},
-            text=True,
-        )
-
-    def measure(self, **_: bool) -> Sample:
-        return Sample(float(self._run(self._timed)) / self._timed, None)
-
-
 def _full_shuffle(session: Session, folder: Path, server: str) -> None:
-    (old := folder / "0.1.0").mkdir()
-    first_release.unpack(old)
-    count, ours, theirs = (16, 8, 2) if session.quick else (10_000, 32 * BATCH, 2 * BATCH)
-    contenders: list[Any] = [
-        _Release("casstore", Path(__file__).parents[2], count, ours, server),
-        _Release("casstore-0.1.0", old, count, theirs, server),
-    ]
+    """Time the end of an epoch, once an earlier one has opened every pack."""
+    count, timed = (16, 8) if session.quick else (10_000, 32 * BATCH)
+    with patch.dict(os.environ, AWS_ENDPOINT_URL=server):
+        _write(Store("s3://stores/shuffled"), count)
+    with patch.dict(os.environ, CASSTORE_CACHE_BYTES=str(count * 12_000 // 2)):
+        store = Store("s3://stores/shuffled")
+    opened: list[Dataset] = []
+
+    def open_packs() -> None:
+        shutil.rmtree(folder / "cache" / "chunks", ignore_errors=True)
+        opened[:] = [Dataset(store, "d")]
+        for index in range(1, count, 600):
+            opened[0][index]
+
+    def verify(batches: Any) -> None:
+        if len({label for batch in batches for label in batch["label"].tolist()}) != timed:
+            raise AssertionError("a sample is missing or repeated")
+
+    def shuffled() -> Any:
+        return list(opened[0].batches(BATCH, shuffle=True, start=count - timed))
+
     title = f"A full shuffle of 12 KB samples, in batches of {BATCH}"
-    rates = session.race(title, contenders, 1, "samples/s")
-    session.target("A full shuffle, over 0.1.0's", rates.over("casstore-0.1.0"), at_least=12)
+    session.race(
+        title,
+        [Contender("casstore", shuffled, verify=verify, prepare=open_packs)],
+        timed,
+        "samples/s",
+    )
 
 
 def _write(store: Store, count: int) -> Callable[[Any], None]:

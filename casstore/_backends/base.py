@@ -1,6 +1,7 @@
-"""The back-end interface: all that a repository asks of the place where its files live.
+"""The back-end interface: all that a repository needs from the place that holds its files.
 
-Files go by their paths below the root. `tests/storage` holds every back end to this contract.
+Files are identified by their paths below the root. `tests/storage` tests every back end against
+this contract.
 """
 
 from abc import ABC, abstractmethod
@@ -21,37 +22,43 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 KEY_BYTES = 20
-"""A file of an `LruFolder` is named by its key in hex, and a suffix."""
+"""The length of a key in an `LruFolder`. A file's name is its key in hex, and a suffix."""
 
 Payload: TypeAlias = Sequence[Data] | StagedFile
-"""The content of a new file. Pieces must stay as they are until they are published."""
+"""The content of a new file. The pieces must not change until the file is published."""
 
 Check: TypeAlias = Callable[[], None]
-"""Looks at a name as it is now, and raises if it must not change."""
+"""A precondition. It examines a name's current state, and raises if the name must not change."""
 
 Filter: TypeAlias = Callable[[str], bool]
 Damage: TypeAlias = list[CorruptError]
 Listing: TypeAlias = Iterator[tuple[str, dict[str, int | None]]]
-"""Folders with the paths of their files, and each file's size if that came with it."""
+"""Folders, each with the paths of its files, and their sizes if the listing includes those."""
 
 
 ABSENT = "absent"
-"""The token of a try that needs its path to be free, which nobody can fence off."""
+"""The token of an attempt that requires its path to be free.
+
+No collector can stop such an attempt.
+"""
 
 
 class Fence(NamedTuple):
-    """What one try at replacing a manifest cannot land without."""
+    """What an attempt to replace a manifest depends on, so that a collector can stop it.
+
+    The token is the temporary file that it renames, or the ETag that its PUT requires.
+    """
 
     path: str
     token: str
 
 
 Guard: TypeAlias = Callable[[Fence], None]
-"""Runs just before each try at replacing a manifest, and raises if it must not be made."""
+"""Runs just before each attempt to replace a manifest, and raises to prevent it."""
 
 
 class DanglingLinkError(CorruptError, OSError):
-    """A symbolic link whose target is away. It must never pass for a file that was deleted."""
+    """A symbolic link whose target is missing. It must never be mistaken for a deleted file."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -61,8 +68,12 @@ class DanglingLinkError(CorruptError, OSError):
         return f"{self.path} is a link to something that is missing"
 
 
+class SyncError(OSError):
+    """A sync failed. It must not be retried, since a second sync can succeed and hide the loss."""
+
+
 class InMemory(Readable):
-    """Bytes that stand in for a file."""
+    """A file whose content is in memory."""
 
     def __init__(self, data: Data, label: str) -> None:
         self.data = data
@@ -78,21 +89,19 @@ class InMemory(Readable):
 class Writer(ABC):
     """The writes of one operation, from any number of threads. They are durable after `flush()`.
 
-    The defaults suit a back end where whatever can be seen is durable.
+    The default methods suit a back end where every visible file is durable.
     """
 
     syncs = False
-    sync_failed = False
-    """Whether the last flush failed in a sync, which must not be tried again."""
     waits_for_each_file = True
-    """Whether `add` mostly waits, so that threads help even with small files."""
+    """Whether `add` spends most of its time waiting, so that threads help even with small files."""
 
     def __init__(self, staging: Staging) -> None:
         self.staging = staging
 
     @property
     def threads_for_small_files(self) -> int:
-        """For `parallel_map`. With no sync for each, threads would only contend for Python."""
+        """The concurrency for `parallel_map`. Without waits, threads only contend for the GIL."""
         return 0 if self.waits_for_each_file else 1
 
     def __enter__(self) -> Self:
@@ -102,26 +111,26 @@ class Writer(ABC):
         self.close()
 
     def close(self) -> None:
-        """Discard what was not published."""
+        """Discard the files that were not published."""
         self.staging.close()
 
     @abstractmethod
     def add(self, payload: Payload, path: str) -> None:
-        """Publish a file whose path names its content."""
+        """Publish a file whose path contains its digest."""
 
     @abstractmethod
     def overwrite_durably(self, payload: Payload, path: str) -> None:
-        """Publish at once and durably, in any store: durable writers may rely on this file."""
+        """Publish a file now, durably even with `durable=False`: other writers may rely on it."""
 
     @abstractmethod
     def replace(
         self, payload: Payload, path: str, check: Check | None, guard: Guard | None = None
     ) -> None:
-        """Replace a manifest at once, if `check` passes. The caller holds the name's lock."""
+        """Replace a manifest atomically, if `check` passes. The caller holds the name's lock."""
 
     @abstractmethod
     def fence_off(self, fence: Fence) -> bool:
-        """Stop another writer's try if that can be done, and say if it can replace nothing now."""
+        """Stop another writer's attempt if possible. Return whether it is now harmless."""
 
     @abstractmethod
     def delete(self, path: str, check: Check | None = None) -> None:
@@ -129,28 +138,28 @@ class Writer(ABC):
 
     @abstractmethod
     def discard(self, path: str) -> None:
-        """Remove garbage, or an empty folder if `path` ends in `/`. A power cut may undo that."""
+        """Remove garbage, or an empty folder if `path` ends in `/`. This need not be durable."""
 
     def prepare(self, pieces: Sequence[Data]) -> Payload:
-        """Do the part of `replace` that needs no lock. A flush must come between the two."""
+        """Do the part of `replace` that needs no lock. The caller must flush before `replace`."""
         return pieces
 
     def together(self) -> AbstractContextManager[object]:
-        """Have the `replace` calls in a block share a sync at its end, and fail together there."""
+        """Make the changes in a block share one sync at its end. If that fails, they all fail."""
         return nullcontext()
 
     def expect(self, small_files: int) -> None:
-        """Say how many small files come before the next flush."""
+        """Announce how many small files will be written before the next flush."""
 
     def knows(self, file: Readable) -> bool:
-        """Whether a chunk's file is known to be valid, and as durable as this writer needs."""
+        """Return whether a chunk's file is known to be valid, and durable enough for this writer."""
         return False
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
-        """Have the next flush cover a file that is in place. Its writer may not have synced it."""
+        """Include an existing file in the next flush, since its writer may not have synced it."""
 
     def flush(self) -> None:
-        """Make all that was added or adopted durable."""
+        """Make all added and adopted files durable."""
 
     def sync(self, folders: Iterable[str]) -> None:
         """Make the entries of these folders durable, whoever changed them."""
@@ -158,7 +167,7 @@ class Writer(ABC):
 
 @dataclass(eq=False)
 class LruFolder(ABC):
-    """Files by key, of which the least recently used make room for new ones."""
+    """A folder of files by key. It evicts the least recently used to stay within `max_bytes`."""
 
     local: LocalFolder
     folder: str
@@ -218,13 +227,14 @@ class Backend(ABC):
 
     @abstractmethod
     def lru_folder(self, folder: str, lock: str, max_bytes: int | None, durable: bool) -> LruFolder:
-        """A folder of manifests that evicts."""
+        """Return a folder of manifests with LRU eviction."""
 
     @abstractmethod
     def open(self, path: str, first_bytes: int | None = None) -> Readable | None:
-        """Open a file, which stays whole if it is replaced meanwhile.
+        """Open a file, or return None if it is missing. It stays whole if it is replaced meanwhile.
 
-        `first_bytes` is for a file whose path names its content: that much is wanted at once.
+        Pass `first_bytes` only for a file whose path contains its digest. That many are fetched at
+        once.
         """
 
     @abstractmethod
@@ -232,18 +242,18 @@ class Backend(ABC):
 
     @abstractmethod
     def times(self, folder: str) -> dict[str, float]:
-        """When each file in a folder was written, by the clock of whatever stores it."""
+        """Return when each file in a folder was written, by the storage's own clock."""
 
     @abstractmethod
     def existing(self, paths: Sequence[str]) -> list[str]:
-        """Those that exist, of a few paths in one small folder."""
+        """Return those of the paths that exist. They must be few, and in one small folder."""
 
     @abstractmethod
     def walk(self, top: str, enter: Filter | None, damage: Damage | None = None) -> Listing:
-        """List `top`, and the folders below it that `enter` accepts. No error is passed over.
+        """List `top`, and the folders below it that `enter` accepts. No error is ignored.
 
-        A dangling link counts as a file. One in a folder's place raises, or is added to `damage`.
-        There is no folder at all only if `top` is missing.
+        A dangling link counts as a file. One in the place of a folder raises, or is added to
+        `damage` if that is given. The listing is empty only if `top` is missing.
         """
 
     def open_first(self, paths: Sequence[str], first_bytes: int) -> Readable | None:
@@ -255,13 +265,13 @@ class Backend(ABC):
     def open_cached(
         self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None] | None
     ) -> Readable | None:
-        """`open_first`, where a cache may serve a copy, or keep one that passes `check`."""
+        """Like `open_first`, but a cache may serve a copy, or keep one that passes `check`."""
         return self.open_first(paths, first_bytes)
 
     def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
-        """A small file's content, if it can be had without any waiting."""
+        """Return a small file's content if that needs no waiting, or else None."""
         return None
 
     def folder(self, tree: str) -> Folder | None:
-        """Return a tree of objects in the form that the engine opens by itself, if it can."""
+        """Return a tree of objects in the form that the engine opens by itself, or None."""
         return None

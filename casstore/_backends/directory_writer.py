@@ -1,4 +1,4 @@
-"""Publishing in a directory: write under `tmp/`, sync, rename, sync the folder."""
+"""Publishes files in a directory: write under `tmp/`, sync, rename, and sync the folder."""
 
 import errno
 import itertools
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from casstore._backends import verified_files as known
-from casstore._backends.base import Check, Fence, Guard, Payload, Writer
+from casstore._backends.base import Check, Fence, Guard, Payload, SyncError, Writer
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._backends.staging import StagedFile, Staging, is_temporary
 from casstore._engine import engine
@@ -33,7 +33,7 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class DirectoryWriter(Writer):
-    """Syncs each file and folder, unless many small files can share two calls of `syncfs`."""
+    """Syncs each file and folder. Many small files share two calls of `syncfs` instead."""
 
     def __init__(self, local: LocalFolder, *, durable: bool) -> None:
         super().__init__(Staging(local))
@@ -58,7 +58,7 @@ class DirectoryWriter(Writer):
             self.waits_for_each_file = False
 
     def _options(self, *, sync: bool, is_chunk: bool, may_be_direct: bool = True) -> FileOptions:
-        # What is synced at once gains nothing from a stay in the page cache.
+        # A file that is synced at once gains nothing from the page cache.
         direct = may_be_direct and self.syncs and self._local.mount.on_block_device
         shared = self._local.is_group_shared
         return FileOptions(sync, _DIRECT_FROM_BYTES if direct else None, shared, stamp=is_chunk)
@@ -83,7 +83,7 @@ class DirectoryWriter(Writer):
         return engine.write(jobs, folder, options, compress=compress, counted=counted)
 
     def add_written(self, paths: dict[str, str]) -> None:
-        """Publish temporary files, by their locations. Each is synced if this writer needs that."""
+        """Publish temporary files that are written already. `paths` maps each to its final path."""
         if self._file_system is not None or not paths:
             self._deferred |= paths
             return
@@ -105,7 +105,7 @@ class DirectoryWriter(Writer):
             if error is not None:  # its folder is missing
                 self.staging.place(os.rename, location, path)
             self.staging.forget(location)
-        # A rename changes a file's status, so it is noted afterwards, if the file is still ours.
+        # A rename changes a file's status. So record the new status, if it is still the same file.
         [after] = engine.require([("status", locate(path)) for path in chunks.values()])
         for path, old, new in zip(chunks.values(), before, after, strict=True):
             if not (isinstance(old, Status) and isinstance(new, Status)):
@@ -114,8 +114,8 @@ class DirectoryWriter(Writer):
                 self._valid.append(known.Sighting.of(path, new))
 
     def _link(self, paths: dict[str, str]) -> None:
-        """Publish unsynced files, which must not replace a durable writer's copies."""
-        if len(paths) > 1:  # what fails in this batch is tried again alone
+        """Publish unsynced files by hard links, which never replace a durable writer's copies."""
+        if len(paths) > 1:  # links that fail in this batch are retried one by one
             [errors] = engine.call([("link", at, self._local.locate(paths[at])) for at in paths])
             paths = dict(itertools.compress(paths.items(), errors))
         for location, path in paths.items():
@@ -135,15 +135,16 @@ class DirectoryWriter(Writer):
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
         if self.waits_for_each_file:
-            file.sync()
+            with _as_sync_error():
+                file.sync()
             self._changed_folders.add(parent_of(file.label))
         if checked and _is_chunk(file.label) and isinstance(file, File) and file.was_settled:
             self._valid.append(known.Sighting.of(file.label, file.status))
 
     def adopt_checked(self, statuses: dict[str, Status], as_of_ns: int) -> None:
-        """Like `adopt`, for chunks that were checked by their paths, after these were looked up."""
+        """Like `adopt`, for chunks verified after their statuses were read at `as_of_ns`."""
         if self.waits_for_each_file:
-            engine.require([("sync", self._local.locate(path)) for path in statuses])
+            _require_syncs([("sync", self._local.locate(path)) for path in statuses])
             self._changed_folders.update(map(parent_of, statuses))
         for path, status in statuses.items():
             if files.was_settled(status.st_mtime_ns, as_of_ns):
@@ -153,14 +154,13 @@ class DirectoryWriter(Writer):
         if self._file_system is not None:
             self._flush_file_system(self._file_system)
         elif self._changed_folders:
-            self._sync_or_fail(partial(self.sync, self._changed_folders))
+            self.sync(self._changed_folders)
         self._changed_folders.clear()
         while self._valid:
             known.remember(self._valid.pop(), durable=self.syncs)
 
     def _flush_file_system(self, root: Descriptor) -> None:
-        call: FileCall = "sync_file_system", root.fd
-        sync = partial(self._sync_or_fail, partial(engine.require, [call]))
+        sync = partial(_require_syncs, [("sync_file_system", root.fd)])
         deferred, self._deferred = self._deferred, {}
         folders = self._local.calls_to_make(map(parent_of, deferred.values()))
         # The folders are made while the disk is busy with the data.
@@ -175,15 +175,9 @@ class DirectoryWriter(Writer):
         root.release()
         self._file_system, self.waits_for_each_file = None, True
 
-    def _sync_or_fail(self, sync: Callable[[], object]) -> None:
-        try:
-            sync()
-        except OSError:
-            self.sync_failed = True
-            raise
-
     def sync(self, folders: Iterable[str]) -> None:
-        self._local.sync(folders)
+        with _as_sync_error():
+            self._local.sync(folders)
 
     def overwrite_durably(self, payload: Payload, path: str) -> None:
         self.staging.move(self._sealed(payload, sync=True), path)
@@ -205,7 +199,7 @@ class DirectoryWriter(Writer):
             self.staging.move(file, path)
 
     def fence_off(self, fence: Fence) -> bool:
-        """A rename fails once its source has gone."""
+        """Remove the attempt's temporary file, so that its rename fails."""
         if is_temporary(fence.token):
             self.discard(fence.token)
         return True
@@ -216,14 +210,14 @@ class DirectoryWriter(Writer):
 
     def discard(self, path: str) -> None:
         if path.endswith("/"):
-            with suppress(OSError):  # it holds a foreign file
+            with suppress(OSError):  # it contains someone else's file
                 os.rmdir(self._local.locate(path))
         else:
             files.remove_if_present(self._local.locate(path))
 
     @contextmanager
     def _all_or_nothing(self, path: str, check: Check | None) -> Iterator[None]:
-        """Sync the change of a file, and put the old one back if that fails."""
+        """Sync the change of a file, and restore the old file if the sync fails."""
         if check is not None:
             check()
         if not self.syncs:
@@ -250,7 +244,7 @@ class DirectoryWriter(Writer):
             with uncancellable():
                 self.sync({parent_of(path) for path, _ in changes})
         except OSError:
-            # With no lock to stop it, a collector may have taken the old version's chunks by now.
+            # Under leases, a collector may have removed the old version's chunks by now.
             for _, undo in () if self._local.needs_leases() else changes:
                 with suppress(OSError):
                     undo()
@@ -270,6 +264,21 @@ class DirectoryWriter(Writer):
         except OSError:
             return lambda: None
         return partial(self.staging.place, os.rename, backup, path)
+
+
+@contextmanager
+def _as_sync_error() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise  # the file could not be opened, so no sync has failed
+    except OSError as error:
+        raise SyncError(error.errno, error.strerror, error.filename) from None
+
+
+def _require_syncs(calls: list[FileCall]) -> None:
+    with _as_sync_error():
+        engine.require(calls)
 
 
 def _is_chunk(path: str) -> bool:

@@ -12,7 +12,7 @@ _MARKER_BYTES = 64 << 10
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.\-]*)://([^/]*)(.*)", re.DOTALL)
 _BUCKET_SCHEMES = ("s3", "gs")
 _BUCKET_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9._\-]*")
-_PREFIX_BYTES = 255  # a key holds 1,024, and the longest path in a store 768
+_PREFIX_BYTES = 255  # a key can have 1,024 bytes, and a path in a store up to 768
 
 
 def resolve_location(location: str | os.PathLike[str]) -> str:
@@ -34,7 +34,7 @@ def resolve_location(location: str | os.PathLike[str]) -> str:
 
         path = unquote(path, errors="surrogateescape")
     elif path.startswith(tuple(f"{scheme}:/" for scheme in _BUCKET_SCHEMES)):
-        raise ValueError(f"{path} has lost a slash, as in a Path: give a bucket's URL as a str")
+        raise ValueError(f"{path} has lost a slash, as in a Path: pass a bucket's URL as a str")
     path = os.path.expanduser(path)
     # `abspath` would drop "link/.." without following the link.
     return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
@@ -52,7 +52,7 @@ def _bucket_location(scheme: str, bucket: str, path: str) -> str:
 
 
 def is_bucket(root: str) -> bool:
-    """Whether a resolved location is on a bucket."""
+    """Return whether a resolved location is on a bucket."""
     return not root.startswith("/")
 
 
@@ -90,19 +90,19 @@ def _open_bucket(root: str, create: bool) -> Backend:
 
 
 def format_of(backend: Backend) -> int:
-    """The store's format as of now. With its marker lost, nothing newer than 1 can be assumed."""
+    """Return the store's current format. If its marker is missing, assume format 1."""
     return _check_marker(backend, True) or 1
 
 
 def upgrade(backend: Backend) -> bool:
-    """Move a store to the newest format, and say whether it had an older one."""
+    """Move a store to the newest format, and return whether it had an older one."""
     if is_older := _check_marker(backend, False) != marker.FORMAT:
         _write_marker(backend)
     return is_older
 
 
 def _check_marker(backend: Backend, may_be_missing: bool) -> int | None:
-    """The store's format, or None if it has no marker."""
+    """Return the store's format, or None if it has no marker."""
     if (file := backend.open(marker.PATH)) is not None:
         with file:
             return marker.check_marker(file.read(0, min(file.size, _MARKER_BYTES)), backend.root)
@@ -112,6 +112,6 @@ def _check_marker(backend: Backend, may_be_missing: bool) -> int | None:
 
 
 def _write_marker(backend: Backend) -> None:
-    """Write the marker. Every creator writes the same bytes, so any number may race."""
+    """Write the marker. All creators write the same bytes, so they may race."""
     with backend.writer(durable=True) as writer:
         writer.overwrite_durably([marker.CONTENT], marker.PATH)

@@ -1,12 +1,10 @@
-"""`casstore.json`, which marks a directory as a store and gives its format."""
+"""`casstore.json`, which marks a location as a store and records its format."""
 
 import json
 
 from casstore.errors import CorruptError, FormatError
 
 FORMAT = 2
-WITHOUT_FIRST_RELEASE = 2
-"""From this format on, every writer takes leases where it must, and expects folders to go."""
 PATH = "casstore.json"
 CONTENT = json.dumps({"format": FORMAT}).encode() + b"\n"
 
@@ -20,7 +18,7 @@ def check_format(version: int, what: str, newest: int = FORMAT) -> None:
 
 
 def check_marker(content: bytes, location: str) -> int:
-    """Give the store's format, if this version reads it."""
+    """Return the store's format. Raise if the marker is damaged or the format is too new."""
     try:
         version = json.loads(content)["format"]
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -1,39 +1,34 @@
-"""Blobs: whole, in batches, and as streams."""
+"""Stores and reads blobs: whole, in batches, and as streams."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from blake3 import blake3
 
-from casstore._backends.base import Writer
 from casstore._backends.staging import StagedFile
 from casstore._engine import engine
 from casstore._engine.jobs import Encoded
 from casstore._format import digests, frames, limits
-from casstore._repository.grouping import GROUPED_BYTES, flush_for
+from casstore._repository.group_commit import MAX_GROUPED_BYTES, Group, QueuedWrite
 from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError
 from casstore._repository.repository import Repository
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import check_cancelled
-from casstore._runtime.groups import Call, Group
 from casstore._runtime.memory import Data, Memory, as_memory
 from casstore._runtime.operations import count_bytes, count_dedup_hit
 from casstore._runtime.progress import advance, begin_stage
 from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import MismatchError
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 BATCH_BYTES = 4 << 20
 _ENCODE_BYTES = 512 << 10
-_NO_HOP_BYTES = 64 << 10
+_CACHED_READ_BYTES = 64 << 10
 
 
 def as_data(data: Any) -> Data:
-    """Any buffer as flat bytes. `bytes` stay as they are."""
+    """Return any buffer as a flat sequence of bytes. A `bytes` object is returned as it is."""
     if type(data) is bytes:
         return data
     try:
@@ -47,69 +42,64 @@ def as_data(data: Any) -> Data:
 
 
 def put_many(repository: Repository, datas: list[Data]) -> list[str]:
-    with repository.writer() as writer:
-        found = _for_each(repository, writer, partial(_add, repository, writer, {}), datas, datas)
-        writer.flush()
+    stored = _store_batch(repository, [data for data in datas if len(data) <= BUFFER_BYTES])
+    small = iter(stored)
     return [
-        digest or put_pieces(repository, [data]) for digest, data in zip(found, datas, strict=True)
+        _log_put(data, *next(small))
+        if len(data) <= BUFFER_BYTES
+        else put_pieces(repository, [data])
+        for data in datas
     ]
 
 
-def _for_each(
-    repository: Repository, writer: Writer, add: Callable[[T], R], items: list[T], datas: list[Data]
-) -> list[R]:
-    writer.expect(small_files := sum(len(data) <= SMALL_FILE_BYTES for data in datas))
-    if small_files == len(datas) and writer.threads_for_small_files == 1:
-        return parallel_map(add, items, 1)
-    return repository.parallel_map(add, items)
+def _store_batch(repository: Repository, datas: list[Data]) -> list[tuple[str, bool]]:
+    """Store blobs that each fit a buffer. Return their digests, and whether each was new."""
+    claims: dict[str, object] = {}  # so that only one thread stores content that repeats
+
+    def add(data: Data) -> tuple[str, bool]:
+        digest, claim = digests.digest_of(data), object()
+        is_first = claims.setdefault(digest, claim) is claim
+        return digest, is_first and repository.blobs.add(writer, digest, data)
+
+    def add_copy(data: Data) -> tuple[str, bool]:
+        if type(data) is bytes and len(data) <= SMALL_FILE_BYTES:
+            return add(data)
+        with scratch(len(data)) as private:  # the caller may change its buffer meanwhile
+            private[:] = as_memory(data)
+            return add(private.data)
+
+    with repository.writer() as writer:
+        writer.expect(small_files := sum(len(data) <= SMALL_FILE_BYTES for data in datas))
+        if small_files == len(datas) and writer.threads_for_small_files == 1:
+            stored = parallel_map(add_copy, datas, 1)
+        else:
+            stored = repository.parallel_map(add_copy, datas)
+        writer.flush()
+    return stored
 
 
-def _add(repository: Repository, writer: Writer, claims: dict[str, object], data: Data) -> str:
-    """Add a blob and give its digest, or "" for one that is too large to hold in a buffer."""
-    if len(data) > BUFFER_BYTES:
-        return ""
-    if type(data) is bytes and len(data) <= SMALL_FILE_BYTES:
-        return _add_private(repository, writer, claims, data)
-    with scratch(len(data)) as private:  # the caller may change its buffer meanwhile
-        private[:] = as_memory(data)
-        return _add_private(repository, writer, claims, private.data)
-
-
-def _add_private(
-    repository: Repository, writer: Writer, claims: dict[str, object], data: Data
-) -> str:
-    digest = digests.digest_of(data)
-    if claims.setdefault(digest, claim := object()) is claim:
-        repository.blobs.add(writer, digest, data)
-    else:
-        count_dedup_hit()
+def _log_put(data: Data, digest: str, is_new: bool) -> str:
     count_bytes(len(data))
+    if not is_new:
+        count_dedup_hit()
     return digest
 
 
-def may_share(repository: Repository, data: Any) -> bool:
-    """Whether a `put` should share the syncs of others. A large one would hold them up."""
+def may_group(repository: Repository, data: Any) -> bool:
+    """Return whether a `put` of this data should go through group commit."""
     try:
-        return repository.shares_syncs and memoryview(data).nbytes <= GROUPED_BYTES
+        return repository.shares_syncs and memoryview(data).nbytes <= MAX_GROUPED_BYTES
     except (TypeError, ValueError):
         return False
 
 
 def group_of_puts(repository: Repository) -> Group[Data, str]:
-    return Group(lambda data: put_many(repository, [data])[0], partial(_put_together, repository))
+    def run_batch(puts: list[QueuedWrite[Data, str]]) -> None:
+        stored = _store_batch(repository, [put.item for put in puts])
+        for put, (digest, is_new) in zip(puts, stored, strict=True):
+            put.outcome = put.context.run(_log_put, put.item, digest, is_new)
 
-
-def _put_together(repository: Repository, calls: list[Call[Data, str]]) -> None:
-    with repository.writer() as writer:
-
-        def add(call: Call[Data, str]) -> str | None:
-            # With claims of its own: it must not rest on a call that may fail or be cancelled.
-            return call.attempt(partial(_add, repository, writer, {}))
-
-        found = _for_each(repository, writer, add, calls, [call.item for call in calls])
-        flush_for(calls, writer)
-    for call, digest in zip(calls, found, strict=True):
-        call.outcome = call.outcome or (digest, None)
+    return Group(lambda data: put_many(repository, [data])[0], run_batch)
 
 
 def put_pieces(
@@ -129,7 +119,7 @@ def put_pieces(
 
 
 class Upload:
-    """A blob that arrives in pieces. It holds no lock that could keep anyone waiting."""
+    """Stores a blob that arrives in pieces. It holds no lock, so a slow source blocks nobody."""
 
     def __init__(
         self, repository: Repository, max_bytes: int | None, expected_digest: str | None
@@ -144,10 +134,10 @@ class Upload:
         self._gathered = bytearray()
         self._size = 0
         self._file: StagedFile | None = None
-        self._entries: bytearray | None = None  # of the frames, if the file is compressed
+        self._entries: bytearray | None = None  # index entries, if the file is compressed
 
     def gather(self, piece: Any) -> Iterator[Data]:
-        """Copy a piece in, and give the batches that it completes. Touches no file."""
+        """Buffer a piece, and yield the batches that are now full. This does no I/O."""
         rest = memoryview(as_data(piece))
         self._size += len(rest)
         limits.enforce("the size of the blob in bytes", self._size, self._limit)
@@ -173,19 +163,23 @@ class Upload:
     def finish(self) -> str:
         digest = self._hasher.copy().update(self._gathered).hexdigest()
         if self._expected not in (None, digest):
-            raise MismatchError(f"the stream has the digest {digest}, not {self._expected}")
+            raise MismatchError(
+                f"the stream has the digest {digest}, not {self._expected}, so nothing was stored"
+            )
         if self._file is None:
-            self._blobs.add(self._writer, digest, self._gathered)
+            is_new = self._blobs.add(self._writer, digest, self._gathered)
         else:
             file = self._append(as_memory(self._gathered))
             if self._entries is not None:
                 file.write([frames.encode_index(self._entries, digest, self._size, 1)])
             suffix = digests.RAW if self._entries is None else digests.ZSTD
-            self._blobs.add_file(self._writer, digest, self._size, lambda: (file, suffix))
+            is_new = self._blobs.add_file(self._writer, digest, self._size, lambda: (file, suffix))
         self._writer.flush()
         advance(len(self._gathered))
         count_bytes(self._size)
-        self.close()  # at once: an async caller's own close waits behind other calls
+        if not is_new:
+            count_dedup_hit()
+        self.close()  # now, because an async caller's own `close` may wait behind other calls
         return digest
 
     def close(self) -> None:
@@ -194,7 +188,7 @@ class Upload:
         self._writer.close()
 
     def _append(self, batch: Memory) -> StagedFile:
-        """Write a batch. The first one decides whether the file is compressed."""
+        """Write a batch to the temporary file. The first batch decides whether to compress."""
         first = self._file is None
         file = self._file = self._file or self._writer.staging.create()
         runs: list[Encoded] = []
@@ -219,7 +213,7 @@ def get(repository: Repository, digest: str) -> bytes:
 
 
 def get_many(repository: Repository, wanted: list[str]) -> list[bytes]:
-    # What the kernel has cached is faster on one thread than on many that contend for Python.
+    # Blobs in the page cache are read faster by one thread than by many that share the GIL.
     found = [get_if_cached(repository, digest) for digest in wanted]
     missing = [digest for digest, data in zip(wanted, found, strict=True) if data is None]
     fetched = iter(repository.parallel_map(partial(get, repository), missing))
@@ -227,9 +221,9 @@ def get_many(repository: Repository, wanted: list[str]) -> list[bytes]:
 
 
 def get_if_cached(repository: Repository, digest: str) -> bytes | None:
-    """A small, valid, raw blob, if it can be had without waiting for the disk."""
+    """Return a small uncompressed blob if it is valid and in the page cache, or else None."""
     data = repository.backend.read_if_cached(
-        digests.path_of(repository.blobs.tree, digest), _NO_HOP_BYTES
+        digests.path_of(repository.blobs.tree, digest), _CACHED_READ_BYTES
     )
     if data is None or (repository.verify and digests.digest_of(data) != digest):
         return None
@@ -243,7 +237,7 @@ def stream(repository: Repository, digest: str) -> Generator[bytes, None, None]:
         for piece in content.pieces(verify=repository.verify):
             advance(piece.size)
             if (left := left - piece.size) == 0:
-                content.file.release()  # so that a small blob's stream holds none between steps
+                content.file.release()  # so that a finished stream holds no descriptor
             yield piece.tobytes()
 
 

@@ -1,4 +1,4 @@
-"""Puts a manifest in place so that no collector, on any host, leaves it without its chunks."""
+"""Commits a manifest under a lease, so that no collector on any host removes its chunks."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,11 +17,11 @@ from casstore.errors import ConflictError
 
 
 class Needs(NamedTuple):
-    """What a manifest brings into use."""
+    """The chunks and child manifests that a new manifest starts to reference."""
 
     chunks: Sequence[Chunk] = ()
     children: Sequence[str] = ()
-    """The names of the children of the generations that a dataset's root takes over."""
+    """The names of the child manifests, if a dataset's root takes over existing generations."""
 
     @property
     def generations(self) -> list[str]:
@@ -29,7 +29,7 @@ class Needs(NamedTuple):
 
 
 class LeasedCommit(NamedTuple):
-    """The replacement of one manifest of `tree`, by a writer that holds a lease."""
+    """Replaces one manifest in `tree`, for a writer that holds a lease."""
 
     writer: Writer
     lease: Lease
@@ -39,21 +39,23 @@ class LeasedCommit(NamedTuple):
     needs: Needs
 
     def secure(self) -> None:
-        """Look for all that was not stored or found under this lease. It comes before the flush."""
+        """Check that all dependencies exist and will stay. Call this before the flush."""
         self.lease.claim(generations := self.needs.generations)
         is_there = not any(map(self.lease.doomed, generations)) and self._has_children()
         if not (is_there and all(self.chunks.secure(self.writer, self.needs.chunks))):
             raise ConflictError(
-                f"{self.manifest.name!r} is not saved: gc is removing what it would rest on"
+                f"{self.manifest.name!r} is not saved: gc is removing data that it references. "
+                "Write it again"
             )
 
     def make(self, payload: Payload, path: str, check: Check | None) -> None:
+        """Pin the dependencies and replace the manifest."""
         keys = sorted({chunk.digest for chunk in self.needs.chunks}) + self.needs.generations
         pins: list[Note] = []
         fences: list[Fence] = []
 
         def pin(fence: Fence) -> None:
-            self.lease.settle(pins)  # the earlier tries were refused
+            self.lease.settle(pins)  # earlier attempts were refused
             if (note := self.lease.pin(keys, fence)) is None:
                 raise lapsed(self.manifest.name)
             pins.append(note)
@@ -67,17 +69,20 @@ class LeasedCommit(NamedTuple):
         except FileNotFoundError:
             if self.lease.holds():
                 raise
-            raise lapsed(self.manifest.name) from None  # a collector has fenced it off
+            raise lapsed(self.manifest.name) from None  # a collector stopped this commit
         self.lease.settle(pins)
         if self.tree.backend.requests_may_arrive_late:
             self._confirm(pins[-1], keys if fences[-1].token == ABSENT else [])
 
     def _confirm(self, pin: Note, unfenced: list[str]) -> None:
-        """Raise if the manifest may have landed too late. `unfenced` has the keys of a new name."""
+        """Raise if the commit may have taken effect after a collector removed its pin.
+
+        `unfenced` has the keys of a commit that created a new name, which no collector could stop.
+        """
         if pin.exists(self.tree.backend):
             return
         name, digests = self.manifest.name, [chunk.digest for chunk in self.needs.chunks]
-        # The sweeps come first. One that begins later sees the manifest.
+        # Read the sweeps before looking for the chunks. A later sweep will see the manifest.
         is_doomed = self.lease.is_being_swept(unfenced)
         if not is_doomed and self._has_children() and all(map(self.chunks.present, digests)):
             raise lapsed(name, "may not be saved")

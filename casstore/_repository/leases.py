@@ -1,7 +1,7 @@
-"""The writer's half of collecting without locks. `sweeping.py` has the collector's.
+"""The writer's side of the lease protocol. `gc/leasing.py` has the collector's side.
 
-docs/format.md states the protocol, and why it is safe however long either side is paused. A key is
-a chunk's digest, or the id of a dataset's generation.
+docs/format.md specifies the protocol, and explains why it is safe however long either side is
+paused. A key is a chunk's digest or the id of a dataset's generation.
 """
 
 import errno
@@ -20,19 +20,19 @@ from casstore._runtime.threads import parallel_map
 BEAT_SECONDS = 20
 
 Lines = dict[str, set[str]]
-"""The lines of a proposal or a sweep, by their keys."""
+"""The lines of a proposal or a sweep, grouped by key."""
 
 
 def lapsed(name: str, outcome: str = "is not saved") -> TimeoutError:
     return TimeoutError(
         errno.ETIMEDOUT,
-        f"{name!r} {outcome}: the write was paused or cut off for so long that gc took it for "
-        "dead, or gc ran offline. Write it again",
+        f"{name!r} {outcome}: the write was paused or cut off for so long that gc treated it as "
+        "abandoned, or gc ran with offline=True. Write it again",
     )
 
 
 class Pins:
-    """Keeps chunks from collectors on any host, for as long as a thread shows signs of life."""
+    """Protects chunks from collectors on any host, for as long as its heartbeat continues."""
 
     def __init__(self, backend: Backend) -> None:
         self._id = lease_files.new_id()
@@ -42,7 +42,8 @@ class Pins:
         self._notes: set[Note] = set()
         self._pid = os.getpid()
         self._ended = threading.Event()
-        with suppress(RuntimeError):  # at exit. It then lapses like a paused one's.
+        # At interpreter exit no thread can start. The lease then lapses as if paused.
+        with suppress(RuntimeError):
             threading.Thread(target=self._beat, name="casstore-lease", daemon=True).start()
 
     def add(self, lines: Iterable[str]) -> Note:
@@ -59,6 +60,8 @@ class Pins:
                 self._write(Note(BEAT, self._id))
 
     def close(self, *, hurried: bool = False) -> None:
+        """Remove the lease files. With `hurried`, wait only briefly for that."""
+
         def remove() -> None:
             with self._writer:
                 paths = [note.path for note in sorted(self._notes)]
@@ -70,20 +73,24 @@ class Pins:
 
 
 class Lease(Pins):
-    """Keeps collectors from all that they had not proposed when it began, unless it is revoked.
+    """Protects all chunks that no collector had proposed when the lease began.
 
-    `known` holds the collectors' files that earlier leases have read. Any threads may use it.
+    A collector may revoke a lease whose heartbeat has stopped. `known` caches the collectors' files
+    across leases. A lease may be used from any thread.
     """
 
     def __init__(self, backend: Backend, known: dict[Note, Lines]) -> None:
         super().__init__(backend)
         self.secured: set[str] = set()
-        """The chunks that were seen, under this lease, to have a file that stays."""
+        """The digests of the chunks that were seen, under this lease, to have a file that will
+        stay.
+        """
         self._known = known
         self._note = Note(LEASE, self._id)
         self._proposals: list[Lines] = []
         self._sweeps: list[Lines] = []
-        self._claimed: dict[str, list[Lines]] = {}  # with the sweeps as of just after the claim
+        # The sweeps as they were just after each key was claimed.
+        self._claimed: dict[str, list[Lines]] = {}
         self._wanted: list[str] = []
         self._claiming = threading.Lock()
 
@@ -91,7 +98,8 @@ class Lease(Pins):
         self._write(self._note)
         while True:
             proposals = self._read(notes := self._list(), PROPOSAL)
-            if None not in proposals:  # or else its sweep may have been announced since the listing
+            # A proposal that has gone may have become a sweep since the listing.
+            if None not in proposals:
                 break
         self._proposals = list(filter(None, proposals))
         self._sweeps = self._read_sweeps(notes)
@@ -99,8 +107,8 @@ class Lease(Pins):
             self._known.pop(gone, None)
 
     def _list(self) -> list[Note]:
-        # A sweep comes before its proposal goes. A bucket lists them in the order that shows one
-        # of the two, and a directory in any order.
+        # A collector writes its sweep before it removes its proposal. A sorted listing always shows
+        # one of the two. An unsorted one can miss both, so it is repeated.
         rounds = range(1 if self._backend.lists_in_order else 2)
         return sorted({n for _ in rounds for n in lease_files.listed(self._backend, COLLECTORS)})
 
@@ -121,11 +129,11 @@ class Lease(Pins):
         return list(filter(None, self._read(notes, SWEEP)))
 
     def claim(self, keys: Iterable[str]) -> None:
-        """Pin those that are proposed. It comes before any look at their files."""
+        """Pin the keys that a collector has proposed. Call this before looking at their files."""
         proposed = (key for key in keys if any(key in each for each in self._proposals))
         if wanted := [key for key in proposed if key not in self._claimed]:
             self._wanted += wanted
-            with self._claiming:  # one thread asks for all that have gathered
+            with self._claiming:  # one thread pins the keys of all waiting threads
                 if not all(key in self._claimed for key in wanted):
                     self.add(batch := sorted(set(self._wanted.copy()) - self._claimed.keys()))
                     self._claimed |= dict.fromkeys(batch, self._sweeps_by_now())
@@ -138,21 +146,25 @@ class Lease(Pins):
         return any(key in each for key in keys for each in sweeps)
 
     def doomed(self, key: str) -> set[str]:
-        """The files of a chunk, or the generation, that a collector may remove at any time."""
+        """Return the chunk's files, or the generation, that are announced for removal."""
         self.claim([key])
         return {line for each in self._claimed.get(key, self._sweeps) for line in each.get(key, ())}
 
     def pin(self, keys: Iterable[str], fence: Fence) -> Note | None:
-        """Keep what a manifest needs for as long as it can land. None if the lease is revoked."""
+        """Pin a manifest's keys until its commit is settled.
+
+        Return None if the lease was revoked.
+        """
         note = self.add([" ".join(fence), *keys])
         if not self.holds():
             return None
-        self._notes.remove(note)  # a request with no answer may yet land
+        self._notes.remove(note)  # keep it on close: an unanswered request may take effect
         return note
 
     def settle(self, pins: Iterable[Note]) -> None:
-        """Note that the manifest of these pins has landed, or never will."""
+        """Record that the commit of these pins has taken effect or never will, so they can go."""
         self._notes.update(pins)
 
     def holds(self) -> bool:
+        """Return whether the lease has not been revoked."""
         return self._note.exists(self._backend)

@@ -1,4 +1,4 @@
-"""The locks between writers and collectors, in the order in which they are taken."""
+"""The file locks between writers and collectors, in the order in which they are taken."""
 
 import time
 from collections import defaultdict
@@ -14,6 +14,7 @@ from casstore.errors import ConflictError
 
 @contextmanager
 def holding_off_collection(local: LocalFolder) -> Iterator[None]:
+    """Block garbage collection. Any number of writers may do so at once."""
     with local.lock("gate") as gate:
         gate.take(shared=True)
     with local.lock("collection") as collection:
@@ -23,7 +24,7 @@ def holding_off_collection(local: LocalFolder) -> Iterator[None]:
 
 @contextmanager
 def collecting(local: LocalFolder, timeout: float) -> Iterator[None]:
-    """Shut out all writers. The gate stops new ones first, so that they cannot starve `gc()`."""
+    """Block all writers. The gate stops new ones first, so that they cannot starve `gc()`."""
     deadline = time.monotonic() + timeout
     with local.lock("gate") as gate, local.lock("collection") as collection:
         if not (gate.take(deadline) and collection.take(deadline)):
@@ -40,9 +41,9 @@ def changing_name(local: LocalFolder, name: str) -> AbstractContextManager[objec
 
 @contextmanager
 def changing_names(local: LocalFolder, names: Iterable[str], *, wait: bool) -> Iterator[set[str]]:
-    """Lock those of the names that are free now, and give them. With `wait`, at least the first.
+    """Lock the names that are free now, and yield them. With `wait`, wait for the first one.
 
-    It never waits while it holds a lock, so the locks of names need no order among them.
+    It never waits while it holds a lock, so it cannot deadlock with another batch.
     """
     by_lock = defaultdict[str, list[str]](list)
     for name in names:

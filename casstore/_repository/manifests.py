@@ -1,4 +1,4 @@
-"""A tree of manifests: `names/`, or the parts of datasets in `datasets/`."""
+"""Reads and lists a tree of manifests: `names/`, or the child manifests in `datasets/`."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,10 +16,12 @@ _CACHED_INLINE_BYTES = 1 << 20
 
 
 class Stored(NamedTuple):
+    """A manifest with the bytes of its file."""
+
     manifest: Manifest
     head: bytes
     inline: bytes | None
-    """The small tensors, unchecked. None if they were not asked for, and needed another read."""
+    """The inline tensors, not yet verified. None if they have not been read."""
 
     def check_inline(self, *, by_checksum: bool = False) -> None:
         checksum = manifest.inline_checksum_in(self.manifest.rest) if by_checksum else b""
@@ -71,14 +73,17 @@ class Manifests:
     def walk(
         self, prefix: str | None = None, damage: Damage | None = None
     ) -> Iterator[tuple[str, dict[str, str | None]]]:
-        """Each folder, with its manifests' paths and the names that those spell out, if any."""
+        """Yield each folder, with a map from its manifests' paths to their names.
+
+        The name is None if it is too long to be spelled out in the path.
+        """
         top = self.tree if prefix is None else names.folder_of(prefix, self.tree)
         for folder, paths in self.backend.walk(top, names.is_name_folder, damage):
             found = {path: names.name_at(path) for path in paths}
             yield folder, {at: name for at, name in found.items() if name or names.is_hashed(at)}
 
     def listing(self, prefix: str) -> tuple[list[str], list[str]]:
-        """The names, sorted, and the paths that `name_at` has no name for."""
+        """Return the sorted names, and the paths of manifests whose names cannot be recovered."""
         group = prefix.removesuffix("/")
         found = {
             path: name or self.name_at(path)
@@ -92,12 +97,16 @@ class Manifests:
         return sorted(listed), [path for path, name in found.items() if name is None]
 
     def siblings(self, name: str) -> list[str]:
-        """The names whose manifests lie in the same folder as this one's would."""
+        """Return the names whose manifests are in the same folder as the manifest of `name`."""
         listing = self.backend.walk(self.path_of(name).rpartition("/")[0], None)
         return [found for _, paths in listing for path in paths if (found := self.name_at(path))]
 
     def name_at(self, path: str) -> str | None:
-        """The name of a manifest. None if it is gone, or the only record of a long name is bad."""
+        """Return the name of the manifest at a path.
+
+        A long name is stored only inside its file, so the result is None if that is missing or
+        damaged.
+        """
         if (name := names.name_at(path)) is None and names.is_hashed(path):
             with suppress(CorruptError):
                 if (file := self.backend.open(path)) is not None:

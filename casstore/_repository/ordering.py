@@ -1,8 +1,12 @@
-"""Makes the writes to one name, through one store, land in the order of their calls.
+"""Makes the writes to a name, through one store object, commit in the order of their calls.
 
-Each call takes a ticket. It waits for the earlier ones that had started by then, because those end
-without any help from its thread. An earlier one that had not, say because a signal handler broke
-in, is overtaken instead, and no longer lands. It takes no lock that a handler could find held.
+Each call takes a ticket. A write waits for the earlier writes that had started when it was called,
+because those finish without help from its thread. An earlier write that had not started, for
+example because a signal handler interrupted it, cannot be waited for. The later write supersedes
+it: it never commits, and its caller sees a success, as if its value had been overwritten at once. A
+superseded conditional write raises `ConflictError`.
+
+This module takes no lock that a signal handler could find held.
 """
 
 import itertools
@@ -22,7 +26,7 @@ _open = PerProcess(list["Ticket"])
 class Ticket:
     """A call's place in the order of writes to `names`, or to all names if there are none.
 
-    `store` is equal for the calls of one store object. A `lengthy` call is never waited for.
+    `store` identifies the store object. No other write waits for a `lengthy` call.
     """
 
     def __init__(self, store: object, location: str, *names: str, lengthy: bool = False) -> None:
@@ -46,7 +50,7 @@ class Ticket:
         self.close()
 
     def start(self) -> None:
-        """Say that the write no longer needs its caller's thread to end."""
+        """Record that the write can now finish without its caller's thread."""
         if not self._lengthy:
             self._started_at = min(self._started_at, next(_clock))
 
@@ -57,7 +61,7 @@ class Ticket:
             self._closing.release()
 
     def ahead(self) -> list["Ticket"]:
-        """The open tickets of any store that had started before this call."""
+        """Return the open tickets, of any store, that had started before this one was taken."""
         started = (each for each in self._earlier() if each._started_at < self._called_at)
         return [each for each in started if not each.is_closed]
 
@@ -71,7 +75,7 @@ class Ticket:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for the earlier writes, and keep the later ones waiting until the block ends."""
+        """Wait for earlier writes, and keep later ones waiting until the block ends."""
         try:
             self.runner = threading.get_ident()
             self.start()
@@ -91,9 +95,10 @@ class Ticket:
         return name in self._overtaken
 
     def landed(self, name: str, *, conditional: bool) -> None:
-        """Overtake the earlier writes to a name. The caller holds that name's lock."""
+        """Supersede the earlier writes to a name. The caller holds that name's lock."""
         for earlier in self._earlier():
-            # A condition that held shows that another thread's racing call comes after this one.
+            # If this write's condition held, a racing call from another thread counts as the later
+            # one.
             racing = conditional and earlier._caller != self._caller and not earlier._lengthy
             if (
                 (name in earlier._name_set or not earlier.names)
@@ -109,6 +114,6 @@ class Ticket:
     def _follows(self, other: "Ticket") -> bool:
         if self.names and other.names and self._name_set.isdisjoint(other._name_set):
             return False
-        # One thread's calls have an order too, whichever store objects they go through.
+        # The calls of one thread are ordered even if they use different store objects.
         same_thread = (other._caller, other._location) == (self._caller, self._location)
         return same_thread or other._store is self._store

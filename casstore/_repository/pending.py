@@ -1,4 +1,4 @@
-"""The chunks of a write that goes on at someone else's pace, and so holds no lock meanwhile."""
+"""The chunks of a write that spans several calls, and so cannot block `gc()` in between."""
 
 import threading
 import weakref
@@ -16,11 +16,12 @@ from casstore._repository.objects.chunks import Chunks
 from casstore._repository.objects.sources import width_of
 from casstore._repository.transaction import Transaction
 from casstore._runtime.memory import Memory
+from casstore._runtime.operations import count_dedup_hit
 from casstore._runtime.threads import parallel_map
 
 
 class PendingChunks:
-    """Keeps chunks from `gc()` until it is closed or dropped. Any threads may use it."""
+    """Protects chunks from `gc()` until it is closed or dropped. Any thread may use it."""
 
     def __init__(self, chunks: Chunks, writer: Writer) -> None:
         self._chunks = chunks
@@ -35,10 +36,10 @@ class PendingChunks:
         self.close.atexit = False  # an exit handler may still want to commit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # it stays with its process
+        return type(None), ()  # pins belong to this process
 
     def pin(self, transaction: Transaction, chunks: Iterable[Chunk]) -> None:
-        """Make chunks in the store durable, and keep them beyond the transaction."""
+        """Make stored chunks durable, and protect them after the transaction has ended."""
         transaction.flush()
         digests = [chunk.digest for chunk in objects_of(chunks)]
         self.staging.pin(digests)
@@ -50,20 +51,22 @@ class PendingChunks:
             self._pins.add(digests)
 
     def spool(self, tensor: Tensor, data: Memory) -> Chunk:
-        """Set a chunk of a tensor aside. Until `publish`, the store shows no trace of it."""
+        """Write a chunk of a tensor to a temporary file. It enters the store at `publish`."""
         [chunk] = engine.hash([data.data])
         if chunk not in self._spooled:
             width = width_of(tensor.kind, tensor.spec.dtype)
             pieces, suffix = self._chunks.encode(chunk.digest, data.data, width)
-            with self.staging.create(pieces) as file:  # there may be more than descriptors
+            with self.staging.create(pieces) as file:  # close it, to save descriptors
                 self._spooled[chunk] = file.seal(sync=self._syncs), suffix
         return chunk
 
     def publish(self, transaction: Transaction) -> None:
-        """Store the chunks that were set aside."""
+        """Move the spooled chunks into the store."""
 
         def add(chunk: Chunk) -> None:
             spooled = self._spooled[chunk]
-            self._chunks.add_file(transaction.writer, chunk.digest, chunk.size, lambda: spooled)
+            writer = transaction.writer
+            if not self._chunks.add_file(writer, chunk.digest, chunk.size, lambda: spooled):
+                count_dedup_hit()
 
         parallel_map(add, list(self._spooled))

@@ -1,4 +1,4 @@
-"""The one walk of what a manifest needs, for `gc`, `check`, `stats`, `copy` and transfers."""
+"""Finds what a manifest references, for `gc`, `check`, `stats`, `copy` and transfers."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -20,16 +20,17 @@ from casstore._runtime.threads import parallel_map
 class References:
     chunks: list[Chunk]
     children: list[Manifest] = field(default_factory=list)
-    """Each shard's segments, and then its head."""
+    """For each shard of a dataset, its segments and then its head."""
     generations: list[tuple[Generation, list[Shard]]] = field(default_factory=list)
 
 
 def references(
     generations: Generations, manifest: Manifest, *, visible: bool = False
 ) -> References:
-    """The chunks and child manifests that must exist. A child that is missing is `CorruptError`.
+    """Return the chunks and child manifests that a manifest needs.
 
-    With `visible`, only the generations that a reader would open count.
+    Raises `CorruptError` if a child is missing. With `visible`, only the generations that a reader
+    would open are included.
     """
     found, name = References([*manifest.chunks]), manifest.name
     listed = generations.listed_in(manifest)
@@ -50,7 +51,10 @@ def references(
 def visit_names(
     repository: Repository, visit: Callable[[Manifest, References], None], skip: Container[str] = ()
 ) -> dict[str, int]:
-    """Visit every name but the versions in `skip`, on any threads. Counts them for each folder."""
+    """Call `visit` for every name, on any thread. Return the count of names in each folder.
+
+    Manifests whose version is in `skip` are counted but not visited.
+    """
 
     def read(path: str) -> None:
         stored = repository.manifests.read_at(path)

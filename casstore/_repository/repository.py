@@ -1,4 +1,4 @@
-"""An open store, as every layer sees it. `read` and `write` are the way in."""
+"""An open store, as the core and the layers see it. `read` and `write` are the entry points."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -50,16 +50,17 @@ class Repository:
 
     @staticmethod
     def of(store: object) -> "Repository":
-        """The repository of a `Store` or an `AsyncStore`."""
+        """Return the repository of a `Store` or an `AsyncStore`."""
         if not isinstance(found := getattr(store, "_repository", None), Repository):
             raise TypeError(f"expected a Store or an AsyncStore, not {type(store).__name__}")
         return found
 
     def is_there(self) -> bool:
+        """Return whether the store still exists."""
         return self.backend.size(marker.PATH) is not None
 
     def parallel_map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Apply `function` on as many threads as suit waiting for this back end."""
+        """Apply a function that mostly waits for the back end, on a suitable number of threads."""
         return self.backend.parallel_map(function, items)
 
     def lock(self, name: str) -> Lock:
@@ -82,7 +83,11 @@ class Repository:
         self.manifests.check_condition(name, overwrite, if_version)
 
     def snapshot(self, name: str, *, inline: bool = True, verify: bool = False) -> Snapshot:
-        """The present version of a name. `verify` checks its digest, whatever the store does."""
+        """Return the current version of a name.
+
+        `inline` reads the inline tensors now. `verify` checks their digest, whatever the store's
+        option is.
+        """
         snapshot = self.snapshot_of(self.manifests.read(name, inline=inline), verify=verify)
         if inline:
             snapshot.read_inline()
@@ -92,7 +97,11 @@ class Repository:
         return Snapshot(self.manifests, self.chunks, stored, verify)
 
     def read(self, name: str, use: Callable[[Snapshot], R], *, inline: bool = True) -> R:
-        """Give `use` one version of a name, and a newer one if that is collected under it."""
+        """Call `use` with a snapshot of a name.
+
+        If that version is replaced and its chunks are collected meanwhile, call it again with the
+        new one.
+        """
         return self.read_many([name], lambda snapshots: use(*snapshots), inline=inline)
 
     def read_many(
@@ -132,10 +141,13 @@ class Repository:
 
     def require_writable(self) -> None:
         if self.read_only:
-            raise ReadOnlyError(f"the store at {self.backend.root} was opened read-only")
+            raise ReadOnlyError(
+                f"the store at {self.location} was opened read-only: "
+                "open it without read_only=True to write"
+            )
 
     def ticket(self, *names: str, lengthy: bool = False) -> Ticket:
-        """Take a place in the order of writes now, for a `write` that comes later."""
+        """Reserve a place in the order of writes, for a later call of `write`."""
         return Ticket(self, self.local.root, *names, lengthy=lengthy)
 
     def write(
@@ -145,11 +157,12 @@ class Repository:
         *,
         frees_space: bool = False,
     ) -> R:
-        """Give `use` a transaction, after the earlier writes to the name or ticket in `order`.
+        """Call `use` with a transaction, after the earlier writes to the name or ticket in `order`.
 
-        It takes a function, and is no `with` block, so that it can leave the main thread: a signal
-        handler there must find no lock held. `use` must run none of the user's code. With
-        `frees_space`, it works on a full disk, where it may be run twice.
+        This takes a function, and is not a context manager, so that the work can move off the main
+        thread. A signal handler there may write too, and must find no lock held. `use` must not run
+        the user's code. With `frees_space`, the write works on a full disk, where `use` may be
+        called twice.
         """
         if isinstance(order, str):
             with self.ticket(order) as ticket:
@@ -167,14 +180,15 @@ class Repository:
             with nullcontext() if order is None else order.turn():
                 return self.local.even_if_full(attempt) if frees_space else attempt()
 
-        # On a bucket, Ctrl-C must cancel every thread's request, and those of the clean-up too.
+        # Where requests can arrive late, Ctrl-C must cancel those of every thread, including the
+        # clean-up's.
         call = partial(shielded, run, from_ctrl_c=self.backend.requests_may_arrive_late)
         if order is None or not order.names:
             return call()
         return call_logged("write", order.names[0], call)
 
     def writer(self) -> Writer:
-        """A writer with no transaction, for blobs, which `gc()` never takes."""
+        """Return a writer without a transaction, for blobs, which `gc()` never removes."""
         self.require_writable()
         return self.backend.writer(durable=self.durable)
 

@@ -1,4 +1,4 @@
-"""One version of a name, and what to make of a failure while it is read."""
+"""One version of a name, and the interpretation of errors that occur while it is read."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,28 +20,31 @@ ATTEMPTS = 8
 
 
 class ReplacedError(ConflictError):
-    """A version was replaced or deleted, and then collected, while it was in use."""
+    """A version was replaced or deleted, and its chunks were collected, while it was in use."""
 
 
 def retrying(attempt: Callable[[], R]) -> R:
-    """Start again whenever the version goes. Readers take no lock, so that can happen to any."""
+    """Repeat a read whose version was collected. That can happen because readers take no lock."""
     for _ in range(ATTEMPTS):
         try:
             return attempt()
         except ReplacedError:
             continue
-    raise ConflictError(f"the value was replaced and collected {ATTEMPTS} times while being read")
+    raise ConflictError(
+        f"the value was replaced and collected {ATTEMPTS} times while being read: "
+        "try again, or run gc less often"
+    )
 
 
 def damaged(name: str, cause: CorruptError, subject: str | None = None) -> CorruptError:
-    """The error for a name that needs a damaged file."""
+    """Return the error for a name that references a damaged file."""
     error = CorruptError(f"{subject or repr(name)} is damaged: {cause}")
     error.name, error.path, error.digest = name, cause.path, cause.digest
     return error
 
 
 class Snapshot:
-    """A manifest in memory, which no later write changes."""
+    """A manifest in memory. Later writes to its name do not change it."""
 
     def __init__(self, manifests: Manifests, chunks: Objects, stored: Stored, verify: bool) -> None:
         self._manifests = manifests
@@ -54,7 +57,7 @@ class Snapshot:
         self._reader = ChunkReader(chunks)
 
     def read_inline(self) -> Memory:
-        """The small tensors, checked. If they were not read with the head, they are now."""
+        """Return the verified inline tensors, reading them first if necessary."""
         if self._inline is None:
             stored: Stored | None = self.stored
             if self.stored.inline is None:
@@ -76,13 +79,15 @@ class Snapshot:
     def stream(
         self, tensor: Tensor, selection: Selection | None = None, inline: bytes | None = None
     ) -> list[Callable[[], Memory]]:
-        """Functions that each give the next checked piece of a tensor, on any thread.
+        """Return one function for each piece of a tensor. Each reads and verifies its piece.
 
-        `inline` is the content of a small tensor that does not lie in this manifest.
+        The functions may be called on any thread. `inline` is the content of an inline tensor that
+        is stored outside this manifest.
         """
         own = inline is None and tensor.inline_at is not None
         pieces = plan(tensor, self.read_inline() if own else as_memory(inline or b""), selection)
-        # A stream that has begun can only be broken off. The next try fails first, and says why.
+        # Damage in the middle of a stream can only break it off. So read chunks that have failed
+        # before now, while the caller can still report a proper error.
         for piece in pieces if self.chunks.suspects else ():
             if isinstance(piece.content, Chunk) and piece.content in self.chunks.suspects:
                 self.chunks.suspects.discard(piece.content)
@@ -100,7 +105,7 @@ class Snapshot:
             raise
 
     def explain(self, error: CorruptError) -> CasStoreError | None:
-        """What an error means for this version, or None if it is about none of its chunks."""
+        """Return the error to report for this version, or None if it is not affected."""
         if error.name or all(chunk.digest != error.digest for chunk in self.manifest.chunks):
             return None
         is_missing = isinstance(error, MissingObjectError)

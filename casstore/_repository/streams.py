@@ -1,4 +1,4 @@
-"""The sources that `put_many` and `put_stream` take, and the async iterator of `stream`."""
+"""Reads the sources that `put_stream` accepts, and adapts a blob's stream for `async for`."""
 
 import inspect
 import os
@@ -13,13 +13,14 @@ from casstore._repository.blobs import BATCH_BYTES
 from casstore._runtime.jobs import Bridge, on_asyncio
 from casstore._runtime.process import descriptor_share
 
-_HOP_BYTES = 1 << 20
-_PIECE_COST = 256  # so that endless empty pieces end a batch too
+_TAKE_BYTES = 1 << 20
+_PIECE_COST = 256  # so that a run of empty pieces also ends a batch
 
 _path_turns = anyio.lowlevel.RunVar[anyio.Semaphore]("casstore path streams")
 
 
 def batch_of(items: Iterable[Any]) -> list[Any]:
+    """Return the items as a list. A single string or `bytes` is refused, not iterated."""
     if isinstance(items, str | bytes | bytearray):
         raise TypeError(f"expected a list of items, not one {type(items).__name__}")
     return list(items)
@@ -69,12 +70,12 @@ async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
                 await (file.close() if on_asyncio() else file.aclose())
     elif not is_async(source):
         pieces = pieces_of(source)
-        # The caller's code may block for any time, so it gets none of the store's threads.
+        # The caller's code may block indefinitely, so it must not run on the store's threads.
         while batch := await anyio.to_thread.run_sync(_take, pieces, abandon_on_cancel=True):
             for piece in batch:
                 yield piece
     elif hasattr(source, "read") and _takes_a_size(source.read):
-        # Iterating would split it into lines.
+        # Iterating over a file would split it into lines.
         while has_more(piece := await source.read(BATCH_BYTES)):
             yield piece
     else:
@@ -83,9 +84,9 @@ async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
 
 
 def turn_for(source: Any) -> AbstractAsyncContextManager[Any]:
-    """Limit how many paths are streamed at once, which bounds descriptors and memory.
+    """Limit how many paths are streamed at once, to bound descriptors and memory.
 
-    Other sources are not held back: they may be waiting for each other.
+    Other sources are not limited, because they may be waiting for each other.
     """
     if not isinstance(source, str | os.PathLike):
         return nullcontext()
@@ -103,11 +104,14 @@ async def _open(path: str | os.PathLike[str]) -> Any:
 
 
 def _take(pieces: Generator[Any, None, None]) -> list[Any]:
-    """Take small pieces for one hop. A buffer ends the batch: its owner may reuse it."""
+    """Take as many small pieces as suit one thread switch.
+
+    A mutable buffer ends the batch, because its owner may reuse it for the next piece.
+    """
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        if type(piece) is not bytes or (size := size + len(piece) + _PIECE_COST) >= _HOP_BYTES:
+        if type(piece) is not bytes or (size := size + len(piece) + _PIECE_COST) >= _TAKE_BYTES:
             break
     return batch
 
@@ -117,7 +121,10 @@ def _takes_a_size(read: Any) -> bool:
 
 
 class AsyncBlobStream:
-    """The pieces of a blob, for `async for`. Its file closes at the end, or when it is dropped."""
+    """The pieces of a blob, for `async for`.
+
+    The file closes at the end, or when this is dropped.
+    """
 
     def __init__(self, bridge: Bridge, pieces: Generator[bytes, None, None]) -> None:
         self._bridge = bridge
@@ -129,7 +136,7 @@ class AsyncBlobStream:
 
     async def __anext__(self) -> bytes:
         if self._broken:
-            # Ending quietly would pass off part of the blob as all of it.
+            # To end the iteration here would present part of the blob as all of it.
             raise RuntimeError("the stream was cancelled or has failed: open a new one")
         self._broken = True
         piece = await self._bridge.run(lambda: next(self._pieces, None), outlast=True)

@@ -1,4 +1,4 @@
-"""The one way to change a name: store chunks, make them durable, and then replace the manifest."""
+"""Changes names: stores chunks, makes them durable, and then replaces manifests."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Context, copy_context
@@ -21,35 +21,38 @@ from casstore._repository.ordering import Ticket
 from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.cancellation import Abandoned, check_cancelled
 from casstore._runtime.memory import Data
+from casstore._runtime.operations import count_dedup_hit
 from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError
 
-_ROUND_NAMES = 4096  # other writers of any name may be waiting for the round's locks
-_SYNC_BOUND_BYTES = 4 << 20  # below this, a sync of its own costs a file as much as its writing
+_ROUND_NAMES = 4096  # other writers may be waiting for this round's locks
+_SYNC_BOUND_BYTES = 4 << 20  # below this, a file's sync takes as long as its write
 
 
 @dataclass(eq=False)
 class Change:
-    """A change of one name that needs only that name's lock to be made."""
+    """A prepared change to one name. Only that name's lock is needed to apply it."""
 
     name: str
     make: Callable[[], None]
     condition: Check | None
     ticket: Ticket | None
     context: Context = field(default_factory=copy_context)
-    """Its caller's, which says whether it has been cancelled."""
+    """The caller's context, which shows whether the caller has been cancelled."""
     error: BaseException | None = None
     _is_made: bool = False
 
     def apply(self) -> None:
-        """Make the change, unless it was overtaken: then it counts as overwritten."""
-        check_cancelled()  # a cancelled write must not land on top of a later one
+        """Make the change, unless a later write has superseded it."""
+        check_cancelled()  # a cancelled write must not overwrite a later one
         if self.ticket is None or not self.ticket.is_overtaken(self.name):
             self.make()
             self._is_made = True
         elif self.condition is not None:
             self.condition()
-            raise ConflictError(f"{self.name!r} was changed by a later call")
+            raise ConflictError(
+                f"{self.name!r} was changed by a later call, so this write is refused"
+            )
 
     def note_durable(self) -> None:
         if self._is_made and self.ticket is not None:
@@ -57,7 +60,7 @@ class Change:
 
 
 class Transaction:
-    """What `Repository.write` gives. No `gc()` takes what it rests on while it lasts."""
+    """The argument of `Repository.write`. While it lasts, `gc()` removes no chunk that it uses."""
 
     CHUNK_BYTES = BUFFER_BYTES
 
@@ -70,28 +73,34 @@ class Transaction:
         self._chunks = chunks
         self._backend = chunks.backend
         self._storer = ChunkStorer(chunks, writer)
-        self._owns_flush = True
-
-    def beside(self, ticket: Ticket) -> "Transaction":
-        """A transaction that shares this one's flush, and rests on none of its other work."""
-        other = Transaction(self.writer, self._chunks, self.manifests, ticket)
-        other._owns_flush = False
-        return other
 
     def put(
         self,
         sources: Mapping[Tensor, Source],
-        manifests: int = 0,
         bases: Mapping[Tensor, Sequence[Chunk]] | None = None,
     ) -> list[Chunk]:
-        """Store each source in parallel, and give its tensor the chunks. Returns all of those.
+        """Store the content of each tensor, set its `chunks`, and return all of those chunks.
 
-        `manifests` is how many will be prepared before the flush. `bases` has the chunks of earlier
-        versions, from the tensor's first byte on, against which it may be patched.
+        `bases` maps a tensor to the chunks of an earlier version, against which it may be patched.
         """
-        if self._owns_flush:
-            small = sum(tensor.spec.nbytes <= _SYNC_BOUND_BYTES for tensor in sources)
-            self.writer.expect(manifests + small)
+        self.count_dedup_hits(chunks := self.store_tensors(sources, bases))
+        return chunks
+
+    def count_dedup_hits(self, chunks: Iterable[Chunk]) -> None:
+        self._storer.count_dedup_hits(chunks)
+
+    def store_tensors(
+        self,
+        sources: Mapping[Tensor, Source],
+        bases: Mapping[Tensor, Sequence[Chunk]] | None,
+        other_small_files: int = 0,
+    ) -> list[Chunk]:
+        """Like `put`, but leave the counting of dedup hits to the caller.
+
+        `other_small_files` is the number of manifests that will share the flush with the chunks.
+        """
+        small = sum(tensor.spec.nbytes <= _SYNC_BOUND_BYTES for tensor in sources)
+        self.writer.expect(other_small_files + small)
         parts: list[Part] = []
         for tensor, source in sources.items():
             earlier = _by_offset(bases.get(tensor, ())) if bases else {}
@@ -106,7 +115,7 @@ class Transaction:
         return chunks
 
     def base(self, name: str) -> Node:
-        """The tree to patch against. It is None if a save can only do without."""
+        """Return the tree to patch against, or None if it is damaged or cannot be a base."""
         try:
             found = self.manifests.read(name).manifest
             return found.value if found.may_be_base else None
@@ -115,22 +124,23 @@ class Transaction:
 
     def put_bytes(self, data: bytes, width: int | None) -> Chunk:
         chunk = Chunk(digest_of(data), len(data))
-        self._chunks.add(self.writer, chunk.digest, data, width)
+        if not self._chunks.add(self.writer, chunk.digest, data, width):
+            count_dedup_hit()
         return chunk
 
     def keep(self, chunks: Iterable[Chunk]) -> None:
-        """Rest on chunks that are there already. They are checked, and made durable."""
+        """Reference chunks that are stored already. They are verified and made durable."""
         self._backend.parallel_map(partial(self._chunks.adopt, self.writer), objects_of(chunks))
 
     def keep_manifest(self, name: str, tree: Manifests | None = None) -> None:
-        """Rest on a manifest that is there already. Its writer may have died before the sync."""
+        """Make an existing manifest durable, because its writer may have died before the sync."""
         tree = tree or self.manifests
         if self.writer.syncs and (file := tree.backend.open(tree.path_of(name))) is not None:
             with file:
                 self.writer.adopt(file)
 
     def count_missing(self, chunks: Iterable[Chunk]) -> int:
-        """How many of the chunks that earlier transactions stored have gone."""
+        """Return how many of these chunks, which earlier transactions stored, no longer exist."""
         return self._chunks.secure(self.writer, objects_of(chunks)).count(False)
 
     def flush(self) -> None:
@@ -147,9 +157,10 @@ class Transaction:
         tree: Manifests | None = None,
         needs: Needs | None = None,
     ) -> tuple[Manifest, Change]:
-        """Write a manifest aside. The change that puts it in place must follow a flush.
+        """Write a manifest to a temporary file. Flush before applying the returned change.
 
-        `needs` is for the parts of a dataset, whose own tables do not say what they bring into use.
+        `needs` is for a dataset's manifests, whose own tables do not show what they start to
+        reference.
         """
         manifests, check = tree or self.manifests, None
         if not overwrite or if_version is not None:
@@ -177,7 +188,7 @@ class Transaction:
         tree: Manifests | None = None,
         needs: Needs | None = None,
     ) -> Manifest:
-        """Flush, and replace the manifest of a name, or of a child in `tree`, atomically."""
+        """Flush, and then atomically replace the manifest of a name, or of a child in `tree`."""
         condition = overwrite, if_version
         manifest, change = self.prepare(name, head, inline, *condition, tree=tree, needs=needs)
         self.flush()
@@ -200,7 +211,7 @@ class Transaction:
         self.apply(Change(name, delete, condition, self.ticket))
 
     def delete_many(self, names: Iterable[str]) -> None:
-        """Delete those of the names that exist, with shared syncs."""
+        """Delete the names that exist, with shared syncs."""
 
         def delete(name: str) -> None:
             if self.manifests.exists(name):
@@ -217,10 +228,15 @@ class Transaction:
             change.note_durable()
 
     def apply_many(self, changes: list[Change], *, wait: bool) -> Iterator[Change]:
-        """Make changes in rounds that share a sync, and give each once it is durable or has failed.
+        """Apply changes in rounds that share a sync. Yield each when it is durable or has failed.
 
-        Without `wait`, it ends when only names are left whose locks someone else holds.
+        A failure is stored in `Change.error`, except that a single change with `wait` raises it.
+        Without `wait`, changes whose names are locked by other writers are not applied or yielded.
         """
+        if wait and len(changes) == 1:
+            self.apply(changes[0])
+            yield changes[0]
+            return
         while changes:
             firsts = {change.name: change for change in reversed(changes[:_ROUND_NAMES])}
             with locks.changing_names(self._backend.local, firsts, wait=wait) as locked:

@@ -1,4 +1,4 @@
-"""Saves that go on after their call has returned, and commit in call order."""
+"""Saves that continue after their call has returned, and commit in call order."""
 
 import logging
 import os
@@ -17,9 +17,9 @@ from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
 from casstore._runtime.cancellation import Abandoned, Backoff
 from casstore._runtime.jobs import Job, shielded, wait_for_call
-from casstore._values.batches import Save, name_and_base, save_alone
 from casstore._values.copies import private_copy
 from casstore._values.info import Info
+from casstore._values.saving import Save, name_and_base, save_alone
 from casstore._values.tree.flattening import Flattened
 
 _HEAD_START_SECONDS = 0.05
@@ -33,7 +33,7 @@ class BackgroundSave(Future[Info]):
     """A `concurrent.futures.Future` that can also be awaited. It cannot be cancelled."""
 
     _failure_seen = False
-    _callbacks: "_Serial | None" = None
+    _callbacks: "_SerialQueue | None" = None
 
     def result(self, timeout: float | None = None) -> Info:
         self.exception(timeout)
@@ -48,7 +48,7 @@ class BackgroundSave(Future[Info]):
         return False
 
     def add_done_callback(self, fn: Callable[[Future[Info]], object]) -> None:
-        # Not on the thread that saves: a callback that writes must wait for the saves before it.
+        # Callbacks get their own thread, because one that writes must wait for earlier saves.
         if (callbacks := self._callbacks) is None or self.done():
             return super().add_done_callback(fn)
         return super().add_done_callback(
@@ -60,8 +60,8 @@ class BackgroundSave(Future[Info]):
         return self.result()
 
 
-class _Serial:
-    """Runs jobs in order, on a thread for which the interpreter waits before it exits."""
+class _SerialQueue:
+    """Runs jobs in order, on a thread that the interpreter waits for before it exits."""
 
     def __init__(self, name: str, after: Callable[[], None] = lambda: None) -> None:
         self._name, self._after = name, after
@@ -72,7 +72,7 @@ class _Serial:
         self.submitted = self.finished = 0
 
     def submit(self, job: Callable[[], None]) -> bool:
-        """Queue a job. False means that no thread can start, so someone must call `serve`."""
+        """Queue a job. Return False if no thread can start. Someone must then call `serve`."""
         with self._lock:
             self._jobs.append(job)
             self.submitted += 1
@@ -90,7 +90,7 @@ class _Serial:
         while (job := self._next_job()) is not None:
             try:
                 Context().run(job)
-            except BaseException:  # such as a callback's `sys.exit()`, which must strand nothing
+            except BaseException:  # even a callback's `sys.exit()` must not stop the queue
                 _log.exception("a callback of a background save failed")
             del job  # it holds the copy of the arrays
             self.finished += 1
@@ -107,10 +107,14 @@ class _Serial:
             return self._jobs.popleft() if self._jobs else None
 
 
-class _Save(Ticket):
-    """The ticket of a background save. Whoever takes `unclaimed` first must close it."""
+class _BackgroundTicket(Ticket):
+    """The ticket of a background save.
 
-    def __init__(self, repository: Repository, names: list[str], queue: object) -> None:
+    The caller or the queue closes it, whichever wins `claim`.
+    """
+
+    def __init__(self, repository: Repository, name: str, base: str | None, queue: object) -> None:
+        names, self.base = name_and_base(name, base), base
         self.queue, self.nbytes, self.is_queued, self.unclaimed = queue, 0, False, [True]
         self.in_call = threading.Lock()
         self.in_call.acquire()
@@ -130,16 +134,20 @@ class _Save(Ticket):
 class BackgroundQueue:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._callbacks = _Serial("casstore-callbacks")
-        self._saves = _Serial("casstore-background", self._callbacks.serve_if_stranded)
+        self._callbacks = _SerialQueue("casstore-callbacks")
+        self._saves = _SerialQueue("casstore-background", self._callbacks.serve_if_stranded)
         self._failures: list[tuple[str, BaseException, BackgroundSave]] = []
         weakref.finalize(self, _log_unseen, os.getpid(), self._failures)
 
-    def ticket(self, name: str, base: str | None) -> _Save:
-        return _Save(self._repository, name_and_base(name, base), self)
+    def ticket(self, name: str, base: str | None) -> _BackgroundTicket:
+        return _BackgroundTicket(self._repository, name, base, self)
 
     def submit(
-        self, ticket: _Save, flattened: Flattened, overwrite: bool, if_version: str | None
+        self,
+        ticket: _BackgroundTicket,
+        flattened: Flattened,
+        overwrite: bool,
+        if_version: str | None,
     ) -> BackgroundSave:
         """Copy the arrays, and queue the save."""
         self._repository.require_writable()
@@ -153,12 +161,12 @@ class BackgroundQueue:
             try:
                 self._wait_until(ticket, _has_room)
                 copy = private_copy(flattened)
-                work = partial(
-                    save_alone, self._repository, Save(ticket, copy, overwrite, if_version)
-                )
+                save = Save(ticket.names[0], copy, overwrite, if_version, ticket.base, ticket)
+                work = partial(save_alone, self._repository, save)
                 self._wait_until(ticket, lambda ahead: all(each.is_queued for each in ahead))
             except BaseException:
-                ticket.close()  # at once: its caller may be in a signal handler that waits for it
+                # Close it now, because the caller may be in a signal handler that waits for it.
+                ticket.close()
                 raise
             if not ticket.claim():
                 raise Abandoned
@@ -167,18 +175,22 @@ class BackgroundQueue:
             if not is_served:
                 self._saves.serve()
             elif not threading.main_thread().is_alive():
-                ticket.join()  # the interpreter may be past waiting for threads
+                ticket.join()  # the interpreter may no longer wait for new threads
 
         shielded(enqueue, from_ctrl_c=True)
         return future
 
-    def _wait_until(self, ticket: Ticket, ready: Callable[[list[_Save]], bool]) -> None:
+    def _wait_until(self, ticket: Ticket, ready: Callable[[list[_BackgroundTicket]], bool]) -> None:
         backoff = Backoff()
-        while not ready([t for t in ticket.ahead() if isinstance(t, _Save) and t.queue is self]):
+        while not ready(
+            [t for t in ticket.ahead() if isinstance(t, _BackgroundTicket) and t.queue is self]
+        ):
             backoff.sleep()
 
-    def _run(self, ticket: _Save, future: BackgroundSave, work: Callable[[], Info]) -> None:
-        # Its workers would take the cores and the GIL from a caller that has yet to return.
+    def _run(
+        self, ticket: _BackgroundTicket, future: BackgroundSave, work: Callable[[], Info]
+    ) -> None:
+        # Let the caller return first, or the save would compete with it for the cores and the GIL.
         ticket.in_call.acquire(timeout=_HEAD_START_SECONDS)
         try:
             settle = partial(future.set_result, work())
@@ -201,7 +213,7 @@ class BackgroundQueue:
             Job[None]().start(settle)
 
     def wait(self) -> None:
-        """Wait for the saves so far, for their callbacks, and for the saves that those make."""
+        """Wait for all saves so far, for their callbacks, and for the saves that those make."""
         called = -1
         while called != (called := self._callbacks.finished):
             with self._repository.ticket() as now:
@@ -212,7 +224,10 @@ class BackgroundQueue:
                     backoff.sleep()
 
     def raise_unseen_failure(self, pending: BaseException | None = None) -> None:
-        """Raise the first failure that nobody has seen, or note them all on a `pending` error."""
+        """Raise the first failure that no caller has retrieved.
+
+        If another error is `pending`, add the failures to it as notes instead.
+        """
         if not (unseen := _take_unseen(self._failures)):
             return
         error = unseen[0][1] if pending is None else pending
@@ -222,11 +237,11 @@ class BackgroundQueue:
             error.add_note(f"the background save of {name!r} failed too: {failure}")
         if pending is None:
             raise error
-        _log_failures(unseen)  # the note goes unseen if that error is caught
+        _log_failures(unseen)  # the notes are lost if that error is caught
 
 
-def _has_room(ahead: list[_Save]) -> bool:
-    # Copies must not pile up without end when saves come faster than the disk.
+def _has_room(ahead: list[_BackgroundTicket]) -> bool:
+    # Bound the memory for copies when saves arrive faster than the disk can take them.
     return len(ahead) < _BACKLOG_SAVES or sum(each.nbytes for each in ahead) < _BACKLOG_BYTES
 
 
@@ -240,7 +255,9 @@ def _take_unseen(failures: list[Any]) -> list[tuple[str, BaseException]]:
 
 def _log_failures(failures: list[tuple[str, BaseException]]) -> None:
     for name, error in failures:
-        _log.error("the background save of %r failed, and nobody asked", name, exc_info=error)
+        _log.error(
+            "the background save of %r failed, and nobody checked its result", name, exc_info=error
+        )
 
 
 def _log_unseen(pid: int, failures: list[Any]) -> None:

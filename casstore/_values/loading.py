@@ -1,4 +1,4 @@
-"""The load pipeline: manifests, then memory, then every chunk of every name in parallel."""
+"""Loads values: reads their manifests, allocates their arrays, and fills all in one batch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,13 +39,13 @@ def load_many(repository: Repository, names: Sequence[str], request: Request) ->
 
 
 def load_tree(snapshot: Snapshot, root: Node, request: Request) -> Any:
-    """Load a tree made of one version's tensors, whatever its name holds by now."""
+    """Load a tree that is made of a snapshot's tensors, whatever its name holds by now."""
     load = _Load(snapshot, root, request)
     try:
         _fill(snapshot.chunks, [load], request)
     except CorruptError as error:
         if isinstance(explained := snapshot.explain(error), ReplacedError):
-            raise ConflictError(*explained.args) from None  # nobody can start again from here
+            raise ConflictError(*explained.args) from None  # the caller cannot retry with this tree
         raise explained or error from None
     return load.finish()
 
@@ -57,6 +57,8 @@ def part_at(value: Any, key: Key) -> Any:
 
 
 class _Load:
+    """The load of one value: its targets, and the pieces that fill them."""
+
     def __init__(self, snapshot: Snapshot, root: Node, request: Request) -> None:
         snapshot.require_version(request.if_version)
         selected, inline = Selected(snapshot.name, root, request), snapshot.read_inline()
@@ -74,12 +76,12 @@ class _Load:
 
     def finish(self) -> Any:
         count_bytes(sum(piece.size for piece, _ in (*self.reads, *self.mapped)))
-        self.reads.clear()  # with no view left, `bytes` need no copy
+        self.reads.clear()  # without these views, `bytes` values need no copy
         return _build(self._assembly, self._finishers, self._request)
 
 
 def _build(assembly: Assembly, finishers: dict[Tensor, Any], request: Request) -> Any:
-    """Make the value of filled targets. Making an object of its parts may queue work on a GPU."""
+    """Build the value from its filled targets. Building an object may queue work on a GPU."""
     if not request.uses_gpu:
         return assembly.build(lambda tensor: finishers.pop(tensor)())
     with ExitStack() as stack:
@@ -120,7 +122,7 @@ def _catch_up(reader: ChunkReader, reads: list[tuple[Piece, Memory]]) -> list[tu
 
 
 def to_device(value: Any, request: Request) -> Any:
-    """Upload a tree's arrays together, and check what arrived."""
+    """Upload a tree's arrays together, and verify what arrived."""
     from casstore._gpu.load import upload_checked
 
     flattened = Flattened.of(value, root="batch", ties=False)

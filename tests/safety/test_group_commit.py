@@ -1,6 +1,7 @@
 """Calls that share their syncs: `save_many`, and `put` and `save` from many tasks or threads."""
 
 import errno
+import logging
 import os
 import threading
 from collections import Counter
@@ -106,13 +107,51 @@ def test_a_put_fails_alone(store, syncfs, call):
     assert store.get_many(found) == [b"one", b"two", b"three"] and len(store.digests()) == 3
 
 
-def test_a_save_fails_alone_and_no_other_rests_on_its_work(store, syncfs):
+def test_a_save_fails_alone(store, syncfs):
+    shared, bad = weights(30_000), weights(30_001)
+    values = {"0": [shared], "1": [shared, bad], "2": [shared]}
+    saves = [partial(store.save, name, value) for name, value in values.items()]
+    with failing(
+        lambda name, given: name == "rename" and blake3(bad.data.cast("B")).hexdigest() in given[1]
+    ):
+        found = at_once(store._saves(), saves)
+    assert [isinstance(each, OSError) for each in found] == [False, True, False]
+    assert_same(store.load_many(store.names()), [[shared]] * 2)
+
+
+def test_no_save_references_a_shared_chunk_whose_write_failed(store, syncfs):
     shared, failures = weights(30_000), iter([True])
     saves = [partial(store.save, str(n), shared) for n in range(4)]
     with failing(lambda name, _: name == "write" and next(failures, False)):
-        found = at_once(store._saves(), saves)
-    assert sum(isinstance(each, OSError) for each in found) == 1
-    assert_same(store.load_many(store.names()), [shared] * 3)
+        at_once(store._saves(), saves)
+    assert not next(failures, False)
+    assert_same(store.load_many(list("0123")), [shared] * 4)
+
+
+@pytest.mark.parametrize("kind", ["put", "save"])
+def test_a_failed_sync_of_an_existing_file_is_not_tried_again(store, monkeypatch, kind):
+    monkeypatch.setattr(Mount, "suits_syncfs", lambda _: False)
+    data, failures = noise(200_000), iter([True])
+    unsynced = Store(store.location, durable=False)
+    unsynced.put(data), unsynced.save("unsynced", data)
+    group = store._puts() if kind == "put" else store._saves()
+    calls = [
+        partial(store.put, data) if kind == "put" else partial(store.save, n, data) for n in "ab"
+    ]
+    is_its_sync = is_sync_of(blake3(data).hexdigest())
+    with failing(lambda *call: is_its_sync(*call) and next(failures, False)):
+        assert [each.errno for each in at_once(group, calls)] == [errno.EIO] * 2
+
+
+def test_each_call_of_a_batch_logs_its_own_bytes_and_dedup_hits(store, caplog):
+    old, new = noise(200_000, 1), noise(300_000, 2)
+    store.save("before", old), store.put(old)
+    caplog.set_level(logging.DEBUG, "casstore")
+    at_once(store._saves(), [partial(store.save, "old", old), partial(store.save, "new", new)])
+    at_once(store._puts(), [partial(store.put, old), partial(store.put, new)])
+    logged = [(r.args["operation"], r.args["bytes"], r.args["dedup_hits"]) for r in caplog.records]
+    counts = [(200_000, 1), (300_000, 0)]
+    assert sorted(logged) == [(kind, *each) for kind in ("put", "save") for each in counts]
 
 
 def test_a_failed_sync_fails_all_that_shared_it_and_is_not_tried_again(store, syncfs):

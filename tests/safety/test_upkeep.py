@@ -1,5 +1,7 @@
 """Empty folders, what a store really takes, and full disks."""
 
+import errno
+import json
 import os
 import shutil
 import subprocess
@@ -46,13 +48,15 @@ def test_empty_folders_go_but_none_that_holds_anything(store):
     assert store.check().ok
 
 
-def test_they_stay_while_the_first_release_may_be_writing(store):
-    Path(store.location, "casstore.json").write_text('{"format": 1}')
+def test_a_store_of_format_1_is_upgraded_before_its_first_folder_is_removed(store):
+    (marker := Path(store.location, "casstore.json")).write_text('{"format": 1}')
     litter(store)
-    assert store.gc().removed_folders == 0 and "names/job.d/0.d" in folders_in(store)
-    Store(store.location).upgrade()
+    store.gc(dry_run=True)
+    with syscalls.failing(lambda name, given: name == "rename", errno.ENOSPC):
+        assert store.gc().removed_folders == 0 and "names/job.d/0.d" in folders_in(store)
+    assert json.loads(marker.read_text()) == {"format": 1}
     store.gc()
-    assert folders_in(store) == []
+    assert folders_in(store) == [] and json.loads(marker.read_text()) == {"format": 2}
 
 
 def synced_folders(calls):

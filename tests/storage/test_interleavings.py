@@ -13,8 +13,8 @@ import pytest
 from casstore._backends import lease_files
 from casstore._backends.bucket.backend import _BucketWriter
 from casstore._repository.committing import LeasedCommit
-from casstore._repository.gc.collector import _Collection
-from casstore._repository.gc.leasing import Sweeper
+from casstore._repository.gc.garbage import Garbage
+from casstore._repository.gc.leasing import LeaseCollector
 from casstore._repository.leases import Lease
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
 from tests.storage import interleaving
@@ -54,7 +54,7 @@ def litter_alone(store):
 def deferred_litter(store):
     """With a proposal whose writers have gone since."""
     litter(store)
-    with patch.object(Sweeper, "_live_leases", lambda _: {"0" * 32}):
+    with patch.object(LeaseCollector, "_live_leases", lambda _: {"0" * 32}):
         assert store.gc(timeout=0).deferred_chunks
 
 
@@ -201,7 +201,10 @@ def unwritten(kind):
 
 @contextmanager
 def no_proposal():
-    with unwritten("proposal"), patch.object(Sweeper, "standing", lambda s: set(s._proposals)):
+    with (
+        unwritten("proposal"),
+        patch.object(LeaseCollector, "_open_proposals", lambda s: set(s._proposals)),
+    ):
         yield
 
 
@@ -280,28 +283,28 @@ STEPS = {
     ),
     "the proposal": (no_proposal, FIRST, {}),
     "the wait for leases": (
-        lambda: patch.object(Sweeper, "_live_leases", lambda _: set()),
+        lambda: patch.object(LeaseCollector, "_live_leases", lambda _: set()),
         FIRST,
         {},
     ),
     "the sweep's list": (lambda: unwritten("sweep"), FIRST, {}),
     "the look at the proposal": (
-        lambda: patch.object(Sweeper, "standing", lambda self: set(self._proposals)),
+        lambda: patch.object(LeaseCollector, "_open_proposals", lambda self: set(self._proposals)),
         FIRST,
         {"whole": 1},
     ),
     "the last look at the pins": (
-        lambda: patch.object(Sweeper, "pinned_for_good", lambda _: set()),
+        lambda: patch.object(LeaseCollector, "_read_pins_twice", lambda _: set()),
         FIRST,
         {},
     ),
     "the last marking": (
-        lambda: patch.object(_Collection, "_mark_for_good", lambda s, p: s._marks.keys.update(p)),
+        lambda: patch.object(Garbage, "confirm", lambda self, pins: self.live.update(pins)),
         FIRST,
         {},
     ),
     "the second round of pins": (
-        lambda: patch.object(Sweeper, "pinned_for_good", Sweeper.pinned),
+        lambda: patch.object(LeaseCollector, "_read_pins_twice", LeaseCollector.read_pins),
         FIRST,
         {"ticks": 1, "whole": 1},
     ),

@@ -13,7 +13,7 @@ from casstore import ConflictError, Store
 from casstore._backends.local import LocalFolder
 from casstore._repository import leases
 from casstore._repository.gc import leasing as sweeping
-from casstore._repository.gc.collector import _Collection
+from casstore._repository.gc.garbage import Garbage
 from casstore._repository.leases import Lease
 from casstore._runtime.mounts import Mount
 from casstore.checkpoints import Checkpoints
@@ -92,7 +92,7 @@ def test_a_writer_that_was_taken_for_dead_raises_and_leaves_the_old_value(host):
     with (
         all_count_as_dead(),
         once_before(Lease, "pin", host().gc),
-        pytest.raises(TimeoutError, match="'v' is not saved.*took it for dead"),
+        pytest.raises(TimeoutError, match="'v' is not saved.*treated it as abandoned"),
     ):
         writer.save("v", NEW)
     assert_same(host().load("v"), OLD)
@@ -114,7 +114,7 @@ def test_in_a_folder_it_is_fenced_off_even_just_before_its_rename(host):
     with (
         all_count_as_dead(),
         patch.object(Lease, "holds", collect_after),
-        pytest.raises(TimeoutError, match="took it for dead"),
+        pytest.raises(TimeoutError, match="treated it as abandoned"),
     ):
         writer.save("v", NEW)
     assert_same(collector.load("v"), OLD)
@@ -135,7 +135,7 @@ def test_a_slow_writer_shows_signs_of_life(host, place):
 def test_what_a_paused_collector_may_remove_is_stored_again(host, place, store, compression):
     (writer := host(compression=compression)).save("v", NEW)
     writer.delete("v")
-    with once_before(_Collection, "_sweep", lambda: writer.save("v", NEW)):
+    with once_before(Garbage, "sweep", lambda: writer.save("v", NEW)):
         assert host().gc().removed_chunks == 1
     (spare,) = place.paths("chunks")
     assert re.search("/[0-9a-f]{32}-[0-9a-f]{64}", spare)
@@ -150,7 +150,7 @@ def test_what_a_paused_collector_may_remove_is_stored_again(host, place, store, 
     assert place.paths("chunks") == []
 
 
-def test_it_needs_offline_until_the_first_release_is_shut_out(host, place):
+def test_format_1_needs_offline_or_an_upgrade(host, place):
     (store := host()).save("v", OLD)
     store.save("v", NEW)
     place.write("casstore.json", b'{"format": 1}')

@@ -18,7 +18,7 @@ from blake3 import blake3
 
 from casstore import Store
 from casstore._backends.opening import format_of
-from casstore._runtime.groups import Group
+from casstore._repository.group_commit import Group
 from casstore._runtime.mounts import Mount
 from casstore.cache import Cache
 from casstore.checkpoints import Checkpoints

@@ -1,8 +1,8 @@
-"""The collector's half of collecting without locks. `leases.py` has the writer's."""
+"""The collector's side of the lease protocol. `leases.py` has the writer's side."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from casstore._backends import lease_files
@@ -18,88 +18,127 @@ from casstore._backends.lease_files import (
     WRITERS,
     Note,
 )
+from casstore._backends.staging import clear_dead_writers
+from casstore._repository import locks
+from casstore._repository.gc.garbage import Garbage, Remove
 from casstore._repository.repository import Repository
 from casstore._runtime.cancellation import Backoff
 
 QUIET_SECONDS = 60
-"""After so long with no sign of life, a writer is not worth waiting for."""
+"""A collector does not wait for a writer that has had no heartbeat for this long."""
 LEASE_SECONDS = 600
-"""After so long, it counts as dead."""
+"""A writer that has had no heartbeat for this long counts as dead."""
 UNFENCED_SECONDS = 86_400
-"""So long a dead writer's files stay, if nothing shows that it has done with them."""
+"""A dead writer's files stay this long if nothing shows that its last request has ended."""
 
 
-class Sweeper:
-    """One collector's dealings with writers."""
+_ROUND_ITEMS = 1 << 16  # if the collector dies, writers must read a sweep of this length
+
+
+class LeaseCollector:
+    """Collects beside writers that share no lock with it."""
 
     def __init__(self, repository: Repository, writer: Writer) -> None:
         self._repository, self._backend, self._writer = repository, repository.backend, writer
         self._pins: dict[Note, list[str]] = {}
         self._proposals: dict[str, set[str]] = {}
         self._quiet: set[str] = set()
-        self.has_met_writers = False
+        self._has_met_writers = False
+
+    def collect(self, garbage: Garbage, timeout: float) -> list[int]:
+        """Propose, wait, announce and sweep. Return the sizes of the dead temporary files."""
+        # The lock keeps an offline collector on this host from removing this one's lease files.
+        with locks.holding_off_collection(self._repository.local):
+            self._revoke_dead_writers()
+            garbage.find(self.read_pins)
+            self._propose(set(garbage.candidates.values()))
+            ready = self._await_writers(timeout)
+            if self._has_met_writers and ready:  # avoid announcing chunks that are now in use
+                garbage.mark(self.read_pins())
+            items = garbage.unreferenced(
+                garbage.candidates, among=set[str]().union(*ready.values())
+            )
+            for start in range(0, len(items), _ROUND_ITEMS):
+                with self._announcing(announced := items[start : start + _ROUND_ITEMS]) as remove:
+                    proposed = set[str]().union(*(ready.get(p, ()) for p in self._open_proposals()))
+                    garbage.confirm(self._read_pins_twice())
+                    garbage.sweep(garbage.unreferenced(announced, among=proposed), remove)
+            for proposal in ready:
+                self._withdraw(proposal)
+            return self._clear_temporary_files()
+
+    def _clear_temporary_files(self) -> list[int]:
+        local, before = self._repository.local, None
+        # In a shared directory a free lock says nothing about other hosts, so go by age.
+        if self._repository.directory:
+            has_any = clear_dead_writers(local, dry_run=True)
+            before = self._write_times()[0] - UNFENCED_SECONDS if has_any else 0
+        return clear_dead_writers(local, before=before)
 
     def _listed(self, folder: str, kind: str) -> list[Note]:
         return [note for note in lease_files.listed(self._backend, folder) if note.kind == kind]
 
-    def times(self) -> tuple[float, dict[Note, float]]:
-        """Now, and when each writer's file was written, by the clock that stamps those."""
+    def _write_times(self) -> tuple[float, dict[Note, float]]:
+        """Return the current time and the time of each writer's file, by the storage's clock."""
         (own := Note(BEAT, lease_files.new_id())).write(self._writer)
         found = self._backend.times(WRITERS)
         self._writer.discard(own.path)
         notes = {note: at for path, at in found.items() if (note := lease_files.note_at(path))}
         return notes.pop(own, 0.0), notes
 
-    def clear_dead_writers(self) -> None:
-        """Revoke the leases that have lapsed, and remove the pins that can no longer matter."""
+    def _revoke_dead_writers(self) -> None:
+        """Revoke the leases that have lapsed, and remove the pins that no longer matter."""
         if not lease_files.listed(self._backend, WRITERS):
             return
-        self.has_met_writers = True
-        (now, times), owners = self.times(), defaultdict[str, list[Note]](list)
+        self._has_met_writers = True
+        (now, times), owners = self._write_times(), defaultdict[str, list[Note]](list)
         for note in sorted(times):
             owners[note.owner].append(note)
         for owner, notes in owners.items():
             if (silence := now - max(map(times.__getitem__, notes))) > LEASE_SECONDS:
-                self._writer.discard(Note(LEASE, owner).path)  # first, so that no pin follows
+                self._writer.discard(Note(LEASE, owner).path)  # first, so that it cannot commit
                 spent = [n.path for n in notes if n.kind != LEASE and self._is_spent(n, silence)]
                 self._repository.parallel_map(self._writer.discard, spent)
             elif silence > QUIET_SECONDS:
                 self._quiet.add(owner)
 
     def _is_spent(self, note: Note, silence: float) -> bool:
-        """Fence off the manifest that a pin is for, if any, and say whether the pin may go."""
+        """Stop the commit that a pin is for, if any. Return whether the pin may be removed."""
         lines = note.read(self._backend) if note.kind == PIN else None
         if (fence := lease_files.fence_in(lines or [])) is None:
             return True
         may_be_sure = silence > UNFENCED_SECONDS or not self._backend.requests_may_arrive_late
         return may_be_sure and self._writer.fence_off(fence)
 
-    def pinned(self) -> set[str]:
-        """The keys in all pins that have been seen."""
+    def read_pins(self) -> set[str]:
+        """Return the keys in all pins that this collector has seen."""
         new = [note for note in self._listed(WRITERS, PIN) if note not in self._pins]
         found = self._repository.parallel_map(lambda note: note.read(self._backend) or [], new)
         self._pins.update(zip(new, found, strict=True))
         return {line for lines in self._pins.values() for line in lines}
 
-    def propose(self, garbage: set[str]) -> None:
-        """Take up the proposals of earlier calls, and make one for the rest."""
+    def _propose(self, garbage: set[str]) -> None:
+        """Take over the proposals of earlier calls, and write a new one for the remaining keys."""
         notes = lease_files.listed(self._backend, COLLECTORS)
         for owner in sorted({note.owner for note in notes if note.kind != SWEEP}):
             keys = Note(PROPOSAL, owner).read(self._backend) or ()
             self._proposals[owner] = garbage.intersection(keys)
             if not self._proposals[owner]:
-                self.withdraw(owner)
+                self._withdraw(owner)
         if rest := garbage.difference(*self._proposals.values()):
             Note(PROPOSAL, owner := lease_files.new_id()).write(self._writer, sorted(rest))
             self._proposals[owner] = rest
 
-    def withdraw(self, proposal: str) -> None:
+    def _withdraw(self, proposal: str) -> None:
         self._writer.discard(Note(PROPOSAL, proposal).path)
         self._writer.discard(Note(AWAITED, proposal).path)
         del self._proposals[proposal]
 
-    def await_writers(self, timeout: float) -> dict[str, set[str]]:
-        """Wait for the writers that may not know of the proposals. Gives those that are clear."""
+    def _await_writers(self, timeout: float) -> dict[str, set[str]]:
+        """Wait for the writers that may not have seen the proposals.
+
+        Return the proposals that no longer have such a writer, with their keys.
+        """
         if not self._proposals:
             return {}
         deadline, backoff = time.monotonic() + timeout, Backoff(0.02, 2)
@@ -112,15 +151,15 @@ class Sweeper:
         hopeful = [each for each in awaited.values() if not each & self._quiet]
         while any(live & each for each in hopeful) and time.monotonic() < deadline:
             backoff.sleep()
-            live, self.has_met_writers = self._live_leases(), True
+            live, self._has_met_writers = self._live_leases(), True
         return {at: keys for at, keys in self._proposals.items() if not live & awaited[at]}
 
     def _live_leases(self) -> set[str]:
         return {note.owner for note in self._listed(WRITERS, LEASE)}
 
     @contextmanager
-    def announcing(self, lines: list[str]) -> Iterator[Callable[[str, str], None]]:
-        """Warn writers off some files. Gives the function that removes a path for one line."""
+    def _announcing(self, lines: list[str]) -> Iterator[Remove]:
+        """Announce items for removal, so that writers avoid them. Yield a `Remove`."""
         note, unanswered = Note(SWEEP, lease_files.new_id()), set[str]()
 
         def remove(line: str, path: str) -> None:
@@ -130,7 +169,7 @@ class Sweeper:
 
         def end() -> None:
             with self._backend.writer(durable=False) as writer:
-                if unanswered:  # such a request may yet take effect
+                if unanswered:  # an unanswered request may still take effect
                     note.write(writer, sorted({each.split()[0] for each in unanswered}))
                 else:
                     writer.discard(note.path)
@@ -143,10 +182,11 @@ class Sweeper:
             raise
         lease_files.tidy_up(end, hurried=False)
 
-    def standing(self) -> set[str]:
-        """The proposals that nobody has withdrawn."""
+    def _open_proposals(self) -> set[str]:
+        """Return the proposals that nobody has withdrawn."""
         return {note.owner for note in self._listed(COLLECTORS, PROPOSAL)}
 
-    def pinned_for_good(self) -> set[str]:
-        self.pinned()  # a claim that goes during this round may have been followed by another pin
-        return self.pinned()
+    def _read_pins_twice(self) -> set[str]:
+        # A pin that is removed during the first listing may have been replaced by a newer one.
+        self.read_pins()
+        return self.read_pins()

@@ -1,4 +1,4 @@
-"""A tree of files addressed by their content: `blobs/` or `chunks/`."""
+"""A tree of objects, which are files named by their content's digest: `blobs/` or `chunks/`."""
 
 import copy
 import errno
@@ -19,7 +19,6 @@ from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.files import Readable
 from casstore._runtime.jobs import shielded
 from casstore._runtime.memory import Data, Memory
-from casstore._runtime.operations import count_dedup_hit
 from casstore.errors import CorruptError, LimitError
 
 R = TypeVar("R")
@@ -29,11 +28,14 @@ SMALL_FILE_BYTES = 64 << 10
 
 
 class MissingObjectError(CorruptError):
-    """An object is not there: damage, unless its value was replaced and collected meanwhile."""
+    """An object is missing.
+
+    That is damage, unless its value was replaced and collected meanwhile.
+    """
 
 
 class _DamagedError(Exception):
-    """A file failed its check, as opposed to its sync."""
+    """A file failed verification. This separates a read error from an error in the file's sync."""
 
 
 class ObjectFile(NamedTuple):
@@ -43,13 +45,13 @@ class ObjectFile(NamedTuple):
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether an error is about a file's content, and not about descriptors or rights, say."""
+    """Return whether an error is about a file's content, and not its permissions, for example."""
     is_bad_medium = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EBADMSG)
     return is_bad_medium or isinstance(error, CorruptError | LimitError)
 
 
 class Objects:
-    """With `cached`, reads go through the back end's cache, if it has one."""
+    """Reads and writes one tree. With `cached`, reads use the back end's cache, if it has one."""
 
     def __init__(
         self, backend: Backend, tree: str, *, compress: bool, verify: Verify, cached: bool
@@ -63,7 +65,7 @@ class Objects:
         self._suffixes: tuple[str, ...] = digests.SUFFIXES
         self.ranges = RangeReader(verify=self.verify)
         self.suspects: set[Chunk] = set()
-        """Those that broke off a stream."""
+        """The chunks whose damage has interrupted a stream."""
 
     @property
     def verify(self) -> bool:
@@ -71,11 +73,11 @@ class Objects:
 
     @property
     def by_checksum(self) -> bool:
-        """Whether a read may go by checksums, where there are any."""
+        """Whether reads verify by block checksums, where those exist, instead of by digest."""
         return self.check is Check.CHECKSUMS
 
     def checking(self, at_least: Check = Check.CHECKSUMS) -> Self:
-        """The same tree, with checked reads whatever the store's option says."""
+        """Return a view of this tree whose reads are verified, whatever the store's option is."""
         other = copy.copy(self)
         other.check = max(self.check, at_least)
         return other
@@ -91,7 +93,7 @@ class Objects:
         return any(self.backend.size(stem + suffix) is not None for suffix in likeliest_first)
 
     def files(self, damage: Damage | None = None) -> Iterator[tuple[ObjectFile, int | None]]:
-        """Every file, with its size if the listing gives that."""
+        """Yield every file, with its size if the listing includes sizes."""
         for _, found in self.folders(damage):
             yield from found.items()
 
@@ -112,14 +114,20 @@ class Objects:
     def open_file(
         self, at: ObjectFile, size: int | None = None, first_bytes: int = BUFFER_BYTES
     ) -> Content | None:
-        """Open one file in the store itself. `first_bytes` of it will be wanted at once."""
+        """Open one file, bypassing the cache.
+
+        The caller is about to read the first `first_bytes`.
+        """
         file = self.backend.open(at.path, first_bytes)
         return None if file is None else Content(file, at.digest, at.suffix, size)
 
     def open(
         self, digest: str, size: int | None = None, *, whole: bool = True, cached: bool = True
     ) -> Content:
-        """Open an object in whichever encoding it has. `whole` says that all of it will be read."""
+        """Open an object in whichever encoding it has.
+
+        `whole` means that all of it will be read.
+        """
         if cached and self.is_cached:
             check = partial(self._check_download, digest, size) if whole else None
             first_bytes = whole * (size or BUFFER_BYTES)
@@ -132,7 +140,8 @@ class Objects:
             error.path, error.digest = stem, digest
             raise error
         suffix = file.label.partition(digest)[2]
-        if self.is_cached:  # chunks come in runs of one encoding, and a wrong guess costs a request
+        # Neighbouring chunks share an encoding, and a wrong guess costs a request.
+        if self.is_cached:
             self._suffixes = tuple(sorted(digests.SUFFIXES, key=suffix.__ne__))
         return Content(file, digest, suffix, size)
 
@@ -143,7 +152,7 @@ class Objects:
         return opening([stem + suffix for suffix in self._suffixes])
 
     def open_raw(self, chunk: Chunk) -> Readable | None:
-        """Open an uncompressed object as a file of this machine, for a caller that checks it."""
+        """Open an uncompressed object as a local file, if possible. The caller must verify it."""
         digest, size = chunk.digest, chunk.size
         if self.is_cached and size > (self.backend.cache_bytes or 0):
             return None
@@ -171,10 +180,10 @@ class Objects:
         whole: bool = True,
         keep_open: bool = False,
     ) -> R:
-        """Give `use` the open object. This is the one place that recovers from damage.
+        """Call `use` with the open object. This is the only place that retries after damage.
 
-        What came over a network or from a cache is read a second time: the first failure has
-        dropped the cached copy, or has told the next writer to repair the object.
+        Data from a network or a cache is read a second time. The first failure has dropped the
+        cached copy, or has marked the object for the next writer to repair.
         """
         may_retry = self.backend.directory is None
         while True:
@@ -194,11 +203,11 @@ class Objects:
                 may_retry = False
 
     def read_range(self, digest: str, size: int, start: int, stop: int) -> Memory:
-        """Checked bytes `start` to `stop` of an object that has no checksums."""
+        """Return the verified bytes from `start` to `stop` of an object that has no checksums."""
         return self.read(digest, size, lambda found: self.ranges.read(found, start, stop))
 
     def distrust(self, digest: str) -> None:
-        """Note that an object was found wrong by a reader that had no `Content` of it."""
+        """Mark an object as damaged, for a reader that found that without opening a `Content`."""
         for at in [] if self.is_cached else self.present(digest):
             if (file := self.backend.open(at.path, 0)) is not None:
                 with file:
@@ -206,12 +215,16 @@ class Objects:
 
     # Writing
 
-    def add(self, writer: Writer, digest: str, data: Data, width: int | None = None) -> None:
-        """Store `data`, which has the digest and must not change meanwhile."""
-        self.add_file(writer, digest, len(data), partial(self.encode, digest, data, width), data)
+    def add(self, writer: Writer, digest: str, data: Data, width: int | None = None) -> bool:
+        """Store `data` under its digest, and return whether it had to be written.
+
+        `data` must not change during the call.
+        """
+        make = partial(self.encode, digest, data, width)
+        return self.add_file(writer, digest, len(data), make, data)
 
     def encode(self, digest: str, data: Data, width: int | None) -> tuple[list[Data], str]:
-        """The pieces of the object's file, and its suffix. `width` is as for `jobs.Write`."""
+        """Return the pieces of an object's file, and its suffix. `width` is as in `jobs.Write`."""
         encoded = engine.encode([(data, width)])[0] if self.compress else None
         return frames.file_of(data, digest, width, encoded)
 
@@ -223,21 +236,22 @@ class Objects:
         make: Callable[[], tuple[Payload, str]],
         data: Data | None = None,
         listed: list[ObjectFile] | None = None,
-    ) -> None:
-        """Store the file that `make` gives, with its suffix, unless a valid copy is there.
+    ) -> bool:
+        """Store an object unless a valid copy exists, and return whether it had to be written.
 
-        `data` is its content, and `listed` its files, if the caller has them already.
+        `make` returns the file's content and suffix. `data` is the object's content, and `listed`
+        its existing files, if the caller has them already.
         """
         valid, damaged = self._adopt(writer, digest, size, data, listed)
         if valid and not damaged:
-            count_dedup_hit()
-            return
+            return False
         payload, suffix = make()
         path = digests.path_of(self.tree, digest, suffix)
         if damaged:
             shielded(partial(self._repair, writer, payload, ObjectFile(path, digest, suffix), size))
         else:
             writer.add(payload, path)
+        return True
 
     def _repair(self, writer: Writer, payload: Payload, at: ObjectFile, size: int | None) -> None:
         # Without the lock, two repairs in different encodings could remove each other's file.
@@ -249,7 +263,7 @@ class Objects:
             writer.sync([parent_of(at.path)])
 
     def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
-        """Check an object that a new manifest will list, and have `writer` make it durable."""
+        """Verify an object that a new manifest will reference, and make it durable."""
         with self.open(chunk.digest, chunk.size, whole=False, cached=False) as content:
             if not checked and self._needs_check(content):
                 content.check()
@@ -266,14 +280,15 @@ class Objects:
         data: Data | None = None,
         listed: list[ObjectFile] | None = None,
     ) -> tuple[bool, list[str]]:
-        """Adopt the valid copies. Says whether there was one, and which paths are damaged."""
+        """Adopt the valid copies. Return whether there was one, and the damaged paths."""
         valid, damaged = False, []
         for at in self.present(digest) if listed is None else listed:
             try:
                 if self._adopt_file(writer, at, size, data):
                     valid = True
                 else:
-                    # It has gone, or is a dangling link, on which a plain `add` could come to rest.
+                    # The file was removed, or is a dangling link. A link needs repair, because
+                    # `add` could mistake it for a stored file.
                     damaged += self.backend.existing([at.path])
             except _DamagedError:
                 damaged.append(at.path)
@@ -282,7 +297,7 @@ class Objects:
     def _adopt_file(
         self, writer: Writer, at: ObjectFile, size: int | None, data: Data | None
     ) -> bool:
-        """Check and adopt one file, and say whether it exists."""
+        """Verify and adopt one file. Return whether it exists."""
         with ExitStack() as stack:
             try:
                 if (file := self.backend.open(at.path, 0)) is None:

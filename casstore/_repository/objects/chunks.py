@@ -1,4 +1,4 @@
-"""The tree of chunks: objects that `gc()` may take, and that may lie under a spare path."""
+"""The tree of chunks. Unlike blobs, chunks can be collected, so their writers may need leases."""
 
 import stat
 import threading
@@ -22,11 +22,13 @@ from casstore._repository.objects.base import ObjectFile, Objects, Verify
 from casstore._repository.objects.content import Content
 from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data, Memory, as_memory
-from casstore._runtime.operations import count_dedup_hit
 
 
 class Leasing:
-    """The lease of one transaction, which takes none until it meets a chunk. It is a `with`."""
+    """The lease of one transaction, as a context manager.
+
+    It is taken at the first use of a chunk.
+    """
 
     def __init__(self, chunks: "Chunks", writer: Writer) -> None:
         self._chunks, self._writer = chunks, writer
@@ -58,7 +60,10 @@ class Leasing:
 
 
 class Chunks(Objects):
-    """A writer that holds a lease rests on no file that a collector has announced for its sweep."""
+    """Objects whose writers never rely on a file that a collector has announced for removal.
+
+    A writer that needs such a chunk stores a spare: a second file under a random path.
+    """
 
     def __init__(self, backend: Backend, *, compress: bool, verify: Verify) -> None:
         super().__init__(backend, "chunks", compress=compress, verify=verify, cached=True)
@@ -66,15 +71,16 @@ class Chunks(Objects):
         self.known_notes: dict[Note, Lines] = {}
 
     def lease_of(self, writer: Writer, *, look_again: bool = False) -> Lease | None:
-        """The lease of a transaction's writer, or None where locks are enough.
+        """Return the lease of a transaction's writer, or None where locks are enough.
 
-        `look_again` is for the first host without locks, which may have come since the last call.
+        `look_again` checks anew whether leases are needed, since a host without locks may have
+        joined.
         """
         leasing = self.leasing.get(writer)
         return None if leasing is None else leasing.lease(look_again=look_again)
 
     def present(self, digest: str) -> list[ObjectFile]:
-        """Its files, by a listing, which shows spares too."""
+        """Return the files of a chunk. This lists its folder, so that spares are included."""
         listing = self.backend.walk(parent_of(digests.path_of(self.tree, digest)), None, [])
         paths = sorted(path for _, found in listing for path in found if digest in path)
         return [ObjectFile(path, *at) for path in paths if (at := digests.parse_path(path))]
@@ -95,23 +101,27 @@ class Chunks(Objects):
         make: Callable[[], tuple[Payload, str]],
         data: Data | None = None,
         listed: list[ObjectFile] | None = None,
-    ) -> None:
+    ) -> bool:
         if (lease := self.lease_of(writer)) is None:
             listed = super().present(digest) if listed is None else listed
             return super().add_file(writer, digest, size, make, data, listed)
-        if not (doomed := lease.doomed(digest)):
-            super().add_file(writer, digest, size, make, data, listed)
-        elif not self._adopt(writer, digest, size, data, self._staying(digest, doomed))[0]:
-            self._add_spare(writer, digest, *make())
-        if doomed:  # a reader would come to a damaged file before it came to the spare
+        if doomed := lease.doomed(digest):
+            is_new = not self._adopt(writer, digest, size, data, self._staying(digest, doomed))[0]
+            if is_new:
+                self._add_spare(writer, digest, *make())
+            # Remove damaged files, because a reader would open them in place of the spare.
             for path in self._adopt(writer, digest, size, data)[1]:
                 writer.discard(path)
-        return lease.secured.add(digest)
+        else:
+            is_new = super().add_file(writer, digest, size, make, data, listed)
+        lease.secured.add(digest)
+        return is_new
 
     def batch_target(self, writer: Writer) -> tuple[DirectoryWriter, Folder] | None:
-        """Return what the engine needs to look up and write chunks by itself, if it may.
+        """Return what the engine needs to look up and write chunks itself, or None if it may not.
 
-        Under a lease, each chunk must be claimed between its hashing and the look at its files.
+        It may not under a lease, where each chunk must be claimed between its hashing and its
+        lookup.
         """
         if (folder := self.backend.folder(self.tree)) is None or self.lease_of(writer):
             return None
@@ -142,7 +152,7 @@ class Chunks(Objects):
         return [each.chunk for each in results]
 
     def find_files(self, chunks: Collection[Chunk]) -> dict[Chunk, dict[str, Status]]:
-        """Return the status of each chunk's files by their paths. A bucket is not asked."""
+        """Return the status of each chunk's files, by path. On a bucket, no file is reported."""
         found: dict[Chunk, dict[str, Status]] = {chunk: {} for chunk in chunks}
         if found and self.backend.folder(self.tree) is not None:
             stems = {chunk: digests.path_of(self.tree, chunk.digest) for chunk in found}
@@ -169,7 +179,7 @@ class Chunks(Objects):
     def _adopt_batch(
         self, writer: DirectoryWriter, folder: Folder, wanted: Mapping[Chunk, Memory | None]
     ) -> set[Chunk]:
-        """Adopt the chunks that have just one file, if that is known to be valid or proves so."""
+        """Adopt the chunks that have exactly one file, if that file is valid."""
         now, valid, unknown = time.time_ns(), set(), dict[Chunk, tuple[str, Status]]()
         for chunk, files in self.find_files(wanted).items():
             for path, status in files.items() if len(files) == 1 else ():
@@ -187,20 +197,17 @@ class Chunks(Objects):
             passed = list(compress(unknown, (isinstance(each, int) for each in results)))
             writer.adopt_checked(dict(map(unknown.__getitem__, passed)), now)
             valid.update(passed)
-        for _ in valid:
-            count_dedup_hit()
         return valid
 
     def _holds(self, writer: Writer, chunk: Chunk) -> bool:
-        """Adopt a chunk, and say whether that leaves nothing to write or repair."""
+        """Adopt a chunk, and return whether there is nothing to write or repair."""
         if (lease := self.lease_of(writer)) is None:
             found = super().present(chunk.digest)
         else:
             found = self._staying(chunk.digest, lease.doomed(chunk.digest))
-        if is_held := self._adopt(writer, chunk.digest, chunk.size, None, found) == (True, []):
-            count_dedup_hit()
-            if lease is not None:
-                lease.secured.add(chunk.digest)
+        is_held = self._adopt(writer, chunk.digest, chunk.size, None, found) == (True, [])
+        if is_held and lease is not None:
+            lease.secured.add(chunk.digest)
         return is_held
 
     def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
@@ -211,7 +218,7 @@ class Chunks(Objects):
             lease.secured.add(chunk.digest)
 
     def secure(self, writer: Writer, chunks: Sequence[Chunk]) -> list[bool]:
-        """Make sure that stored chunks have files that stay. Says of each if it still had any."""
+        """Make sure that stored chunks have files that will stay. Return whether each existed."""
         if (lease := self.lease_of(writer)) is None:
             return self.backend.parallel_map(self.exists, [chunk.digest for chunk in chunks])
         left = [chunk for chunk in chunks if chunk.digest not in lease.secured]
@@ -229,7 +236,7 @@ class Chunks(Objects):
                     data = file.read(0, file.size)
                     Content(file, at.digest, at.suffix, chunk.size).check()
                 self._add_spare(writer, at.digest, [data], at.suffix)
-            elif doomed:  # its writer may not have synced it, and ours synced another
+            elif doomed:  # another writer's spare, which may not be synced yet
                 self._adopt(writer, at.digest, chunk.size, None, [at])
             lease.secured.add(chunk.digest)
             return
@@ -238,6 +245,6 @@ class Chunks(Objects):
         return [at for at in self.present(digest) if at.path not in doomed]
 
     def _add_spare(self, writer: Writer, digest: str, payload: Payload, suffix: str) -> None:
-        """Store it under a new path, which no collector can have announced."""
+        """Store a chunk under a new random path, which no collector can have announced."""
         path = digests.spare_path_of(digest, suffix, lease_files.new_id())
         writer.overwrite_durably(payload, path)

@@ -1,4 +1,4 @@
-"""Reads one stored object, raw or compressed, and checks it against its address or checksums."""
+"""Reads one stored object, raw or compressed, and verifies it by its digest or checksums."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -18,18 +18,21 @@ from casstore._runtime.memory import Data, Memory, aligned_memory, as_memory, bl
 from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import CorruptError
 
-# Small enough to be hashed while it is still in the CPU's cache, and a multiple of every block.
+# A piece is hashed while it is still in the CPU's cache. It is a multiple of every block size.
 _PIECE_BYTES = 2 << 20
 _PARALLEL_FROM_BYTES = 32 << 20
 
 
 def hasher_for(size: int) -> blake3:
-    """A hasher with threads of its own if `size` is large. The global pool breaks at a fork."""
+    """Return a hasher, with its own threads if `size` is large.
+
+    The global pool breaks at a fork.
+    """
     return blake3(max_threads=min(cpu_concurrency(), 8) if size >= _PARALLEL_FROM_BYTES else 1)
 
 
 class Content:
-    """An open object, which owns `file`. With `size`, content of any other size is corrupt."""
+    """An open object, which owns `file`. If `size` is given, any other size is corruption."""
 
     def __init__(self, file: Readable, digest: str, suffix: str, size: int | None = None) -> None:
         self.file = file
@@ -57,7 +60,7 @@ class Content:
             self.file.release()
 
     def blame(self, error: CorruptError) -> None:
-        """Record in the error, and with the back end, that this file is the damaged one."""
+        """Record that this file is the damaged one, both in the error and in the back end."""
         if error.path in (None, self.file.label):
             error.path, error.digest = self.file.label, self.digest
             self.file.mark_damaged()
@@ -65,7 +68,10 @@ class Content:
     # The engine's jobs
 
     def lend(self, start: int, stop: int) -> OpenFile:
-        """Return the file for the engine. Of a remote one, this range of the content is fetched."""
+        """Return the file in the engine's form.
+
+        If it is remote, fetch this range of the content.
+        """
         file = self.file
         if isinstance(file, File):
             return OpenFile(file.fd, self.index, 0, file.may_be_cold)
@@ -86,12 +92,12 @@ class Content:
         elif check in (Check.NOTHING, Check.FRAMES):
             span = job.start, job.stop
         failure = attempt(*span)
-        if failure and check is Check.CHECKSUMS and span != everything and not self._is_at_hand:
-            failure = attempt(*everything)  # the digest decides, and needs the rest
+        if failure and check is Check.CHECKSUMS and span != everything and not self._is_local:
+            failure = attempt(*everything)  # the digest decides, and it covers everything
         self._raise(failure)
 
     @property
-    def _is_at_hand(self) -> bool:
+    def _is_local(self) -> bool:
         return isinstance(self.file, File | InMemory)
 
     def _raise(self, outcome: object) -> None:
@@ -105,7 +111,7 @@ class Content:
         if self.index is None and self.size <= _PIECE_BYTES:
             data = self.file.read(0, self.size)
             if verify:
-                self._conclude(blake3(data))
+                self._require_digest(blake3(data))
             return data
         memory, as_bytes = blank_bytes(self.size)
         if self.size < _PARALLEL_FROM_BYTES:
@@ -117,29 +123,32 @@ class Content:
 
     def read_into(self, out: Memory, start: int, check: Check = Check.NOTHING) -> None:
         """Fill `out` with the content from byte `start` on."""
-        if self.index is None and not self._is_at_hand and check is not Check.DIGEST:
+        if self.index is None and not self._is_local and check is not Check.DIGEST:
             check_cancelled()
-            self.file.read_into(out, start)  # with no copy in between
+            self.file.read_into(out, start)  # avoids an intermediate copy
         else:
             self.run(Read(Chunk(self.digest, self.size), out, start, start + out.size), check)
 
     def pieces(self, *, verify: bool) -> Iterator[Memory]:
-        """Stream the content through one buffer. The last piece comes only if all were right."""
+        """Yield the content through one reused buffer.
+
+        If it is damaged, `CorruptError` is raised in place of the last piece at the latest.
+        """
         hasher = blake3()
         buffer = aligned_memory(min(self.size, self._step))
         if verify and self.size == 0:
-            self._conclude(hasher)
+            self._require_digest(hasher)
         for start in range(0, self.size, self._step):
             piece = buffer[: self.size - start]
             self.read_into(piece, start, Check.FRAMES if verify else Check.NOTHING)
             if verify:
                 hasher.update(piece.data)
                 if start + piece.size == self.size:
-                    self._conclude(hasher)
+                    self._require_digest(hasher)
             yield piece
 
     def read_range(self, start: int, size: int) -> bytes:
-        """Read bytes unchecked, for a caller that has a hash of its own for them."""
+        """Read bytes without verifying them, for a caller that has its own hash of them."""
         if self.index is None:
             return self.file.read(start, size)
         if not 0 <= start <= self.size - size:
@@ -148,12 +157,15 @@ class Content:
         return out.tobytes()
 
     def blocks_around(self, start: int, stop: int, block_bytes: int) -> tuple[int, int]:
-        """Where the blocks that hold these bytes start and stop."""
+        """Return the start and stop of the whole blocks that contain this range."""
         return start - start % block_bytes, min(stop + -stop % block_bytes, self.size)
 
     def check(self, expected: Data | None = None) -> None:
-        """Check all of it. `expected` has the digest, and must not change meanwhile."""
-        if not self._is_at_hand:  # it may be too large to fetch at once
+        """Verify the whole object. `expected` is content that is known to have the same digest.
+
+        Comparing with `expected` is faster than hashing. It must not change during the call.
+        """
+        if not self._is_local:  # it may be too large to fetch at once
             for _ in self.pieces(verify=True):
                 pass
             return
@@ -170,15 +182,15 @@ class Content:
     def _read_in_parallel(self, out: Memory, verify: bool) -> None:
         chunk, starts = Chunk(self.digest, self.size), range(0, self.size, self._step)
         parts = [(out[start : start + self._step], start) for start in starts]
-        if self._is_at_hand:
+        if self._is_local:
             jobs = [Read(chunk, part, start, start + part.size) for part, start in parts]
             for failure in engine.read(jobs, {self.digest: self.lend(0, self.size)}, Check.NOTHING):
                 self._raise(failure)
         else:
             parallel_map(lambda part: self.read_into(*part), parts, cpu_concurrency())
         if verify:
-            self._conclude(hasher_for(self.size).update(out.data))
+            self._require_digest(hasher_for(self.size).update(out.data))
 
-    def _conclude(self, hasher: blake3) -> None:
+    def _require_digest(self, hasher: blake3) -> None:
         if hasher.hexdigest() != self.digest:
             raise CorruptError(f"{self.file.label} does not match its digest")

@@ -21,16 +21,16 @@ from casstore._runtime.memory import Memory
 from casstore._runtime.threads import cpu_concurrency
 
 MOST_PATCHES = 16
-_WORTH_PATCHING = 0.75  # of the size that the chunk would have alone
+_WORTH_PATCHING = 0.75  # as a share of the chunk's size if stored whole
 # Shares of the chunk's size:
-_MOST_PATCH_SHARE = 1 / 8  # all patches of a recipe that is to get one more
-_WORTH_MERGING = 1 / 16  # one patch that replaces those of a full recipe
-_SURELY_WORTH_IT = 1 / 64  # a patch that needs no trial of compression to compare with
+_MOST_PATCH_SHARE = 1 / 8  # the limit on a recipe's patches together
+_WORTH_MERGING = 1 / 16  # the limit on one patch that replaces a full recipe's
+_SURELY_WORTH_IT = 1 / 64  # below this, a patch is not compared with compression
 
-_PROBE_STRIDE, _PROBES = 5, 4  # so many in a row meet each of up to four kinds that take turns
+_PROBE_STRIDE, _PROBES = 5, 4  # 4 probes meet each of up to 4 alternating kinds of tensor
 _PACKED_BYTES = 128 << 10  # a larger patch has a file to itself
 _PACK_BYTES = 512 << 10
-_HELD_BYTES = 2 << 20  # of patches for each core, before the large ones are written
+_HELD_BYTES = 2 << 20  # patches held for each core before large ones are written
 
 
 class Revision(NamedTuple):
@@ -40,7 +40,10 @@ class Revision(NamedTuple):
     base: Chunk
     width: int | None
     chunk: Chunk | None = None
-    """The hashes of the content, if it is a private copy. Otherwise it may be changing."""
+    """The content's hashes, if it is a private copy.
+
+    None if the caller may still be changing it.
+    """
 
 
 @dataclass(slots=True)
@@ -51,7 +54,7 @@ class _NewPatch:
 
 
 class _Draft(NamedTuple):
-    """A recipe whose last patches may have no place yet."""
+    """A recipe whose newest patches may not be stored yet."""
 
     base: Chunk
     merged: _NewPatch | None = None
@@ -59,7 +62,7 @@ class _Draft(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """A patch that is small enough, with the hashes of the versions that it lies between."""
+    """A patch that is small enough, with the hashes of the old and the new version."""
 
     old: Chunk
     new: Chunk | None
@@ -67,10 +70,10 @@ class _Outcome(NamedTuple):
 
 
 class Patcher:
-    """Serves the threads of one transaction."""
+    """Makes and stores the patches of one transaction. Several threads may use it."""
 
     def __init__(self, chunks: Chunks, writer: Writer) -> None:
-        self._chunks = chunks.checking()  # whatever the store's reads do
+        self._chunks = chunks.checking()  # bases are verified even with verify=False
         self._writer = writer
         self._reader = ChunkReader(self._chunks)
         self._is_valid: dict[str, bool] = {}
@@ -80,10 +83,10 @@ class Patcher:
     # Choosing what to patch
 
     def survey(self, parts: list[Part]) -> set[Part]:
-        """Return the parts for which reading the base is likely to pay.
+        """Return the parts for which reading the base is likely to be worthwhile.
 
-        Every few are tried first, and those amid a long run that gains nothing are ruled out.
-        Adam's moments make such runs, and a sample of each would slow their save.
+        A sample of every fifth part is tried first, and parts inside a long run without gain are
+        ruled out. Adam's moments form such runs, and sampling each would slow their save.
         """
         if not (bases := {part: part.base for part in parts if part.base is not None}):
             return set()
@@ -122,7 +125,7 @@ class Patcher:
     def _beat_compression(
         self, patches: list[bytes | None], contents: list[Memory], widths: list[int | None]
     ) -> list[bool]:
-        """Say of each patch whether it is clearly smaller than its content would be alone."""
+        """Return whether each patch is clearly smaller than its content stored whole."""
         verdicts, trials = [patch is not None for patch in patches], {}
         for number, (patch, content) in enumerate(zip(patches, contents, strict=True)):
             if patch and self._chunks.compress and len(patch) > _SURELY_WORTH_IT * content.size:
@@ -137,11 +140,11 @@ class Patcher:
     # Making patches
 
     def reuse(self, bases: list[Chunk]) -> set[Chunk]:
-        """Keep the recipes of chunks that have not changed. Return those that have valid ones."""
+        """Keep the recipes of unchanged chunks. Return the chunks whose recipes are valid."""
         return self._keep({base: _Draft(base) for base in bases})
 
     def patch(self, revisions: list[Revision]) -> list[Chunk | None]:
-        """Store content as patches. None means that it must be stored whole."""
+        """Store content as patches. Return each chunk, or None if it must be stored whole."""
         jobs = [
             Diff(base, new, _number_bytes(width), int(_WORTH_PATCHING * new.size), chunk is None)
             for new, base, width, chunk in revisions
@@ -208,7 +211,7 @@ class Patcher:
                 yield {number: outcome}
 
     def _diff_alone(self, job: Diff, base: Chunk) -> _Outcome | None:
-        """Run a job on versions that are read here, so that any damage to them is recorded."""
+        """Run one job on versions that are read through Python, so that any damage is recorded."""
         with ignoring_damage(), second_scratch(base.size) as old:
             self._reader.read(Read.whole(base, old))
             if not base.checksums:
@@ -224,7 +227,10 @@ class Patcher:
     # Storing them
 
     def _keep(self, drafts: dict[Chunk, _Draft]) -> set[Chunk]:
-        """Adopt all that each recipe references. Keep and return those for which that is valid."""
+        """Adopt the objects that each recipe references.
+
+        Return the chunks whose objects are valid.
+        """
         needed = objects_of(draft.base for draft in drafts.values())
         unseen = dict.fromkeys(each for each in needed if each.digest not in self._is_valid)
         valid = self._chunks.adopt_valid(self._writer, unseen)
@@ -241,11 +247,14 @@ class Patcher:
         return kept
 
     def finish(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Store the waiting patches in the order of `chunks`, and give those with their recipes."""
+        """Store the pending patches in the order of `chunks`.
+
+        Return the chunks with their recipes.
+        """
         if not (self._drafts or self._recipes):
             return chunks
         drafts = {each: self._drafts.pop(each) for each in chunks if each in self._drafts}
-        # Apart, because a reader that holds the base needs no merged patch.
+        # Merged patches get their own packs, because a reader that has the base does not need them.
         packs = _packed(each.merged for each in drafts.values())
         self._store_packs(packs + _packed(each.step for each in drafts.values()))
         for chunk, (base, *new) in drafts.items():
@@ -266,7 +275,7 @@ class Patcher:
 
 
 def _is_full(chunk: Chunk) -> bool:
-    """Whether one more patch would make its recipe too slow to load."""
+    """Return whether one more patch would make the chunk's recipe too slow to load."""
     size = sum([patch.size for patch in chunk.patches])
     return len(chunk.patches) >= MOST_PATCHES or size > _MOST_PATCH_SHARE * chunk.size
 

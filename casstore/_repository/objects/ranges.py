@@ -1,13 +1,14 @@
-"""Checked reads of a part of one stored object, by BLAKE3 alone.
+"""Verified reads of part of an object that has no block checksums.
 
-A raw file has one digest, so the first read of a part hashes all of it. That read also notes a
-hash for each block, and later ones check only the blocks that they touch.
+A raw file has only one digest, so the first partial read hashes the whole file. It also caches a
+hash of each block, so that later reads verify only the blocks that they touch.
 """
 
 import threading
-from collections import OrderedDict
+from contextlib import suppress
 
 from blake3 import blake3
+from cachetools import LRUCache
 
 from casstore._engine.jobs import Check
 from casstore._format.digests import DIGEST_BYTES
@@ -35,16 +36,17 @@ def _block_hashes(data: Memory, block: int) -> bytes:
 
 
 class RangeReader:
-    """Reads ranges on any number of threads. What it remembers of a digest never goes stale."""
+    """Reads ranges on any thread. The cached hashes are keyed by digest, so they never go stale."""
 
     def __init__(self, *, verify: bool) -> None:
         self._verify = verify
-        self._hashes: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-        self._remembered_bytes = 0
-        self._remembering = threading.Lock()
+        self._hashes = LRUCache[tuple[str, int], bytes](
+            _REMEMBERED_BYTES, getsizeof=lambda hashes: len(hashes) + _ENTRY_COST
+        )
+        self._lock = threading.Lock()
 
     def read(self, content: Content, start: int, stop: int) -> Memory:
-        """Bytes `start` to `stop`, in fresh memory."""
+        """Return the bytes from `start` to `stop`, in new memory."""
         block = _block_bytes(content)
         first, last = content.blocks_around(start, stop, block)
         if 2 * (last - first) > content.size:
@@ -63,16 +65,11 @@ class RangeReader:
 
     def _hashes_of(self, content: Content) -> bytes:
         key = content.digest, content.size  # a file that was cut short still has valid blocks
-        with self._remembering:
-            if key in self._hashes:
-                self._hashes.move_to_end(key)
-                return self._hashes[key]
-        block = _block_bytes(content)
-        hashes = b"".join(_block_hashes(piece, block) for piece in content.pieces(verify=True))
-        with self._remembering:
-            if key not in self._hashes:
-                while self._hashes and self._remembered_bytes + len(hashes) > _REMEMBERED_BYTES:
-                    self._remembered_bytes -= len(self._hashes.popitem(last=False)[1]) + _ENTRY_COST
+        with self._lock:
+            hashes = self._hashes.get(key)
+        if hashes is None:
+            block = _block_bytes(content)
+            hashes = b"".join(_block_hashes(piece, block) for piece in content.pieces(verify=True))
+            with self._lock, suppress(ValueError):  # it is larger than the whole cache
                 self._hashes[key] = hashes
-                self._remembered_bytes += len(hashes) + _ENTRY_COST
         return hashes

@@ -1,8 +1,8 @@
 """Fills host memory with chunks, through the engine.
 
 In a directory, the engine runs all reads as one batch. A read that fails there is repeated alone,
-with its files opened by `Objects.read`, which finds spares and names and records the damage. On a
-bucket, every read takes that second way.
+with its files opened by `Objects.read`, which finds spares and reports damage. On a bucket, every
+read is run alone in that way.
 """
 
 import threading
@@ -25,7 +25,7 @@ from casstore._runtime.progress import advance
 from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore.errors import CorruptError
 
-_KEPT_PACKS = 64  # of under 1 MiB: a few for each patch of the longest recipe
+_KEPT_PACKS = 64  # each is under 1 MiB
 
 
 def read_of(chunk: Chunk, piece: Piece, out: Memory) -> Read:
@@ -42,7 +42,7 @@ def ignoring_damage() -> Iterator[None]:
 
 
 class ChunkReader:
-    """Serves the threads of one operation, which share the packs of patches that it has read."""
+    """Reads for one operation. Its threads share the packs of patches that it has read."""
 
     def __init__(self, chunks: Objects, check: Check | None = None) -> None:
         self._chunks = chunks
@@ -71,7 +71,7 @@ class ChunkReader:
         parallel_map(read, left, self._concurrency)
 
     def try_reading(self, jobs: Sequence[Read]) -> list[bool]:
-        """Say of each read whether it succeeded. Damage is no error here."""
+        """Return whether each read succeeded. Damage does not raise here."""
 
         def read(number: int) -> None:
             with ignoring_damage():
@@ -83,7 +83,10 @@ class ChunkReader:
         return [not each for each in failed]
 
     def catch_up(self, held: Sequence[tuple[Chunk, Memory]]) -> list[bool]:
-        """Turn earlier versions of chunks into those chunks. Say of each whether it now is one."""
+        """Update memory that holds earlier versions of chunks.
+
+        Return whether each is now current.
+        """
         is_current, jobs = [False] * len(held), {}
         for number, checksums in enumerate(engine.checksums([out.data for _, out in held])):
             chunk, out = held[number]
@@ -94,7 +97,8 @@ class ChunkReader:
                 jobs[number] = Read.whole(chunk, out, len(states))
             elif (state := summary(checksums)) in states:
                 jobs[number] = Read.whole(chunk, out, len(states) - 1 - states[::-1].index(state))
-        # Only a check can show that the memory held that version, whatever the store's option is.
+        # Only verification shows that the memory held that version, so verify even with
+        # verify=False.
         checked = self if self._check else ChunkReader(self._chunks, Check.DIGEST)
         for number, is_done in zip(jobs, checked.try_reading(list(jobs.values())), strict=True):
             is_current[number] = is_done
@@ -103,7 +107,7 @@ class ChunkReader:
     def _run_batch(
         self, jobs: Sequence[Read], destination: Destination, *, counted: bool
     ) -> list[bool]:
-        """Say of each job whether it is still to be done."""
+        """Return whether each job is still to be done."""
         if not jobs or (folder := self._chunks.backend.folder(self._chunks.tree)) is None:
             return [True] * len(jobs)
         failures = engine.read(jobs, folder, self._check, destination, counted=counted)
@@ -120,14 +124,14 @@ class ChunkReader:
         chunk = job.chunk
         if chunk.recipe is not None or job.applied is not None:
             return self._rebuild(job, destination)
-        # Most of a remote chunk is fetched whole, so that it can be cached.
+        # If most of a remote chunk is wanted, fetch all of it, so that it can be cached.
         needs_all = self._check is not Check.NOTHING and not chunk.checksums
         whole = needs_all or 2 * (job.stop - job.start) > chunk.size
         run = partial(Content.run, job=job, check=self._check, destination=destination)
         return self._chunks.read(chunk.digest, chunk.size, run, whole=whole)
 
     def take(self, chunk: Chunk, piece: Piece) -> Memory:
-        """Return a piece in memory of its own, for a reader that goes through a chunk in parts."""
+        """Return a piece in new memory, for a reader that goes through a chunk in parts."""
         if (
             chunk.recipe is None
             and self._check is not Check.NOTHING
@@ -149,7 +153,7 @@ class ChunkReader:
         def rebuild(content: Content) -> Failure | None:
             files = {whole.digest: content.lend(0, whole.size)} | packs
             if (failure := engine.read([job], files, self._check, destination)[0]) is not None:
-                content.check()  # a valid result vouches for this file, so it was not checked
+                content.check()  # raises if this file is the cause
             return failure
 
         if job.applied is None:

@@ -1,4 +1,4 @@
-"""The content of a tensor that is to be stored."""
+"""Sources: the content of tensors that are about to be stored."""
 
 import os
 from abc import ABC, abstractmethod
@@ -22,16 +22,16 @@ from casstore.errors import ConflictError
 Traits = dict[str, Any]
 
 _PIECE_BYTES = 1 << 20
-_KEEP_GIL_BYTES = 64 << 10  # NumPy would release it even for a copy this short
+_KEEP_GIL_BYTES = 64 << 10  # NumPy would release the GIL even for a copy this short
 
 
 def width_of(kind: str, dtype: str) -> int | None:
-    """The size of the numbers in a tensor, or None for bytes of unknown kind."""
+    """Return the size in bytes of a tensor's numbers, or None for bytes of an unknown kind."""
     return None if kind == BYTES else plane_width(dtype)
 
 
 class Source(ABC):
-    """Little-endian bytes in C order. Any thread may read any range."""
+    """A tensor's content, as little-endian bytes in C order. Any thread may read any range."""
 
     on_device = False
 
@@ -42,10 +42,13 @@ class Source(ABC):
 
     @abstractmethod
     def read_into(self, out: Memory, start: int) -> None:
-        """Copy whole elements, from byte `start` on."""
+        """Fill `out` with whole elements, from byte `start` on."""
 
     def chunk(self, start: int, size: int) -> AbstractContextManager[tuple[Chunk, Memory]]:
-        """A private copy of a range and its hashes, which agree even if the array changes."""
+        """Borrow a private copy of a range, with its hashes.
+
+        They agree even if the array changes.
+        """
         return self._hashed_copy(start, size)
 
     @contextmanager
@@ -55,7 +58,7 @@ class Source(ABC):
             yield engine.hash([data.data])[0], data
 
     def pieces(self) -> Iterator[Memory]:
-        """Stream the content through one buffer."""
+        """Yield the content through one reused buffer."""
         size = self.spec.nbytes
         buffer = np.empty(min(size, _PIECE_BYTES), np.uint8)
         for start in range(0, size, _PIECE_BYTES):
@@ -64,7 +67,7 @@ class Source(ABC):
             yield piece
 
     def copy(self) -> "MemorySource":
-        """All of the content, in private memory on the host."""
+        """Return a copy of the content in host memory."""
         content = np.empty(self.spec.nbytes, np.uint8)
         if content.size:
             self.read_into(content, 0)
@@ -91,7 +94,7 @@ class Part:
     start: int
     size: int
     base: Chunk | None = None
-    """An earlier version of it, against which it may be patched."""
+    """An earlier version of the chunk, against which it may be patched."""
 
     @property
     def width(self) -> int | None:
@@ -99,16 +102,20 @@ class Part:
 
     @property
     def memory(self) -> Memory | None:
-        """Its bytes, if the engine can read them where they lie. They may be changing."""
+        """The bytes, if the engine can read them in place.
+
+        The caller may still be changing them.
+        """
         if isinstance(self.source, MemorySource):
             return self.source.memory[self.start : self.start + self.size]
         return None
 
 
 class FileSource(Source):
-    """A range of someone else's file: an array, or with a size in place of a spec, `bytes`.
+    """A range of a file outside the store. With a size in place of a spec, it is saved as `bytes`.
 
-    It holds no descriptor, so any number can exist. `status` is from when the header was read.
+    It holds no descriptor, so any number can exist. `status` is the file's status when its header
+    was read, and a read raises if the file has changed since.
     """
 
     def __init__(
@@ -126,7 +133,9 @@ class FileSource(Source):
                 file.read_into(out, self._offset + start)
             finally:
                 if _identity(os.fstat(file.fd)) != self._identity:
-                    raise ConflictError(f"{self._path} changed while it was being imported")
+                    raise ConflictError(
+                        f"{self._path} changed while it was being imported: import it again"
+                    )
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -1,9 +1,11 @@
 """Stores the chunks of a transaction, through the engine.
 
-In a directory, content that lies in host memory is patched in one batch and written in another.
-Every other part is stored alone, from a private copy: one that must be gathered or fetched from a
-GPU, one whose file needs repair, and any that goes to a bucket or is written under a lease.
+In a directory, content in host memory is patched in one batch and written in another. Every other
+part is stored alone, from a private copy. That applies to strided arrays, arrays on a GPU, chunks
+whose files need repair, and all writes to a bucket or under a lease.
 """
+
+from collections.abc import Iterable
 
 from casstore._backends.base import Writer
 from casstore._backends.directory_writer import DirectoryWriter
@@ -17,7 +19,7 @@ from casstore._runtime.memory import Memory
 from casstore._runtime.operations import count_dedup_hit
 from casstore._runtime.progress import advance
 
-_ROUND_CHUNKS = 512  # whose small patches wait in memory, and whose files wait in tmp/
+_ROUND_CHUNKS = 512  # bounds the patches in memory and the files in tmp/
 
 
 class ChunkStorer:
@@ -26,6 +28,7 @@ class ChunkStorer:
         self._patcher = Patcher(chunks, writer)
         self._claims: dict[str, object] = {}
         """The digests that this transaction has stored, or that one of its threads is storing."""
+        self._written: set[str] = set()
 
     def store(self, parts: list[Part]) -> list[Chunk]:
         """Store each part, whole or as a patch, unless the store has it already."""
@@ -33,6 +36,14 @@ class ChunkStorer:
         for first in range(0, len(parts), _ROUND_CHUNKS):
             chunks += self._store_round(parts[first : first + _ROUND_CHUNKS])
         return chunks
+
+    def count_dedup_hits(self, chunks: Iterable[Chunk]) -> None:
+        """Log a dedup hit for each chunk, except for the first use of one that was written."""
+        for chunk in chunks:
+            if chunk.digest in self._written:
+                self._written.remove(chunk.digest)
+            else:
+                count_dedup_hit()
 
     def _store_round(self, parts: list[Part]) -> list[Chunk]:
         promising, stored = self._patcher.survey(parts), dict[Part, Chunk]()
@@ -46,7 +57,7 @@ class ChunkStorer:
 
         def store_alone(part: Part) -> None:
             stored[part] = self._store_alone(part, part in promising and part not in batched)
-            if part not in batched:  # the batch has counted its own
+            if part not in batched:  # the engine has reported the others' progress
                 advance(part.size)
 
         self._chunks.backend.parallel_map(
@@ -58,15 +69,16 @@ class ChunkStorer:
         revisions = {p: Revision(each, p.base, p.width) for p, each in contents.items() if p.base}
         found = zip(revisions, self._patcher.patch(list(revisions.values())), strict=True)
         stored = {part: chunk for part, chunk in found if chunk is not None}
-        for chunk in stored.values():
-            self._claim(chunk)
+        for part, chunk in stored.items():
+            if self._claim(chunk) and chunk != part.base:
+                self._written.add(chunk.digest)
         advance(sum(part.size for part in stored))
         return stored
 
     def _write_batch(
         self, writer: DirectoryWriter, folder: Folder, contents: dict[Part, Memory]
     ) -> dict[Part, Chunk]:
-        """Store parts whole, and return the chunks of those for which nothing is left to do."""
+        """Store parts whole. Return the chunks of the parts that need no further work."""
         if not contents:
             return {}
         jobs = [
@@ -85,16 +97,16 @@ class ChunkStorer:
                 writer.staging.forget(job.location)
             elif self._claim(chunk):
                 paths[job.location] = digests.path_of(self._chunks.tree, chunk.digest, suffix)
+                self._written.add(chunk.digest)
         writer.add_written(paths)
 
         # The engine wrote no file for the others: they equal their base, or have a file already.
         chunks = {part: chunk for part, (chunk, _) in zip(contents, results, strict=True)}
         unchanged, found = list[Chunk](), dict[Chunk, Memory]()
-        for (part, chunk), (_, suffix) in zip(chunks.items(), results, strict=True):
-            if chunk.digest in self._claims or chunk in found:
-                if suffix is None:
-                    count_dedup_hit()
-            elif part.base is not None and part.base.patches and part.base == chunk:
+        for part, chunk in chunks.items():
+            if chunk.digest in self._claims:
+                continue
+            if part.base is not None and part.base.patches and part.base == chunk:
                 unchanged.append(part.base)
             else:
                 found[chunk] = contents[part]
@@ -106,17 +118,20 @@ class ChunkStorer:
         with part.source.chunk(part.start, part.size) as (chunk, data):
             if not self._claim(chunk):
                 return chunk
-            is_stored, base = False, part.base
-            if base is not None and base.patches and base == chunk:
-                is_stored = bool(self._patcher.reuse([base]))
-            elif base is not None and is_promising and base != chunk:
-                is_stored = any(self._patcher.patch([Revision(data, base, part.width, chunk)]))
-            if not is_stored:
-                self._chunks.add(self._writer, chunk.digest, data.data, part.width)
+            base = part.base
+            if base is not None and base.patches and base == chunk and self._patcher.reuse([base]):
+                return chunk
+            is_patched = False
+            if base is not None and is_promising and base != chunk:
+                is_patched = any(self._patcher.patch([Revision(data, base, part.width, chunk)]))
+            if is_patched or self._chunks.add(self._writer, chunk.digest, data.data, part.width):
+                self._written.add(chunk.digest)
         return chunk
 
     def _claim(self, chunk: Chunk) -> bool:
-        """Tied weights and zeroed moments repeat in a value. The first claim stores them."""
-        if not (is_first := self._claims.setdefault(chunk.digest, claim := object()) is claim):
-            count_dedup_hit()
-        return is_first
+        """Return whether this is the first claim of a chunk. The first claimant must store it.
+
+        Chunks repeat within a value, for example in tied weights and zeroed moments.
+        """
+        claim = object()
+        return self._claims.setdefault(chunk.digest, claim) is claim

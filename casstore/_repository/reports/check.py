@@ -1,4 +1,4 @@
-"""`check()`: reads every file, and says which are damaged and what they affect."""
+"""`check()`: reads every file, and reports which are damaged and which names they affect."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -28,10 +28,10 @@ class Damage:
     """A damaged or missing file."""
 
     path: str
-    """Below the store's root."""
+    """The file's path below the store's root."""
     problem: str
     names: list[str]
-    """The values that need this file."""
+    """The names of the values that need this file."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ class CheckReport:
         return sorted({parsed[0] for path in in_blobs if (parsed := digests.parse_path(path))})
 
 
-class Check:
+class Checker:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self._damage: list[Damage] = []
         self._read: list[int] = []
-        self._users: dict[Chunk, list[tuple[str, str]]] = {}  # names and versions
+        self._referrers: dict[Chunk, list[tuple[str, str]]] = {}  # names and versions
         self._patched: dict[tuple[Chunk, Recipe], tuple[Chunk, list[str]]] = {}  # with its names
 
     def run(self) -> CheckReport:
@@ -70,7 +70,7 @@ class Check:
         paths = [path for _, found in folders for path in found]
         begin_stage("checking names", len(paths), "names")
         parallel_map(self._check_manifest, paths, repository.concurrency)
-        listed = {chunk.digest for chunk in self._users}
+        listed = {chunk.digest for chunk in self._referrers}
         stored = [at for at, _ in repository.chunks.files(links)]
         if stored and not folders and not links:
             self._damage.append(Damage(names.TREE, f"{names.TREE} is missing", []))
@@ -78,17 +78,17 @@ class Check:
         others = [(repository.chunks, at) for at in stored if at.digest not in listed]
         others += [(repository.blobs, at) for at, _ in repository.blobs.files(links)]
         self._damage += [Damage(str(link.path), str(link), []) for link in links]
-        begin_stage("checking content", len(self._users) + len(others), "files")
+        begin_stage("checking content", len(self._referrers) + len(others), "files")
         files_of = defaultdict[str, list[ObjectFile]](list)
         for at in stored:
             files_of[at.digest].append(at)
-        # One batch clears the valid files. Any other is looked at alone, which names its problem.
-        simple = {each: files_of[each.digest] for each in self._users}
+        # One batch finds the valid files. The others are checked alone, to describe their problems.
+        simple = {each: files_of[each.digest] for each in self._referrers}
         simple = {chunk: files for chunk, files in simple.items() if len(files) == 1}
         passed = self._verify([(at, chunk.size) for chunk, [at] in simple.items()])
         valid = set(compress(simple, passed))
         repository.parallel_map(
-            self._check_listed_chunk, [c for c in self._users if c not in valid]
+            self._check_listed_chunk, [c for c in self._referrers if c not in valid]
         )
         passed = self._verify([(at, None) for _, at in others])
         others = [other for other, is_valid in zip(others, passed, strict=True) if not is_valid]
@@ -98,7 +98,7 @@ class Check:
         return CheckReport(len(self._read), sum(self._read), self._damage)
 
     def _verify(self, files: list[tuple[ObjectFile, int | None]]) -> list[bool]:
-        """Say of each file whether the engine, opening it by its path, found it valid."""
+        """Return whether each file is valid, by one engine batch. On a bucket, all are false."""
         if (root := self._repository.backend.folder("")) is None:
             return [False] * len(files)
         passed = []
@@ -139,16 +139,16 @@ class Check:
                 needed = references(self._repository.generations, manifest)
                 self._read += [each.file_bytes for each in (manifest, *needed.children)]
                 for chunk in set(needed.chunks):
-                    self._users.setdefault(chunk, []).append((manifest.name, manifest.version))
+                    self._referrers.setdefault(chunk, []).append((manifest.name, manifest.version))
         advance(1)
 
     def _check_listed_chunk(self, chunk: Chunk) -> None:
-        chunks, users = self._repository.chunks, self._users[chunk]
+        chunks, referrers = self._repository.chunks, self._referrers[chunk]
         present = chunks.present(chunk.digest)
-        found = [self._check_file(chunks, at, chunk.size, users) for at in present]
+        found = [self._check_file(chunks, at, chunk.size, referrers) for at in present]
         # Its names may have been replaced, and the chunk collected, since they were read.
         is_at = self._repository.manifests.is_at
-        if not any(found) and (current := [name for name, at in users if is_at(name, at)]):
+        if not any(found) and (current := [name for name, at in referrers if is_at(name, at)]):
             path = digests.path_of(chunks.tree, chunk.digest)
             self._damage.append(Damage(path, f"{path} is missing", sorted(current)))
         advance(1)
@@ -160,10 +160,12 @@ class Check:
         damaged = {parsed[0] for at in self._damage if (parsed := digests.parse_path(at.path))}
 
         def rebuild(found: tuple[Chunk, list[str]]) -> None:
-            chunk, users = found
+            chunk, referrers = found
             if damaged.isdisjoint(each.digest for each in objects_of([chunk])):
                 with (
-                    self._reporting(manifests.path_of(users[0]), lambda: sorted(set(users))),
+                    self._reporting(
+                        manifests.path_of(referrers[0]), lambda: sorted(set(referrers))
+                    ),
                     suppress(MissingObjectError),  # collected since it was checked
                     scratch(chunk.size) as content,
                 ):
@@ -177,14 +179,14 @@ class Check:
     def _check_other(self, objects: Objects, at: ObjectFile) -> None:
         if not self._check_file(objects, at, None, []):
             with self._reporting(at.path, list):
-                objects.backend.open(at.path)  # it has gone, unless it is a dangling link
+                objects.backend.open(at.path)  # raises if it is a dangling link
         advance(1)
 
     def _check_file(
-        self, objects: Objects, at: ObjectFile, size: int | None, users: list[tuple[str, str]]
+        self, objects: Objects, at: ObjectFile, size: int | None, referrers: list[tuple[str, str]]
     ) -> bool:
-        """Check one file, and say whether it exists."""
-        with self._reporting(at.path, lambda: sorted(name for name, _ in users)):
+        """Verify one file, and return whether it exists."""
+        with self._reporting(at.path, lambda: sorted(name for name, _ in referrers)):
             if (content := objects.open_file(at, size)) is None:
                 return False
             with content:

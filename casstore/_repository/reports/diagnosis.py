@@ -1,4 +1,4 @@
-"""What a store's location can do, for `casstore doctor`."""
+"""Examines a store's location, for `casstore doctor`."""
 
 import os
 import tempfile
@@ -20,7 +20,10 @@ class Finding:
 
 
 def examine_location(location: str | None) -> Iterator[Finding]:
-    """Report on a store and its disk. A path with no store stands for the disk it would be on."""
+    """Report on a store and its file system.
+
+    A path without a store is examined as a place for one.
+    """
     if location is not None:
         try:
             yield Finding("store", open_backend(resolve_location(location), create=False).root)
@@ -34,7 +37,7 @@ def examine_location(location: str | None) -> Iterator[Finding]:
         folder = os.path.dirname(folder)
     mount = mount_of(folder)
     volatile = (
-        "it lives in memory, so nothing survives a restart" if mount.kind == "tmpfs" else None
+        "it is held in memory, so nothing survives a restart" if mount.kind == "tmpfs" else None
     )
     yield Finding("file system", f"{mount.kind} at {folder}", volatile)
     try:
@@ -44,11 +47,11 @@ def examine_location(location: str | None) -> Iterator[Finding]:
         yield Finding("locking", f"could not be tried: {error.strerror}", advice)
         return
     if not excludes:
-        yield Finding("locking", "flock excludes nobody", "keep to one writer at a time")
+        yield Finding("locking", "flock excludes nobody", "run only one writer at a time")
     elif hazard := mount.lock_hazard or mount.cache_hazard:
         advice = "gc needs offline=True, and conditional writes hold only within one host"
         if mount.needs_leases:
-            advice = "gc goes by leases on format 2; conditional writes hold only within one host"
+            advice = "gc uses leases in format 2; conditional writes hold only within one host"
         yield Finding("locking", f"flock works on this host, but {hazard}", advice)
     else:
         yield Finding("locking", "flock works")

@@ -1,4 +1,4 @@
-"""`stats()`: where a store's bytes go. It reads manifests and indexes, but no content."""
+"""`stats()`: accounts for a store's bytes. It reads manifests and indexes, but no content."""
 
 from dataclasses import dataclass, field
 
@@ -12,33 +12,36 @@ from casstore._runtime.progress import advance, begin_stage
 
 @dataclass(frozen=True)
 class Stats:
-    """`stored_bytes` is `logical_bytes`, less the savings, plus overhead and garbage."""
+    """The sizes in a store.
+
+    `stored_bytes` is `logical_bytes` minus the savings, plus the overhead and the garbage.
+    """
 
     names: int
     blobs: int
     chunks: int
     logical_bytes: int
-    """Every value's `nbytes`, and every blob's size."""
+    """The sum of every value's `nbytes` and every blob's size."""
     stored_bytes: int
     """The sizes of all manifests, chunks and blobs on disk."""
     dedup_saved_bytes: int
     compression_saved_bytes: int
     overhead_bytes: int
-    """Manifests, apart from the small tensors in them."""
+    """The size of the manifests, without their inline tensors."""
     garbage_bytes: int
-    """Chunks that no name needs, which `gc()` removes."""
+    """The size of the chunks that no name references, which `gc()` removes."""
     patch_saved_bytes: int = 0
-    """Below zero if the names that are left rest on more than they hold."""
+    """Negative if the bases and patches of the remaining names are larger than their content."""
     disk_bytes: int | None = field(default=None, compare=False)
-    """The blocks of all that is in the store's directory, as `du` counts them. None on a bucket."""
+    """The disk usage of the store's directory, as `du` counts it. None on a bucket."""
     inodes: int | None = field(default=None, compare=False)
-    """Its files and folders. None on a bucket."""
+    """The number of files and folders in the store's directory. None on a bucket."""
 
 
 def measure(repository: Repository) -> Stats:
     rows: list[tuple[int, int, int]] = []
     unique: dict[str, int] = {}
-    distinct: dict[str, int] = {}  # as `unique`, but with each patched chunk for its recipe
+    distinct: dict[str, int] = {}  # like `unique`, but a patched chunk counts, not its recipe
     children: dict[str, int] = {}  # by name, because a copy of a dataset shares them
 
     def count(manifest: Manifest, needed: References) -> None:

@@ -1,4 +1,4 @@
-"""What names take on disk, and what deleting them would free."""
+"""Measures the disk space that names use, and how much deleting them would free."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from casstore._runtime.progress import begin_stage
 
 
 class Usage:
-    """The files that each name needs, as of one walk of the store."""
+    """The files that each name references, from one walk of the store."""
 
     def __init__(self, repository: Repository) -> None:
         self._needs: dict[str, set[str]] = {}
@@ -29,7 +29,7 @@ class Usage:
         self._users = Counter(file for files in self._needs.values() for file in files)
 
     def of(self, names: Collection[str]) -> tuple[int, int]:
-        """The bytes that the names need together, and those of them that no other name does."""
+        """Return the bytes that the names reference, and the part that no other name does."""
         users = Counter(file for name in names for file in self._needs.get(name, ()))
         alone = (file for file, count in users.items() if count == self._users[file])
         return sum(map(self._sizes.__getitem__, users)), sum(map(self._sizes.__getitem__, alone))

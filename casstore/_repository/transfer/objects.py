@@ -1,4 +1,4 @@
-"""Moves the files of chunks or blobs as they are stored, and checks each on the way."""
+"""Copies the files of chunks or blobs to another store as they are stored, and verifies each."""
 
 import itertools
 from collections import defaultdict
@@ -11,13 +11,17 @@ from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import check_cancelled
 from casstore._runtime.files import File, Readable
 from casstore._runtime.memory import Data
+from casstore._runtime.operations import count_dedup_hit
 
-# A page of a listing has 1,000, and takes about as long as ten single lookups.
+# A page of a listing has 1,000 objects, and takes about as long as ten single lookups.
 _LISTED_PER_LOOKUP = 100
 
 
 class Copier:
-    """Copies objects into another store. `expected` is how many it will be asked for."""
+    """Copies objects into another store.
+
+    `expected` is the number of objects that will be copied.
+    """
 
     def __init__(self, source: Objects, target: Objects, expected: int) -> None:
         self._source = source
@@ -39,19 +43,20 @@ class Copier:
                     return self._in_memory(content, held), content.suffix
                 return self._in_a_file(writer, content, held), content.suffix
 
-        # A stale listing is safe: what it has is looked at, and what it lacks is written.
+        # A stale listing is safe: a listed file is checked, and an unlisted one is written.
         listed = None if self._listed is None else self._listed.get(digest, [])
         with ExitStack() as held:
-            self._target.add_file(writer, digest, size, make, listed=listed)
+            if not self._target.add_file(writer, digest, size, make, listed=listed):
+                count_dedup_hit()
         self.moved += moved
 
-    # These copy a file and check the copy, which nothing else can change. It lasts as `held` does.
+    # These verify a private copy, which nothing else can change. It lasts as long as `held`.
 
     def _in_memory(self, content: Content, held: ExitStack) -> Payload:
         original = content.file
         if self._target.backend.directory is None:
             data: Data = original.read(0, original.size)
-        else:  # a buffer is aligned, so that a disk takes it with no further copy
+        else:  # a pooled buffer is aligned, so it can be written with O_DIRECT
             original.read_into(buffer := held.enter_context(scratch(original.size)), 0)
             data = buffer.data
         _check(InMemory(data, original.label), content)
@@ -64,7 +69,8 @@ class Copier:
                 check_cancelled()
                 file.write([original.read(start, min(BUFFER_BYTES, original.size - start))])
             file.seal(sync=writer.waits_for_each_file)
-        if self._target.backend.directory is None:  # or a whole batch would pile up on the disk
+        # Remove it after the upload, or a whole batch would pile up on the local disk.
+        if self._target.backend.directory is None:
             held.callback(writer.staging.discard, file.location)
         _check(File(file.location, original.label), content)
         return file

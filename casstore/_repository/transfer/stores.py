@@ -1,7 +1,8 @@
-"""`push` and `pull`: names and blobs from one store into another.
+"""`push` and `pull`: copy names and blobs from one store into another.
 
-It compares the names, and then moves them in batches: a batch's chunks, then its manifests.
-Nothing records how far a transfer has come. The next one finds the chunks that have landed.
+A transfer compares the names, and then copies them in batches: first a batch's chunks, then its
+manifests. It records no progress. An interrupted transfer resumes by finding the chunks that are
+there.
 """
 
 import math
@@ -26,7 +27,7 @@ from casstore._runtime.progress import advance, begin_stage
 from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError, NotFoundError
 
-# The target's gc() waits for a batch, and a batch's manifests are in memory.
+# A batch blocks the target's gc(), and its manifests are held in memory.
 _BATCH_NAMES = 256
 _BATCH_CHUNK_BYTES = 1 << 30
 _BATCH_MANIFEST_BYTES = 64 << 20
@@ -43,9 +44,9 @@ class TransferReport:
 
     copied_names: list[str]
     unchanged_names: list[str]
-    """The target had them already, with the same content."""
+    """Names that the target had already, with the same content."""
     conflicting_names: list[str]
-    """They differ at the target, and were left as they are."""
+    """Names that have other content at the target, and were left unchanged there."""
     copied_chunks: int
     copied_blobs: int
     copied_bytes: int
@@ -53,12 +54,12 @@ class TransferReport:
 
     @property
     def ok(self) -> bool:
-        """Whether no name conflicts."""
+        """Whether there are no conflicting names."""
         return not self.conflicting_names
 
 
 class _Version(NamedTuple):
-    """One name as it stood at one moment."""
+    """One version of a name, with all that it references."""
 
     snapshot: Snapshot
     needed: References
@@ -74,12 +75,12 @@ class _Version(NamedTuple):
 
     @property
     def written_at_ns(self) -> int:
-        """A dataset grows under an unchanged root, so its children count too."""
+        """The time of the last write. Children count, since a dataset grows under the same root."""
         return max(each.saved_at_ns for each in (self.snapshot.manifest, *self.needed.children))
 
 
 class _AtTarget(NamedTuple):
-    """What the target has under a name. The defaults are for one that cannot be read."""
+    """What the target has under a name. The defaults describe a value that cannot be read."""
 
     identity: str = "unknown"
     version: str | None = None
@@ -103,7 +104,7 @@ class _Planned(NamedTuple):
 def transfer(
     source: Repository, target: Repository, prefix: str, replace: Replace, ticket: Ticket
 ) -> TransferReport:
-    """Copy names and blobs. `ticket` is for all names of the target."""
+    """Copy names and blobs. `ticket` covers all names of the target."""
     target.require_writable()
     if source.backend.root == target.backend.root:
         raise ValueError(f"{source.backend.root} is both the source and the target")
@@ -148,7 +149,8 @@ class _Transfer:
             )
         if self._stale:
             raise ConflictError(
-                f"{self._stale[0]!r} was replaced and collected {ATTEMPTS} times during the copy"
+                f"{self._stale[0]!r} was replaced and collected {ATTEMPTS} times during the copy: "
+                "run the transfer again"
             )
         return TransferReport(
             sorted(self._copied),
@@ -183,7 +185,10 @@ class _Transfer:
             self._chunk_sizes += copier.moved
 
     def _compare(self, name: str, *, keep: bool) -> _Planned | None:
-        """`keep` holds on to a name that the target lacks, which saves a second read."""
+        """Return the plan for a name, or None if it is not to be copied.
+
+        With `keep`, a manifest that the target lacks stays in memory, which saves a second read.
+        """
         there = self._at_target(name)
         found = self._read(name, whole=keep and there is None)
         advance(1)
@@ -199,7 +204,7 @@ class _Transfer:
         return None
 
     def _is_newer(self, found: _Version, there: _AtTarget) -> bool:
-        # Equal content moves too: under its old time, a version from in between could replace it.
+        # Equal content is copied too. If it kept its old time, an older version could replace it.
         return self._replace == "newer" and found.written_at_ns > there.written_at_ns
 
     def _read(self, name: str, *, whole: bool = True) -> _Version | None:
@@ -225,7 +230,7 @@ class _Transfer:
     def _move_batch(
         self, copier: Copier, batch: list[_Planned], secured: set[Chunk], transaction: Transaction
     ) -> None:
-        """Move some names. `secured` has the chunks that earlier batches found valid."""
+        """Copy a batch of names. `secured` has the chunks that earlier batches found valid."""
         names = [each.name for each in batch if each.manifest_bytes]
         read = self._slower.parallel_map(lambda n: self._kept.pop(n, None) or self._read(n), names)
         new = [found for found in read if found]
@@ -236,7 +241,7 @@ class _Transfer:
 
         def move(chunk: Chunk) -> None:
             if chunk in secured:
-                with suppress(MissingObjectError):  # between batches, gc() may have taken it
+                with suppress(MissingObjectError):  # gc() may have removed it between batches
                     return self._target.chunks.adopt(writer, chunk, checked=True)
             try:
                 copier.copy(writer, chunk.digest, chunk.size)
@@ -298,7 +303,7 @@ class _Transfer:
             try:
                 copier.copy(writer, at.digest, size if at.suffix == RAW else None)
             except (CorruptError, ConflictError) as error:
-                if self._source.blobs.present(at.digest):  # or else it was deleted meanwhile
+                if self._source.blobs.present(at.digest):  # otherwise it was deleted meanwhile
                     self._problems.append(str(error))
             advance(size)
 

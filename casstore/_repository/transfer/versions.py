@@ -1,4 +1,4 @@
-"""Gives a version another name, in the same store or in another."""
+"""Copies one version of a name to another name, in the same store or in another."""
 
 import os
 
@@ -22,7 +22,7 @@ def copy(
     if_version: str | None,
     transaction: Transaction,
 ) -> Manifest:
-    """Check what `source` needs, and share it: damage must not replace a valid target."""
+    """Give a value a second name. It is verified first, so damage cannot replace a valid target."""
     generations = repository.generations
     original = repository.snapshot(source, verify=True)
     repository.manifests.check_condition(target, overwrite, if_version)
@@ -41,7 +41,7 @@ def copy(
 
 
 def identity_of(root: Manifest, needed: References) -> str:
-    """A digest that is equal for equal content, whenever and wherever it was saved."""
+    """Return a digest that is equal for equal content, whenever and wherever it was saved."""
     if not needed.generations:
         return digest_of(
             root.inline_digest + root.table + root.document + root.recipes.rstrip(b"\0")
@@ -63,10 +63,10 @@ def deliver(
     overwrite: bool,
     if_version: str | None = None,
 ) -> int:
-    """Commit another store's version, whose chunks have arrived. Gives the bytes written.
+    """Commit another store's version, whose chunks have been copied. Return the bytes written.
 
-    A value's manifest moves as it is, so it keeps its version and its time. A dataset arrives as
-    new generations, so that it appears all at once, and keeps its times.
+    A value's manifest is copied unchanged, so it keeps its version and its time. A dataset keeps
+    its times, but gets new generation ids, so that it appears atomically.
     """
     if not needed.generations:
         head, inline = snapshot.stored.head, snapshot.read_inline().data
