@@ -32,7 +32,6 @@ nav:
       - files.md
       - upkeep.md
       - extending.md
-      - upgrading.md
   - Reference:
       - api.md
       - commands.md
@@ -41,8 +40,11 @@ nav:
       - format.md
       - benchmarks.md
       - architecture.md
+      - changelog.md
 markdown_extensions:
   - tables
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true

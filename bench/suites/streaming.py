@@ -74,9 +74,10 @@ def _full_shuffle(session: Session, folder: Path, server: str) -> None:
     title = f"A full shuffle of 12 KB samples, in batches of {BATCH}"
     session.race(
         title,
-        [Contender("casstore", shuffled, verify=verify, prepare=open_packs)],
+        [Contender("casstore", shuffled, open_packs, verify)],
         timed,
         "samples/s",
+        warm_up=False,
     )
 
 

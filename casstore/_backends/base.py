@@ -152,7 +152,7 @@ class Writer(ABC):
         """Announce how many small files will be written before the next flush."""
 
     def knows(self, file: Readable) -> bool:
-        """Return whether a chunk's file is known to be valid, and durable enough for this writer."""
+        """Return whether a chunk's file is known to be valid, and as durable as needed."""
         return False
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
