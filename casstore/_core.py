@@ -10,18 +10,32 @@ from casstore._engine.jobs import Check, OpenFile, Read
 from casstore._format import limits, manifest, names, tree
 from casstore._format.checksums import CHECKSUM_BYTES, running_checksum
 from casstore._format.chunks import Chunk
-from casstore._format.datasets import Generation, Pack, Shard
+from casstore._format.datasets import (
+    MAX_SHARDS,
+    Generation,
+    Pack,
+    Shard,
+    decode_packs,
+    encode_segment,
+    encode_shard,
+    parts_up_to,
+)
 from casstore._format.digests import parse_digest
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec, check_spec
 from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest, parsing
 from casstore._format.names import check_name
-from casstore._format.packs import ENTRY, decode_index, short_hash
+from casstore._format.packs import ENTRY, decode_index, encode_pack, short_hash
 from casstore._format.slices import Selection, plan
-from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, show, tensors_in
+from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, format_path, tensors_in
+from casstore._repository.committing import Dependencies
+from casstore._repository.generations import Generations
+from casstore._repository.manifests import ManifestFile
 from casstore._repository.objects.base import Objects
 from casstore._repository.objects.content import Content
 from casstore._repository.objects.reading import ChunkReader
-from casstore._repository.objects.sources import FileSource, MemorySource, Traits
+from casstore._repository.objects.sources import FileSource, MemorySource, Source, Traits
+from casstore._repository.ordering import Ticket
+from casstore._repository.pending import PendingChunks
 from casstore._repository.reports.usage import Usage
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import ReplacedError, Snapshot
@@ -29,7 +43,8 @@ from casstore._repository.transaction import Transaction
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import Backoff, check_cancelled
 from casstore._runtime.files import File, mark_used
-from casstore._runtime.jobs import Bridge, Job, shielded
+from casstore._runtime.jobs import AsyncRunner, Job, shielded
+from casstore._runtime.locks import Lock
 from casstore._runtime.memory import Memory, as_memory
 from casstore._runtime.output import replacing
 from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share, optional_module
@@ -41,8 +56,8 @@ from casstore._values.adapters.sources import flat_bytes
 from casstore._values.diagnosis import diagnose
 from casstore._values.loading import load_many, load_tree, to_device
 from casstore._values.saving import fill_inline, place_inline, save
-from casstore._values.tree.containers import codec_for, keeps_kinds, make_container
-from casstore._values.tree.extent import Extent
+from casstore._values.tree.containers import codec_for, keeps_frameworks, make_container
+from casstore._values.tree.extent import SizeGuard
 from casstore._values.tree.flattening import PLAIN_TYPES, Flattened
 from casstore._values.tree.rebuilding import rebuild
 from casstore._values.tree.requests import Request

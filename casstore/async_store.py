@@ -12,7 +12,7 @@ from casstore._format.names import check_name
 from casstore._repository import blobs
 from casstore._repository.ordering import Ticket
 from casstore._repository.streams import AsyncBlobStream, async_pieces_of, batch_of, turn_for
-from casstore._runtime.jobs import Bridge, let_others_run
+from casstore._runtime.jobs import AsyncRunner, let_others_run
 from casstore._runtime.operations import logged
 from casstore._runtime.process import PerProcess
 from casstore._values import loading, saving
@@ -59,7 +59,7 @@ class AsyncStore:
             location, compression=compression, durable=durable, verify=verify, read_only=read_only
         )
         self._repository = self._store._repository
-        self._bridge = PerProcess(Bridge)
+        self._runner = PerProcess(AsyncRunner)
 
     @property
     def sync(self) -> Store:
@@ -81,21 +81,21 @@ class AsyncStore:
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         with anyio.CancelScope(shield=True):
-            await self._bridge().drain()
+            await self._runner().drain()
             await self._run(self._store.__exit__, None, error, None)
 
     async def close(self) -> None:
         """Like `Store.close`, and also wait for cancelled calls to finish cleaning up."""
-        await self._bridge().drain()
+        await self._runner().drain()
         await self._run(self._store.close)
 
     aclose = close
 
     async def _run(self, method: Callable[P, R], *args: P.args, **options: P.kwargs) -> R:
-        return await self._bridge().run(partial(method, *args, **options))
+        return await self._runner().run(partial(method, *args, **options))
 
     async def _write(self, ticket: Ticket, function: Callable[..., R], *args: Any) -> R:
-        return await self._bridge().run(partial(function, ticket, *args), on_queued=ticket.start)
+        return await self._runner().run(partial(function, ticket, *args), on_queued=ticket.start)
 
     # Blobs
 
@@ -103,7 +103,7 @@ class AsyncStore:
     async def put(self, data: Any) -> str:
         if blobs.may_group(self._repository, data):
             start = partial(self._store._puts().start, blobs.as_data(data))
-            return await self._bridge().run_job(start)
+            return await self._runner().run_job(start)
         return await self._run(self._store.put, data)
 
     async def put_many(self, datas: Iterable[Any]) -> list[str]:
@@ -114,17 +114,17 @@ class AsyncStore:
         self, source: Any, *, max_bytes: int | None = None, expected_digest: str | None = None
     ) -> str:
         """Like `Store.put_stream`. The source may also be an async iterable or an async file."""
-        bridge = self._bridge()
+        runner = self._runner()
         upload = blobs.Upload(self._repository, max_bytes, expected_digest)
         async with turn_for(source):
             try:
                 async with aclosing(async_pieces_of(source)) as pieces:
                     async for piece in pieces:
                         for batch in upload.gather(piece):
-                            await bridge.run(partial(upload.write, batch), outlast=True)
-                return await bridge.run(upload.finish, outlast=True)
+                            await runner.run(partial(upload.write, batch), wait_if_cancelled=True)
+                return await runner.run(upload.finish, wait_if_cancelled=True)
             finally:
-                await bridge.clean_up(upload.close)
+                await runner.clean_up(upload.close)
 
     @logged
     async def get(self, digest: str) -> bytes:
@@ -139,14 +139,14 @@ class AsyncStore:
     def stream(self, digest: str) -> AsyncIterator[bytes]:
         """Return a blob's pieces, for `async for`. A missing blob raises at the first iteration."""
         pieces = blobs.stream(self._repository, parse_digest(digest))
-        return AsyncBlobStream(self._bridge(), pieces)
+        return AsyncBlobStream(self._runner(), pieces)
 
     async def has_blob(self, digest: str) -> bool:
         return await self._run(self._store.has_blob, digest)
 
     async def delete_blob(self, digest: str) -> None:
         # Wait even if cancelled: a late delete could remove a blob that the caller has put again.
-        await self._bridge().run(partial(self._store.delete_blob, digest), outlast=True)
+        await self._runner().run(partial(self._store.delete_blob, digest), wait_if_cancelled=True)
 
     async def digests(self) -> list[str]:
         return await self._run(self._store.digests)
@@ -169,9 +169,9 @@ class AsyncStore:
             save = Save(name, flattened, *condition, base, ticket)
             if saving.may_group(self._repository, save, ticket):
                 start = partial(self._store._saves().start, save)
-                return await self._bridge().run_job(start, on_queued=ticket.start)
+                return await self._runner().run_job(start, on_queued=ticket.start)
             alone = partial(saving.save_alone, self._repository, save)
-            return await self._bridge().run(alone, on_queued=ticket.start)
+            return await self._runner().run(alone, on_queued=ticket.start)
 
     @logged
     async def save_many(self, values: Mapping[str, Any], *, overwrite: bool = True) -> list[Info]:
@@ -209,11 +209,11 @@ class AsyncStore:
         """Like `Store.writer`, for `async with`."""
         options: dict[str, Any] = {"overwrite": overwrite, "if_version": if_version}
         writer = self._store.writer(name, meta=meta, source=source, **options)
-        return AsyncWriter(writer, self._bridge())
+        return AsyncWriter(writer, self._runner())
 
     def reader(self, name: str) -> AsyncReader:
         """Like `Store.reader`, for `async with`."""
-        return AsyncReader(self._repository, name, self._bridge())
+        return AsyncReader(self._repository, name, self._runner())
 
     @overload
     async def load(
@@ -259,7 +259,7 @@ class AsyncStore:
             device, framework, keys, slices, into, like, if_version, mmap, incremental, tied=tied
         )
         load = partial(loading.load_many, self._repository, [name], request)
-        return (await self._bridge().run(load, outlast=request.in_place))[0]
+        return (await self._runner().run(load, wait_if_cancelled=request.in_place))[0]
 
     @logged
     async def load_many(

@@ -27,7 +27,7 @@ from casstore._runtime.files import File
 
 class _StoredFile(File):
     def mark_damaged(self) -> None:
-        verified_files.distrust(verified_files.Sighting.of(self.label, self.status))
+        verified_files.distrust(verified_files.FileVersion.of(self.label, self.status))
 
 
 class Directory(Backend):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from casstore._backends import verified_files as known
+from casstore._backends import verified_files
 from casstore._backends.base import Check, Fence, Guard, Payload, SyncError, Writer
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._backends.staging import StagedFile, Staging, is_temporary
@@ -43,7 +43,7 @@ class DirectoryWriter(Writer):
         self._deferred: dict[str, str] = {}
         self._prepared: list[StagedFile] = []
         self._file_system: Descriptor | None = None
-        self._valid: list[known.Sighting] = []
+        self._valid: list[verified_files.FileVersion] = []
         self._unsynced: list[tuple[str, Callable[[], None]]] | None = None
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class DirectoryWriter(Writer):
             if not (isinstance(old, Status) and isinstance(new, Status)):
                 continue
             if (old.st_ino, old.st_mtime_ns) == (new.st_ino, new.st_mtime_ns):
-                self._valid.append(known.Sighting.of(path, new))
+                self._valid.append(verified_files.FileVersion.of(path, new))
 
     def _link(self, paths: dict[str, str]) -> None:
         """Publish unsynced files by hard links, which never replace a durable writer's copies."""
@@ -129,8 +129,8 @@ class DirectoryWriter(Writer):
                 self.staging.move(StagedFile(location).seal(sync=True), path)
 
     def knows(self, file: Readable) -> bool:
-        return isinstance(file, File) and known.is_known(
-            known.Sighting.of(file.label, file.status), durable=self.syncs
+        return isinstance(file, File) and verified_files.is_verified(
+            verified_files.FileVersion.of(file.label, file.status), durable=self.syncs
         )
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
@@ -139,7 +139,7 @@ class DirectoryWriter(Writer):
                 file.sync()
             self._changed_folders.add(parent_of(file.label))
         if checked and _is_chunk(file.label) and isinstance(file, File) and file.was_settled:
-            self._valid.append(known.Sighting.of(file.label, file.status))
+            self._valid.append(verified_files.FileVersion.of(file.label, file.status))
 
     def adopt_checked(self, statuses: dict[str, Status], as_of_ns: int) -> None:
         """Like `adopt`, for chunks verified after their statuses were read at `as_of_ns`."""
@@ -148,7 +148,7 @@ class DirectoryWriter(Writer):
             self._changed_folders.update(map(parent_of, statuses))
         for path, status in statuses.items():
             if files.was_settled(status.st_mtime_ns, as_of_ns):
-                self._valid.append(known.Sighting.of(path, status))
+                self._valid.append(verified_files.FileVersion.of(path, status))
 
     def flush(self) -> None:
         if self._file_system is not None:
@@ -157,7 +157,7 @@ class DirectoryWriter(Writer):
             self.sync(self._changed_folders)
         self._changed_folders.clear()
         while self._valid:
-            known.remember(self._valid.pop(), durable=self.syncs)
+            verified_files.remember(self._valid.pop(), durable=self.syncs)
 
     def _flush_file_system(self, root: Descriptor) -> None:
         sync = partial(_require_syncs, [("sync_file_system", root.fd)])

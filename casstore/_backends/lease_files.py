@@ -27,7 +27,7 @@ _FILE = re.compile(f".*/({'|'.join(_FOLDERS)})-([0-9a-f]{{32}})(?:-([0-9]+))?")
 _HURRIED_SECONDS = 0.5  # how long a failed or cancelled call waits for its files to be removed
 
 
-class Note(NamedTuple):
+class LeaseFile(NamedTuple):
     """One lease file. Its content is lines of text."""
 
     kind: str
@@ -58,17 +58,17 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
-def note_at(path: str) -> Note | None:
+def parse_path(path: str) -> LeaseFile | None:
     """Parse the path of a lease file. Return None for any other path."""
     if (match := _FILE.fullmatch(path)) is None:
         return None
-    note = Note(match[1], match[2], int(match[3] or 0))
+    note = LeaseFile(match[1], match[2], int(match[3] or 0))
     return note if note.path == path else None
 
 
-def listed(backend: Backend, folder: str) -> list[Note]:
+def list_files(backend: Backend, folder: str) -> list[LeaseFile]:
     paths = (path for _, files in backend.walk(folder, None) for path in files)
-    return sorted(filter(None, map(note_at, paths)))
+    return sorted(filter(None, map(parse_path, paths)))
 
 
 def key_of(line: str) -> str:
@@ -81,7 +81,7 @@ def fence_in(pin: list[str]) -> Fence | None:
     return Fence(*pin[0].split(" ", 1)) if pin and " " in pin[0] else None
 
 
-def tidy_up(remove: Callable[[], None], *, hurried: bool) -> None:
+def remove_best_effort(remove: Callable[[], None], *, hurried: bool) -> None:
     """Call `remove` on another thread and ignore its I/O errors. Leftovers only delay `gc()`.
 
     Wait for it to finish, but only briefly if `hurried` or if the operation is cancelled.

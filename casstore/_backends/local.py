@@ -45,7 +45,7 @@ class _AbsentLock(Lock):
     def try_take(self, *, shared: bool = False) -> bool:
         return True
 
-    def take_in_turn(self) -> None:
+    def take_blocking(self) -> None:
         pass
 
 
@@ -184,7 +184,7 @@ class LocalFolder:
     def exclusively(self, name: str) -> Iterator[Lock]:
         """Hold a lock exclusively, for one brief change."""
         with self.lock(name) as lock:
-            lock.take_in_turn()
+            lock.take_blocking()
             check_cancelled()  # a cancelled write must not overwrite a later write
             yield lock
 
@@ -245,7 +245,7 @@ class LocalFolder:
         """
         pending = set(folders)
         if pending and "" not in self._durable_folders:
-            self._anchor_root()
+            self._sync_root_parents()
             self._durable_folders[""] = None
         while pending:
             pending = self._sync_once(pending)
@@ -285,7 +285,7 @@ class LocalFolder:
             if not (isinstance(error, FileNotFoundError) and "/" in folder):  # gc has removed it
                 raise_errors([error])
 
-    def _anchor_root(self) -> None:
+    def _sync_root_parents(self) -> None:
         """Sync the folders above the root that are on its file system."""
         root = Path(os.path.realpath(self.root))
         device = root.stat().st_dev

@@ -11,7 +11,7 @@ TRUSTED_SECONDS = 3600
 _MAX_FILES = 1 << 16
 
 
-class Sighting(NamedTuple):
+class FileVersion(NamedTuple):
     """A file's identity and status at one moment. A write to the file changes its `state`."""
 
     inode: tuple[int, int]
@@ -19,16 +19,16 @@ class Sighting(NamedTuple):
     seen_at: float
 
     @classmethod
-    def of(cls, path: str, status: os.stat_result | Status) -> "Sighting":
+    def of(cls, path: str, status: os.stat_result | Status) -> "FileVersion":
         state = path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return cls((status.st_dev, status.st_ino), state, time.time())
 
 
 # By inode: the file's status, and whether it is durable. None means that it was found damaged.
-_files = PerProcess(dict[tuple[int, int], tuple[Sighting, bool | None]])
+_files = PerProcess(dict[tuple[int, int], tuple[FileVersion, bool | None]])
 
 
-def remember(seen: Sighting, *, durable: bool) -> None:
+def remember(seen: FileVersion, *, durable: bool) -> None:
     """Record that a file is valid, unless it was found damaged and has not changed since."""
     thin_out(files := _files(), _MAX_FILES)
     before, was_durable = files.get(seen.inode, (None, None))
@@ -36,12 +36,12 @@ def remember(seen: Sighting, *, durable: bool) -> None:
         files[seen.inode] = seen, durable
 
 
-def distrust(seen: Sighting) -> None:
+def distrust(seen: FileVersion) -> None:
     """Record that a file is damaged, so that every writer checks it until it is replaced."""
     _files()[seen.inode] = seen, None
 
 
-def is_known(now: Sighting, *, durable: bool) -> bool:
+def is_verified(now: FileVersion, *, durable: bool) -> bool:
     """Return whether a file was recently valid, is unchanged, and is durable if that is needed."""
     seen, is_durable = _files().get(now.inode, (now, None))
     is_recent = seen.state == now.state and 0 <= now.seen_at - seen.seen_at < TRUSTED_SECONDS

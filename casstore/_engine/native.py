@@ -31,13 +31,13 @@ from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
 from casstore._runtime.memory import PAGE, Data, Memory, aligned_memory
 from casstore._runtime.process import PerProcess
 from casstore._runtime.progress import advance
-from casstore._runtime.threads import cpu_concurrency, most_workers
+from casstore._runtime.threads import cpu_concurrency, max_workers
 
 # A batch within these limits takes about as long as the interval between cancellation checks.
 _SHORT_JOBS = 16
 _SHORT_BYTES = BUFFER_BYTES
 
-_threads = PerProcess(lambda: Threads(cpu_concurrency(), most_workers()))
+_threads = PerProcess(lambda: Threads(cpu_concurrency(), max_workers()))
 
 
 def _is_short(jobs: Sequence[object], sizes: Iterable[int]) -> bool:

@@ -157,7 +157,7 @@ class Piece(NamedTuple):
             cut.copy(content, out[cut.target - self.offset :][: cut.size])
         return out
 
-    def taken_from(self, content: Memory) -> Memory:
+    def extract(self, content: Memory) -> Memory:
         """Return the piece's bytes: a view of `content` if they are consecutive, or else a copy."""
         if self.cuts is None:
             return content[self.start : self.stop]

@@ -96,7 +96,7 @@ def key_of(path: Path) -> Key:
     return path[0] if len(path) == 1 else path
 
 
-def show(path: Path, root: str = "value") -> str:
+def format_path(path: Path, root: str = "value") -> str:
     """Format a path for a message, as in `value['layers'][0]`."""
     return root + "".join(f"[{segment!r}]" for segment in path)
 
@@ -118,7 +118,7 @@ def node_at(name: str, node: Node, path: Path) -> Node:
     """Return the node at `path`. `name` is the value's name, for the `NotFoundError`."""
     for depth, segment in enumerate(path):
         if not isinstance(node, Branch) or segment not in node.children:
-            hint = f"{show(path[:depth])} {_describe_keys(node)}"
+            hint = f"{format_path(path[:depth])} {_describe_keys(node)}"
             raise NotFoundError(f"{name!r} has no key {key_of(path)!r}: {hint}")
         node = node.children[segment]
     return node

@@ -77,7 +77,7 @@ def _fill(
         if isinstance(piece.content, Chunk):
             remaining.append(ChunkRead(piece.content, piece, span))
         else:
-            small.append((piece.taken_from(piece.content), span))
+            small.append((piece.extract(piece.content), span))
     with _filling([span for _, span in reads], chunks.verify) as (stream, checker):
         if incremental:
             remaining = catch_up(reader, stream, checker, remaining)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from casstore._backends.base import ABSENT, Check, Fence, Payload, Writer
-from casstore._backends.lease_files import Note
+from casstore._backends.lease_files import LeaseFile
 from casstore._format import datasets
 from casstore._format.chunks import Chunk
 from casstore._format.manifest import Manifest
@@ -16,7 +16,7 @@ from casstore._repository.objects.chunks import Chunks
 from casstore.errors import ConflictError
 
 
-class Needs(NamedTuple):
+class Dependencies(NamedTuple):
     """The chunks and child manifests that a new manifest starts to reference."""
 
     chunks: Sequence[Chunk] = ()
@@ -36,12 +36,12 @@ class LeasedCommit(NamedTuple):
     chunks: Chunks
     tree: Manifests
     manifest: Manifest
-    needs: Needs
+    needs: Dependencies
 
     def secure(self) -> None:
         """Check that all dependencies exist and will stay. Call this before the flush."""
         self.lease.claim(generations := self.needs.generations)
-        is_there = not any(map(self.lease.doomed, generations)) and self._has_children()
+        is_there = not any(map(self.lease.announced, generations)) and self._has_children()
         if not (is_there and all(self.chunks.secure(self.writer, self.needs.chunks))):
             raise ConflictError(
                 f"{self.manifest.name!r} is not saved: gc is removing data that it references. "
@@ -51,7 +51,7 @@ class LeasedCommit(NamedTuple):
     def make(self, payload: Payload, path: str, check: Check | None) -> None:
         """Pin the dependencies and replace the manifest."""
         keys = sorted({chunk.digest for chunk in self.needs.chunks}) + self.needs.generations
-        pins: list[Note] = []
+        pins: list[LeaseFile] = []
         fences: list[Fence] = []
 
         def pin(fence: Fence) -> None:
@@ -74,7 +74,7 @@ class LeasedCommit(NamedTuple):
         if self.tree.backend.requests_may_arrive_late:
             self._confirm(pins[-1], keys if fences[-1].token == ABSENT else [])
 
-    def _confirm(self, pin: Note, unfenced: list[str]) -> None:
+    def _confirm(self, pin: LeaseFile, unfenced: list[str]) -> None:
         """Raise if the commit may have taken effect after a collector removed its pin.
 
         `unfenced` has the keys of a commit that created a new name, which no collector could stop.
@@ -83,8 +83,8 @@ class LeasedCommit(NamedTuple):
             return
         name, digests = self.manifest.name, [chunk.digest for chunk in self.needs.chunks]
         # Read the sweeps before looking for the chunks. A later sweep will see the manifest.
-        is_doomed = self.lease.is_being_swept(unfenced)
-        if not is_doomed and self._has_children() and all(map(self.chunks.present, digests)):
+        is_announced = self.lease.is_being_swept(unfenced)
+        if not is_announced and self._has_children() and all(map(self.chunks.present, digests)):
             raise lapsed(name, "may not be saved")
         with suppress(ConflictError, OSError):
             is_ours = partial(self.tree.check_condition, name, True, self.manifest.version)

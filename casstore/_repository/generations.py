@@ -11,7 +11,7 @@ from functools import partial
 from casstore._format import datasets
 from casstore._format.datasets import Generation, Shard
 from casstore._format.manifest import Manifest
-from casstore._repository.committing import Needs
+from casstore._repository.committing import Dependencies
 from casstore._repository.manifests import Manifests
 from casstore._repository.snapshot import ReplacedError, damaged
 from casstore._repository.transaction import Transaction
@@ -128,7 +128,7 @@ class Generations:
         generations: list[Generation],
         overwrite: bool,
         if_version: str | None = None,
-        needs: Needs | None = None,
+        needs: Dependencies | None = None,
     ) -> Manifest:
         """Replace a root. Pass `needs` if it adds generations that already have children."""
         head = datasets.encode_root(name, generations)

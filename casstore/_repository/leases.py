@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from casstore._backends import lease_files
 from casstore._backends.base import Backend, Fence
-from casstore._backends.lease_files import BEAT, COLLECTORS, LEASE, PIN, PROPOSAL, SWEEP, Note
+from casstore._backends.lease_files import BEAT, COLLECTORS, LEASE, PIN, PROPOSAL, SWEEP, LeaseFile
 from casstore._runtime.threads import parallel_map
 
 BEAT_SECONDS = 20
@@ -39,37 +39,37 @@ class Pins:
         self._backend = backend
         self._writer = backend.writer(durable=False)
         self._numbers = itertools.count(1)
-        self._notes: set[Note] = set()
+        self._files: set[LeaseFile] = set()
         self._pid = os.getpid()
         self._ended = threading.Event()
         # At interpreter exit no thread can start. The lease then lapses as if paused.
         with suppress(RuntimeError):
             threading.Thread(target=self._beat, name="casstore-lease", daemon=True).start()
 
-    def add(self, lines: Iterable[str]) -> Note:
-        self._write(note := Note(PIN, self._id, next(self._numbers)), lines)
-        return note
+    def add(self, lines: Iterable[str]) -> LeaseFile:
+        self._write(file := LeaseFile(PIN, self._id, next(self._numbers)), lines)
+        return file
 
-    def _write(self, note: Note, lines: Iterable[str] = ()) -> None:
-        self._notes.add(note)
-        note.write(self._writer, lines)
+    def _write(self, file: LeaseFile, lines: Iterable[str] = ()) -> None:
+        self._files.add(file)
+        file.write(self._writer, lines)
 
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             with suppress(OSError):
-                self._write(Note(BEAT, self._id))
+                self._write(LeaseFile(BEAT, self._id))
 
     def close(self, *, hurried: bool = False) -> None:
         """Remove the lease files. With `hurried`, wait only briefly for that."""
 
         def remove() -> None:
             with self._writer:
-                paths = [note.path for note in sorted(self._notes)]
+                paths = [file.path for file in sorted(self._files)]
                 parallel_map(self._writer.discard, paths, self._backend.concurrency)
 
         if os.getpid() == self._pid and not self._ended.is_set():
             self._ended.set()
-            lease_files.tidy_up(remove, hurried=hurried)
+            lease_files.remove_best_effort(remove, hurried=hurried)
 
 
 class Lease(Pins):
@@ -79,14 +79,14 @@ class Lease(Pins):
     across leases. A lease may be used from any thread.
     """
 
-    def __init__(self, backend: Backend, known: dict[Note, Lines]) -> None:
+    def __init__(self, backend: Backend, known: dict[LeaseFile, Lines]) -> None:
         super().__init__(backend)
         self.secured: set[str] = set()
         """The digests of the chunks that were seen, under this lease, to have a file that will
         stay.
         """
         self._known = known
-        self._note = Note(LEASE, self._id)
+        self._file = LeaseFile(LEASE, self._id)
         self._proposals: list[Lines] = []
         self._sweeps: list[Lines] = []
         # The sweeps as they were just after each key was claimed.
@@ -95,38 +95,40 @@ class Lease(Pins):
         self._claiming = threading.Lock()
 
     def begin(self) -> None:
-        self._write(self._note)
+        self._write(self._file)
         while True:
-            proposals = self._read(notes := self._list(), PROPOSAL)
+            proposals = self._read(files := self._list(), PROPOSAL)
             # A proposal that has gone may have become a sweep since the listing.
             if None not in proposals:
                 break
         self._proposals = list(filter(None, proposals))
-        self._sweeps = self._read_sweeps(notes)
-        for gone in self._known.copy().keys() - notes:
+        self._sweeps = self._read_sweeps(files)
+        for gone in self._known.copy().keys() - files:
             self._known.pop(gone, None)
 
-    def _list(self) -> list[Note]:
+    def _list(self) -> list[LeaseFile]:
         # A collector writes its sweep before it removes its proposal. A sorted listing always shows
         # one of the two. An unsorted one can miss both, so it is repeated.
         rounds = range(1 if self._backend.lists_in_order else 2)
-        return sorted({n for _ in rounds for n in lease_files.listed(self._backend, COLLECTORS)})
+        return sorted(
+            {n for _ in rounds for n in lease_files.list_files(self._backend, COLLECTORS)}
+        )
 
-    def _read(self, notes: list[Note], kind: str) -> list[Lines | None]:
-        def read(note: Note) -> Lines | None:
-            if (found := self._known.get(note)) is None:
-                if (lines := note.read(self._backend)) is None:
+    def _read(self, files: list[LeaseFile], kind: str) -> list[Lines | None]:
+        def read(file: LeaseFile) -> Lines | None:
+            if (found := self._known.get(file)) is None:
+                if (lines := file.read(self._backend)) is None:
                     return None
                 found = defaultdict(set)
                 for line in lines:
                     found[lease_files.key_of(line)].add(line)
-                self._known[note] = found
+                self._known[file] = found
             return found
 
-        return [read(note) for note in notes if note.kind == kind]
+        return [read(file) for file in files if file.kind == kind]
 
-    def _read_sweeps(self, notes: list[Note]) -> list[Lines]:
-        return list(filter(None, self._read(notes, SWEEP)))
+    def _read_sweeps(self, files: list[LeaseFile]) -> list[Lines]:
+        return list(filter(None, self._read(files, SWEEP)))
 
     def claim(self, keys: Iterable[str]) -> None:
         """Pin the keys that a collector has proposed. Call this before looking at their files."""
@@ -139,32 +141,32 @@ class Lease(Pins):
                     self._claimed |= dict.fromkeys(batch, self._sweeps_by_now())
 
     def _sweeps_by_now(self) -> list[Lines]:
-        return self._read_sweeps(lease_files.listed(self._backend, COLLECTORS))
+        return self._read_sweeps(lease_files.list_files(self._backend, COLLECTORS))
 
     def is_being_swept(self, keys: Iterable[str]) -> bool:
         sweeps = self._sweeps_by_now()
         return any(key in each for key in keys for each in sweeps)
 
-    def doomed(self, key: str) -> set[str]:
+    def announced(self, key: str) -> set[str]:
         """Return the chunk's files, or the generation, that are announced for removal."""
         self.claim([key])
         return {line for each in self._claimed.get(key, self._sweeps) for line in each.get(key, ())}
 
-    def pin(self, keys: Iterable[str], fence: Fence) -> Note | None:
+    def pin(self, keys: Iterable[str], fence: Fence) -> LeaseFile | None:
         """Pin a manifest's keys until its commit is settled.
 
         Return None if the lease was revoked.
         """
-        note = self.add([" ".join(fence), *keys])
+        file = self.add([" ".join(fence), *keys])
         if not self.holds():
             return None
-        self._notes.remove(note)  # keep it on close: an unanswered request may take effect
-        return note
+        self._files.remove(file)  # keep it on close: an unanswered request may take effect
+        return file
 
-    def settle(self, pins: Iterable[Note]) -> None:
+    def settle(self, pins: Iterable[LeaseFile]) -> None:
         """Record that the commit of these pins has taken effect or never will, so they can go."""
-        self._notes.update(pins)
+        self._files.update(pins)
 
     def holds(self) -> bool:
         """Return whether the lease has not been revoked."""
-        return self._note.exists(self._backend)
+        return self._file.exists(self._backend)

@@ -13,7 +13,7 @@ from casstore.errors import ConflictError
 
 
 @contextmanager
-def holding_off_collection(local: LocalFolder) -> Iterator[None]:
+def blocking_gc(local: LocalFolder) -> Iterator[None]:
     """Block garbage collection. Any number of writers may do so at once."""
     with local.lock("gate") as gate:
         gate.take(shared=True)

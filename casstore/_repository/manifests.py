@@ -15,7 +15,7 @@ _FIRST_READ_BYTES = 64 << 10
 _CACHED_INLINE_BYTES = 1 << 20
 
 
-class Stored(NamedTuple):
+class ManifestFile(NamedTuple):
     """A manifest with the bytes of its file."""
 
     manifest: Manifest
@@ -49,12 +49,14 @@ class Manifests:
     def find(self, name: str) -> Manifest | None:
         return None if (found := self.read_at(self.path_of(name), name)) is None else found.manifest
 
-    def read(self, name: str, *, inline: bool = False) -> Stored:
+    def read(self, name: str, *, inline: bool = False) -> ManifestFile:
         if (found := self.read_at(self.path_of(name), name, inline=inline)) is None:
             raise self.not_found(name)
         return found
 
-    def read_at(self, path: str, name: str | None = None, *, inline: bool = False) -> Stored | None:
+    def read_at(
+        self, path: str, name: str | None = None, *, inline: bool = False
+    ) -> ManifestFile | None:
         try:
             most = _CACHED_INLINE_BYTES if inline else _FIRST_READ_BYTES
             if (data := self.backend.read_if_cached(path, most)) is not None:
@@ -127,11 +129,13 @@ class Manifests:
         return NotFoundError(f"there is no value named {name!r} in {self.backend.root}")
 
 
-def _read(file: Readable, name: str | None, with_inline: bool) -> Stored:
+def _read(file: Readable, name: str | None, with_inline: bool) -> ManifestFile:
     start = file.read(0, min(file.size, _FIRST_READ_BYTES))
     size = manifest.head_size(start, file.size, file.label)
     head = start[:size] if size <= len(start) else file.read(0, size)
     decoded = manifest.decode_head(head, file.size, file.label, name)
     if len(start) == file.size or not decoded.inline_bytes:
-        return Stored(decoded, head, start[size:])
-    return Stored(decoded, head, file.read(size, decoded.inline_bytes) if with_inline else None)
+        return ManifestFile(decoded, head, start[size:])
+    return ManifestFile(
+        decoded, head, file.read(size, decoded.inline_bytes) if with_inline else None
+    )

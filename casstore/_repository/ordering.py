@@ -36,7 +36,7 @@ class Ticket:
         self._caller = threading.get_ident()
         self.runner: int | None = None
         self._started_at = math.inf
-        self._overtaken: set[str] = set()
+        self._superseded: set[str] = set()
         self.is_closed = False
         self._closing = threading.Lock()
         self._closing.acquire()
@@ -91,10 +91,10 @@ class Ticket:
             if self._closing.acquire(timeout=POLL_SECONDS):
                 self._closing.release()
 
-    def is_overtaken(self, name: str) -> bool:
-        return name in self._overtaken
+    def is_superseded(self, name: str) -> bool:
+        return name in self._superseded
 
-    def landed(self, name: str, *, conditional: bool) -> None:
+    def supersede_earlier(self, name: str, *, conditional: bool) -> None:
         """Supersede the earlier writes to a name. The caller holds that name's lock."""
         for earlier in self._earlier():
             # If this write's condition held, a racing call from another thread counts as the later
@@ -105,7 +105,7 @@ class Ticket:
                 and self._follows(earlier)
                 and not racing
             ):
-                earlier._overtaken.add(name)
+                earlier._superseded.add(name)
 
     def _earlier(self) -> list["Ticket"]:
         tickets = _open().copy()

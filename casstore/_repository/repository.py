@@ -10,9 +10,9 @@ from casstore._format import marker
 from casstore._format.manifest import Manifest
 from casstore._repository import locks
 from casstore._repository.generations import Generations
-from casstore._repository.manifests import Manifests, Stored
+from casstore._repository.manifests import ManifestFile, Manifests
 from casstore._repository.objects.base import MissingObjectError, Objects, Verify
-from casstore._repository.objects.chunks import Chunks, Leasing
+from casstore._repository.objects.chunks import Chunks, LazyLease
 from casstore._repository.objects.content import Content
 from casstore._repository.ordering import Ticket
 from casstore._repository.pending import PendingChunks
@@ -55,7 +55,7 @@ class Repository:
             raise TypeError(f"expected a Store or an AsyncStore, not {type(store).__name__}")
         return found
 
-    def is_there(self) -> bool:
+    def store_exists(self) -> bool:
         """Return whether the store still exists."""
         return self.backend.size(marker.PATH) is not None
 
@@ -93,7 +93,7 @@ class Repository:
             snapshot.read_inline()
         return snapshot
 
-    def snapshot_of(self, stored: Stored, *, verify: bool = False) -> Snapshot:
+    def snapshot_of(self, stored: ManifestFile, *, verify: bool = False) -> Snapshot:
         return Snapshot(self.manifests, self.chunks, stored, verify)
 
     def read(self, name: str, use: Callable[[Snapshot], R], *, inline: bool = True) -> R:
@@ -171,8 +171,8 @@ class Repository:
         def attempt() -> R:
             with (
                 self.writer() as writer,
-                locks.holding_off_collection(self.local),
-                Leasing(self.chunks, writer),
+                locks.blocking_gc(self.local),
+                LazyLease(self.chunks, writer),
             ):
                 return use(Transaction(writer, self.chunks, self.manifests, order))
 

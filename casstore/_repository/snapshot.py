@@ -7,7 +7,7 @@ from typing import TypeVar
 from casstore._format.chunks import Chunk
 from casstore._format.slices import Piece, Selection, plan
 from casstore._format.tree import Node, Tensor, node_at, path_of
-from casstore._repository.manifests import Manifests, Stored, check_version
+from casstore._repository.manifests import ManifestFile, Manifests, check_version
 from casstore._repository.objects.base import MissingObjectError, Objects
 from casstore._repository.objects.reading import ChunkReader
 from casstore._runtime.memory import Memory, as_memory
@@ -46,7 +46,9 @@ def damaged(name: str, cause: CorruptError, subject: str | None = None) -> Corru
 class Snapshot:
     """A manifest in memory. Later writes to its name do not change it."""
 
-    def __init__(self, manifests: Manifests, chunks: Objects, stored: Stored, verify: bool) -> None:
+    def __init__(
+        self, manifests: Manifests, chunks: Objects, stored: ManifestFile, verify: bool
+    ) -> None:
         self._manifests = manifests
         self.chunks = chunks
         self.stored = stored
@@ -59,7 +61,7 @@ class Snapshot:
     def read_inline(self) -> Memory:
         """Return the verified inline tensors, reading them first if necessary."""
         if self._inline is None:
-            stored: Stored | None = self.stored
+            stored: ManifestFile | None = self.stored
             if self.stored.inline is None:
                 stored = self._manifests.read_at(self._manifests.path_of(self.name), inline=True)
             if stored is None or stored.manifest.version != self.version:
@@ -97,7 +99,7 @@ class Snapshot:
     def _read(self, piece: Piece) -> Memory:
         advance(piece.size)
         if not isinstance(chunk := piece.content, Chunk):
-            return piece.taken_from(chunk)
+            return piece.extract(chunk)
         try:
             return self._reader.take(chunk, piece)
         except CorruptError:

@@ -10,7 +10,7 @@ import anyio
 import anyio.lowlevel
 
 from casstore._repository.blobs import BATCH_BYTES
-from casstore._runtime.jobs import Bridge, on_asyncio
+from casstore._runtime.jobs import AsyncRunner, on_asyncio
 from casstore._runtime.process import descriptor_share
 
 _TAKE_BYTES = 1 << 20
@@ -126,8 +126,8 @@ class AsyncBlobStream:
     The file closes at the end, or when this is dropped.
     """
 
-    def __init__(self, bridge: Bridge, pieces: Generator[bytes, None, None]) -> None:
-        self._bridge = bridge
+    def __init__(self, runner: AsyncRunner, pieces: Generator[bytes, None, None]) -> None:
+        self._runner = runner
         self._pieces = pieces
         self._broken = False
 
@@ -139,7 +139,7 @@ class AsyncBlobStream:
             # To end the iteration here would present part of the blob as all of it.
             raise RuntimeError("the stream was cancelled or has failed: open a new one")
         self._broken = True
-        piece = await self._bridge.run(lambda: next(self._pieces, None), outlast=True)
+        piece = await self._runner.run(lambda: next(self._pieces, None), wait_if_cancelled=True)
         self._broken = False
         if piece is None:
             raise StopAsyncIteration

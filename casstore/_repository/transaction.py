@@ -12,14 +12,14 @@ from casstore._format.digests import digest_of
 from casstore._format.manifest import Manifest, decode_head
 from casstore._format.tree import Node, Tensor
 from casstore._repository import locks
-from casstore._repository.committing import LeasedCommit, Needs
+from casstore._repository.committing import Dependencies, LeasedCommit
 from casstore._repository.manifests import Manifests, check_version
 from casstore._repository.objects.chunks import Chunks
 from casstore._repository.objects.sources import Part, Source
 from casstore._repository.objects.storing import ChunkStorer
 from casstore._repository.ordering import Ticket
 from casstore._runtime.buffers import BUFFER_BYTES
-from casstore._runtime.cancellation import Abandoned, check_cancelled
+from casstore._runtime.cancellation import OperationCancelled, check_cancelled
 from casstore._runtime.memory import Data
 from casstore._runtime.operations import count_dedup_hit
 from casstore._runtime.threads import parallel_map
@@ -45,7 +45,7 @@ class Change:
     def apply(self) -> None:
         """Make the change, unless a later write has superseded it."""
         check_cancelled()  # a cancelled write must not overwrite a later one
-        if self.ticket is None or not self.ticket.is_overtaken(self.name):
+        if self.ticket is None or not self.ticket.is_superseded(self.name):
             self.make()
             self._is_made = True
         elif self.condition is not None:
@@ -54,9 +54,9 @@ class Change:
                 f"{self.name!r} was changed by a later call, so this write is refused"
             )
 
-    def note_durable(self) -> None:
+    def record_commit(self) -> None:
         if self._is_made and self.ticket is not None:
-            self.ticket.landed(self.name, conditional=self.condition is not None)
+            self.ticket.supersede_earlier(self.name, conditional=self.condition is not None)
 
 
 class Transaction:
@@ -155,7 +155,7 @@ class Transaction:
         if_version: str | None = None,
         *,
         tree: Manifests | None = None,
-        needs: Needs | None = None,
+        needs: Dependencies | None = None,
     ) -> tuple[Manifest, Change]:
         """Write a manifest to a temporary file. Flush before applying the returned change.
 
@@ -170,7 +170,7 @@ class Transaction:
         make: Callable[[Payload, str, Check | None], None] = self.writer.replace
         has_needs = any(needs) if needs is not None else tree is None and bool(manifest.table)
         if has_needs and (lease := self._chunks.lease_of(self.writer, look_again=True)):
-            needs = needs or Needs(manifest.chunks)
+            needs = needs or Dependencies(manifest.chunks)
             leased = LeasedCommit(self.writer, lease, self._chunks, manifests, manifest, needs)
             leased.secure()
             make = leased.make
@@ -186,7 +186,7 @@ class Transaction:
         if_version: str | None = None,
         *,
         tree: Manifests | None = None,
-        needs: Needs | None = None,
+        needs: Dependencies | None = None,
     ) -> Manifest:
         """Flush, and then atomically replace the manifest of a name, or of a child in `tree`."""
         condition = overwrite, if_version
@@ -225,7 +225,7 @@ class Transaction:
     def apply(self, change: Change) -> None:
         with locks.changing_name(self._backend.local, change.name):
             change.apply()
-            change.note_durable()
+            change.record_commit()
 
     def apply_many(self, changes: list[Change], *, wait: bool) -> Iterator[Change]:
         """Apply changes in rounds that share a sync. Yield each when it is durable or has failed.
@@ -250,7 +250,7 @@ class Transaction:
         def apply(change: Change) -> None:
             try:
                 change.context.run(change.apply)
-            except (Exception, Abandoned) as error:
+            except (Exception, OperationCancelled) as error:
                 change.error = error
 
         try:
@@ -261,7 +261,7 @@ class Transaction:
                 change.error = change.error or error
         else:
             for change in changes:
-                change.note_durable()
+                change.record_commit()
 
 
 def _by_offset(chunks: Sequence[Chunk]) -> dict[int, Chunk]:

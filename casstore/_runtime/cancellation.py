@@ -12,14 +12,14 @@ cancellation: ContextVar[Sequence[object]] = ContextVar("cancellation", default=
 """The running operation's cancellation flag. It becomes non-empty when the caller stops waiting."""
 
 
-class Abandoned(BaseException):
+class OperationCancelled(BaseException):
     """Unwinds an operation whose caller has stopped waiting. No caller ever sees it."""
 
 
 def check_cancelled() -> None:
-    """Raise `Abandoned` if the running operation has been cancelled."""
+    """Raise `OperationCancelled` if the running operation has been cancelled."""
     if cancellation.get():
-        raise Abandoned
+        raise OperationCancelled
 
 
 def may_be_cancelled() -> bool:

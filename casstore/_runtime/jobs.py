@@ -19,7 +19,7 @@ import anyio
 
 from casstore._runtime.cancellation import (
     POLL_SECONDS,
-    Abandoned,
+    OperationCancelled,
     cancellation,
     check_cancelled,
     may_be_cancelled,
@@ -152,7 +152,7 @@ class Job(Generic[R]):
         """
         self._stopping.append(True)
         if (dropped := self._decision.setdefault(None, "dropped") == "dropped") and not self.done():
-            self.set_result(None, Abandoned())
+            self.set_result(None, OperationCancelled())
         return dropped
 
     def done(self) -> bool:
@@ -180,7 +180,7 @@ class Job(Generic[R]):
         """Wait until the job is done. Cancelling the wait does not cancel the job."""
         await wait_for_call(self.add_done_callback)
 
-    async def outlast(self) -> None:
+    async def wait_if_cancelled(self) -> None:
         """Wait for the job even in a task that is being cancelled."""
         with anyio.CancelScope(shield=True):
             while not self.done():
@@ -257,7 +257,7 @@ def _has_signal_handlers() -> bool:
     return len(handlers) > handlers.count(_signal.default_int_handler)
 
 
-class Bridge:
+class AsyncRunner:
     """Runs blocking functions for async callers.
 
     A cancelled call returns at once, and its thread cleans up in the background.
@@ -270,16 +270,19 @@ class Bridge:
         self,
         function: Callable[[], R],
         *,
-        outlast: bool = False,
+        wait_if_cancelled: bool = False,
         on_queued: Callable[[], None] | None = None,
     ) -> R:
-        """Return the function's result. With `outlast`, a cancelled call waits for its thread."""
-        return await self.run_job(partial(Job[R]().start, function), outlast, on_queued)
+        """Return the function's result.
+
+        With `wait_if_cancelled`, a cancelled call waits for its thread.
+        """
+        return await self.run_job(partial(Job[R]().start, function), wait_if_cancelled, on_queued)
 
     async def run_job(
         self,
         start: Callable[[], Job[R]],
-        outlast: bool = False,
+        wait_if_cancelled: bool = False,
         on_queued: Callable[[], None] | None = None,
     ) -> R:
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -292,8 +295,8 @@ class Bridge:
             job.add_done_callback(self._running.discard)
             await job.wait()
         except BaseException as error:
-            if not job.cancel() and outlast and not isinstance(error, GeneratorExit):
-                await job.outlast()
+            if not job.cancel() and wait_if_cancelled and not isinstance(error, GeneratorExit):
+                await job.wait_if_cancelled()
             raise
         try:
             return job.result()
@@ -303,7 +306,7 @@ class Bridge:
     async def clean_up(self, function: Callable[[], object]) -> None:
         """Run `function` to its end, even in a task that is being cancelled."""
         job = Job[object]().start(function)
-        await job.outlast()
+        await job.wait_if_cancelled()
         job.result()
 
     async def drain(self) -> None:

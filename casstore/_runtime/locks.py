@@ -90,7 +90,7 @@ class Lock(Descriptor):
             backoff.sleep()
         return True
 
-    def take_in_turn(self) -> None:
+    def take_blocking(self) -> None:
         """Block in the kernel's fair queue. Use this only for locks that are held briefly."""
         fcntl.flock(self.fd, fcntl.LOCK_EX)
 

@@ -92,13 +92,13 @@ class Pool:
         return woken or (bool(self._jobs) and self._take_slot(wake))
 
 
-def most_workers() -> int:
+def max_workers() -> int:
     """Return the limit on worker threads in this process. Each may hold a few descriptors."""
     return descriptor_share(one_in=8, at_most=_MAX_WORKERS)
 
 
 # Runs the items of `parallel_map`. No caller waits for a worker that has not started yet.
-_workers = PerProcess(lambda: Pool("casstore-worker", most_workers))
+_workers = PerProcess(lambda: Pool("casstore-worker", max_workers))
 
 
 def on_main_thread() -> bool:

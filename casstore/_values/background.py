@@ -15,7 +15,7 @@ from typing import Any
 
 from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
-from casstore._runtime.cancellation import Abandoned, Backoff
+from casstore._runtime.cancellation import Backoff, OperationCancelled
 from casstore._runtime.jobs import Job, shielded, wait_for_call
 from casstore._values.copies import private_copy
 from casstore._values.info import Info
@@ -169,7 +169,7 @@ class BackgroundQueue:
                 ticket.close()
                 raise
             if not ticket.claim():
-                raise Abandoned
+                raise OperationCancelled
             is_served = self._saves.submit(partial(self._run, ticket, future, work))
             ticket.is_queued = True
             if not is_served:

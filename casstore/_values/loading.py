@@ -24,7 +24,7 @@ from casstore._values.adapters import allocate_on_host
 from casstore._values.tree.flattening import Flattened
 from casstore._values.tree.rebuilding import Assembly
 from casstore._values.tree.requests import Request
-from casstore._values.tree.selecting import Selected
+from casstore._values.tree.selecting import SelectedParts
 from casstore._values.tree.targets import make_targets, placements_of_objects
 from casstore.errors import ConflictError, CorruptError
 
@@ -61,7 +61,7 @@ class _Load:
 
     def __init__(self, snapshot: Snapshot, root: Node, request: Request) -> None:
         snapshot.require_version(request.if_version)
-        selected, inline = Selected(snapshot.name, root, request), snapshot.read_inline()
+        selected, inline = SelectedParts(snapshot.name, root, request), snapshot.read_inline()
         self._assembly = Assembly(root, request.template, selected, request.argument)
         targets = make_targets(self._assembly.tensors, selected, request)
         self._finishers = {tensor: target.finish for tensor, target in targets.items()}
@@ -86,7 +86,7 @@ def _build(assembly: Assembly, finishers: dict[Tensor, Any], request: Request) -
         return assembly.build(lambda tensor: finishers.pop(tensor)())
     with ExitStack() as stack:
         for placement in placements_of_objects(assembly.tensors, request):
-            stack.enter_context(placement.adapter.working(placement))
+            stack.enter_context(placement.adapter.on_stream(placement))
         return assembly.build(lambda tensor: finishers.pop(tensor)())
 
 
@@ -128,7 +128,7 @@ def to_device(value: Any, request: Request) -> Any:
     flattened = Flattened.of(value, root="batch", ties=False)
     root = flattened.value
     template = request.template_of(value)  # keeps the types of a collate function's records
-    assembly = Assembly(root, template, Selected("batch", root, request), "like")
+    assembly = Assembly(root, template, SelectedParts("batch", root, request), "like")
     finishers: dict[Tensor, Any] = {}
     uploads = []
     for tensor, source in flattened.sources.items():

@@ -8,7 +8,7 @@ from casstore._format.names import check_name
 from casstore._format.tree import Branch, Key
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import Snapshot
-from casstore._runtime.jobs import Bridge
+from casstore._runtime.jobs import AsyncRunner
 from casstore._values.info import Info, info_of
 from casstore._values.loading import load_tree, part_at
 from casstore._values.tree.requests import Framework, Request
@@ -91,12 +91,12 @@ class Reader(_BaseReader):
 class AsyncReader(_BaseReader):
     """A `Reader` for `async with`. Await its reads, as in `await reader[key]`."""
 
-    def __init__(self, repository: Repository, name: str, bridge: Bridge) -> None:
+    def __init__(self, repository: Repository, name: str, runner: AsyncRunner) -> None:
         super().__init__(repository, name)
-        self._bridge = bridge
+        self._runner = runner
 
     async def __aenter__(self) -> Self:
-        await self._bridge.run(self._open)
+        await self._runner.run(self._open)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -108,10 +108,10 @@ class AsyncReader(_BaseReader):
     async def load(
         self, key: Key, *, device: Any = None, framework: Framework | None = None
     ) -> Any:
-        return await self._bridge.run(partial(self._load, key, Request(device, framework)))
+        return await self._runner.run(partial(self._load, key, Request(device, framework)))
 
     async def load_slice(
         self, key: Key, index: Any, *, device: Any = None, framework: Framework | None = None
     ) -> Any:
         request = Request(device, framework, [key], {key: index})
-        return await self._bridge.run(partial(self._load_slice, key, request))
+        return await self._runner.run(partial(self._load_slice, key, request))

@@ -15,9 +15,9 @@ from casstore._format.tree import (
     Node,
     Path,
     Tensor,
+    format_path,
     node_at,
     path_of,
-    show,
     tensors_in,
     to_json,
 )
@@ -26,7 +26,7 @@ from casstore._repository.ordering import Ticket
 from casstore._repository.pending import PendingChunks
 from casstore._repository.repository import Repository
 from casstore._repository.transaction import Transaction
-from casstore._runtime.jobs import Bridge
+from casstore._runtime.jobs import AsyncRunner
 from casstore._values.info import Info
 from casstore._values.saving import fits_manifest, save
 from casstore._values.tree.flattening import Flattened
@@ -101,7 +101,9 @@ class Writer:
         old = node_at(self._name, self._root, path := path_of(key))
         parent = node_at(self._name, self._root, path[:-1])
         if not path or not isinstance(parent, Branch) or parent.kind in SEQUENCES:
-            raise MismatchError(f"cannot delete {show(path)}: only items of a dict can be deleted")
+            raise MismatchError(
+                f"cannot delete {format_path(path)}: only items of a dict can be deleted"
+            )
         self._parent_of(path, create=False, verb="delete")
         del parent.children[path[-1]]
         self._drop_inline(old)
@@ -147,7 +149,7 @@ class Writer:
         """Validate a key and flatten its value. This runs on the caller's thread."""
         self._require_open()
         self._parent_of(path := path_of(key), create=False)
-        piece = Flattened.of(value, root=show(path))
+        piece = Flattened.of(value, root=format_path(path))
         limits.enforce("the depth of nesting", len(path), limits.NESTING)
         to_json(piece.value, [], len(path) + 1)  # raises if the piece would be nested too deeply
         return path, piece
@@ -189,13 +191,16 @@ class Writer:
         node = self._root
         for depth, segment in enumerate(path):
             if not isinstance(node, Branch) or node.kind in ("size", "object"):
-                problem = f"{show(path[:depth])} is not a container, so replace it as a whole"
-                raise MismatchError(f"cannot {verb} {show(path)}: {problem}")
+                problem = (
+                    f"{format_path(path[:depth])} is not a container, so replace it as a whole"
+                )
+                raise MismatchError(f"cannot {verb} {format_path(path)}: {problem}")
             parent = node
             if parent.kind in SEQUENCES and segment not in range(len(parent.children) + 1):
                 raise MismatchError(
-                    f"cannot set {show(path)}: {show(path[:depth])} is a {parent.kind} of "
-                    f"{len(parent.children)}, so use an existing index, or its length to append"
+                    f"cannot set {format_path(path)}: {format_path(path[:depth])} is a "
+                    f"{parent.kind} of {len(parent.children)}, so use an existing index, "
+                    "or its length to append"
                 )
             if create and depth < len(path) - 1:
                 parent.children.setdefault(segment, Branch("dict", {}))
@@ -233,9 +238,9 @@ class Writer:
 class AsyncWriter:
     """A `Writer` for `async with`. Store pieces with `await writer.set(key, value)`."""
 
-    def __init__(self, writer: Writer, bridge: Bridge) -> None:
+    def __init__(self, writer: Writer, runner: AsyncRunner) -> None:
         self._writer = writer
-        self._bridge = bridge
+        self._runner = runner
         self._lock = anyio.Lock()
 
     @property
@@ -247,7 +252,7 @@ class AsyncWriter:
         try:
             await self._run(self._writer._open, self._writer._opening_ticket())
         except anyio.get_cancelled_exc_class():  # the writer may have opened all the same
-            await self._bridge.clean_up(self._writer._close)
+            await self._runner.clean_up(self._writer._close)
             raise
         return self
 
@@ -258,17 +263,19 @@ class AsyncWriter:
                 async with self._lock:
                     await self._run(writer._commit, writer._repository.ticket(writer._name))
         finally:
-            await self._bridge.clean_up(writer._close)
+            await self._runner.clean_up(writer._close)
 
     async def _run(self, step: Callable[[Ticket], None], ticket: Ticket) -> None:
         with ticket:
-            await self._bridge.run(partial(step, ticket), outlast=True, on_queued=ticket.start)
+            await self._runner.run(
+                partial(step, ticket), wait_if_cancelled=True, on_queued=ticket.start
+            )
 
     async def set(self, key: Key, value: Any) -> None:
         """Store a piece, like `Writer.set`. Calls from several tasks run one after another."""
         async with self._lock:
             path, piece = self._writer._flatten(key, value)
-            await self._bridge.run(partial(self._writer._store, piece), outlast=True)
+            await self._runner.run(partial(self._writer._store, piece), wait_if_cancelled=True)
             self._writer._attach(path, piece)
 
     def __setitem__(self, key: Key, value: Any) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 import anyio
 
 from casstore import AsyncStore, Store
-from casstore._core import Bridge, Flattened, PerProcess, Request
+from casstore._core import AsyncRunner, Flattened, PerProcess, Request
 from casstore.cache._claims import claiming, claiming_async
 from casstore.cache._entries import MISS, Entries
 from casstore.cache._fingerprint.fingerprint import WRAPPER_ATTRIBUTE
@@ -76,8 +76,8 @@ class _BaseCache:
     ) -> None:
         self._entries = Entries(store, namespace, max_bytes)
         self._hits = self._misses = 0
-        # Sharing the store's bridge makes its `close()` wait for the cache's cancelled calls too.
-        self._bridge = store._bridge if isinstance(store, AsyncStore) else PerProcess(Bridge)
+        # Sharing the store's runner makes its `close()` wait for the cache's cancelled calls too.
+        self._runner = store._runner if isinstance(store, AsyncStore) else PerProcess(AsyncRunner)
 
     @property
     def hits(self) -> int:
@@ -227,7 +227,7 @@ class _BaseCache:
         return value
 
     async def _in_thread(self, function: Callable[..., R], *args: Any, **options: Any) -> R:
-        return await self._bridge().run(partial(function, *args, **options))
+        return await self._runner().run(partial(function, *args, **options))
 
     async def _digest(self, key: EncodedKey | CallKey) -> str | None:
         digest = partial(_digest_or_warn, lambda key: key.digest(), key)

@@ -13,8 +13,7 @@ from contextvars import ContextVar
 
 import anyio
 
-from casstore._core import Backoff, Job, PerProcess
-from casstore._runtime.locks import Lock
+from casstore._core import Backoff, Job, Lock, PerProcess
 from casstore.cache._entries import Entries
 
 _enclosing_claims: ContextVar[tuple["_Claim", ...]] = ContextVar("enclosing_claims", default=())

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar
 import anyio
 
 from casstore import AsyncStore, BackgroundSave, Store
-from casstore._core import Bridge, PerProcess
+from casstore._core import AsyncRunner, PerProcess
 from casstore.checkpoints._run import Checkpoints, Follower, ResumeSearch
 from casstore.store import Location
 
@@ -44,7 +44,7 @@ class AsyncCheckpoints:
             deltas=deltas,
             mirror=mirror,
         )
-        self._bridge = PerProcess(Bridge)
+        self._runner = PerProcess(AsyncRunner)
 
     @property
     def sync(self) -> Checkpoints:
@@ -76,7 +76,7 @@ class AsyncCheckpoints:
     aclose = close
 
     async def _call(self, function: Callable[..., R], *arguments: Any) -> R:
-        return await self._bridge().run(partial(function, *arguments))
+        return await self._runner().run(partial(function, *arguments))
 
     def name(self, step: int) -> str:
         return self._run.name(step)
@@ -100,7 +100,9 @@ class AsyncCheckpoints:
         base = await self._call(self._run._base_for, step)
         saving = await self._store.save_in_background(self.name(step), state, meta=meta, base=base)
         # On a thread, because `_track` prunes at once if the save has already finished.
-        return await self._bridge().run(partial(self._run._track, step, saving), outlast=True)
+        return await self._runner().run(
+            partial(self._run._track, step, saving), wait_if_cancelled=True
+        )
 
     async def load(self, step: int, **load_options: Any) -> Any:
         if self._run._mirror is not None:

@@ -291,7 +291,7 @@ class ResumeSearch:
             warnings.warn(f"taking the checkpoint {name!r} from the mirror: {error}", stacklevel=3)
         else:
             self._failures[step] = error.with_traceback(None)  # the frames would keep arrays alive
-            warnings.warn(f"passing over the checkpoint {name!r}: {error}", stacklevel=3)
+            warnings.warn(f"skipping the checkpoint {name!r}: {error}", stacklevel=3)
 
 
 class Follower:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
-from casstore._core import Bridge, Job, PerProcess, Request, to_device
+from casstore._core import AsyncRunner, Job, PerProcess, Request, to_device
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import TorchDataset
 from casstore.datasets._orders import EpochPlan, Order
@@ -81,7 +81,7 @@ class Batches(TorchDataset):
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         await self._dataset._waiting_for(self._limit).wait()
-        with closing(self._prefetched(*await Bridge().run(self._start_epoch))) as jobs:
+        with closing(self._prefetched(*await AsyncRunner().run(self._start_epoch))) as jobs:
             for job in jobs:
                 await job.wait()
                 yield job.result()

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Literal, Self
 
 from casstore import AsyncStore, Store
-from casstore._core import Bridge, Repository, Snapshot, check_name
+from casstore._core import AsyncRunner, Repository, Snapshot, check_name
 from casstore.datasets import _specs
 from casstore.datasets._batches import Batches
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
@@ -261,7 +261,7 @@ class _Follower:
     async def __anext__(self) -> Any:
         if not self._fetched:
             await self._dataset._waiting_for(self._next + 1).wait()
-            self._keep(await Bridge().run(self._fetch))
+            self._keep(await AsyncRunner().run(self._fetch))
         if not self._fetched:
             raise StopAsyncIteration
         return self._fetched.popleft()

@@ -8,11 +8,20 @@ from functools import partial
 
 from blake3 import blake3
 
-from casstore._core import Chunk, Generation, Pack, Repository, Shard, Transaction, short_hash
-from casstore._format.datasets import encode_segment, encode_shard
-from casstore._format.packs import encode_pack
-from casstore._repository.committing import Needs
-from casstore._repository.generations import Generations
+from casstore._core import (
+    Chunk,
+    Dependencies,
+    Generation,
+    Generations,
+    Pack,
+    Repository,
+    Shard,
+    Transaction,
+    encode_pack,
+    encode_segment,
+    encode_shard,
+    short_hash,
+)
 from casstore.errors import CorruptError
 
 _CHUNKS_PER_SEGMENT = 256
@@ -62,7 +71,7 @@ class WritableGenerations(Generations):
             shard = replace(shard, segments=shard.segments + 1, packs=[], chunks=[])
         head, condition = encode_shard(shard), (shard.version is not None, shard.version)
         committed = transaction.commit(
-            shard.name, head, b"", *condition, tree=self.manifests, needs=Needs(chunks)
+            shard.name, head, b"", *condition, tree=self.manifests, needs=Dependencies(chunks)
         )
         return replace(shard, version=committed.version)
 

@@ -22,7 +22,7 @@ from casstore._core import (
     as_memory,
     codec_for,
     fill_inline,
-    keeps_kinds,
+    keeps_frameworks,
     limits,
     make_container,
     manifest,
@@ -203,7 +203,7 @@ class Layout:
                 return node
             if not isinstance(node, Branch):
                 return tree.from_json(items[self._slots[where]], [], 0)
-            framework = None if keeps_kinds(codec_for(node)) else framework
+            framework = None if keeps_frameworks(codec_for(node)) else framework
             children = {k: fill_slots(v, (*where, k), framework) for k, v in node.children.items()}
             return Branch(node.kind, children, node.extra)
 

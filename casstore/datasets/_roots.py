@@ -6,8 +6,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from casstore._core import Generation, Manifest, ReplacedError, Repository, Shard, Transaction
-from casstore._format.datasets import parts_up_to
+from casstore._core import (
+    Generation,
+    Manifest,
+    ReplacedError,
+    Repository,
+    Shard,
+    Transaction,
+    parts_up_to,
+)
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._generations import WritableGenerations
 from casstore.datasets._view import decode_meta

@@ -7,7 +7,7 @@ dimension that varies is None. `list` matches any list, and `object` matches any
 from typing import Any
 
 from casstore import TensorSpec
-from casstore._core import ITEM_BYTES, Branch, Extent, Node, Path, Tensor, show
+from casstore._core import ITEM_BYTES, Branch, Node, Path, SizeGuard, Tensor, format_path
 from casstore.datasets._errors import SpecError
 
 _TYPES = (bool, int, float, str, bytes, list, tuple, dict, object, type(None))
@@ -42,7 +42,7 @@ def _mismatch(path: Path, actual: Any, wanted: Any, hint: str = "") -> SpecError
     actual, wanted = (
         s if isinstance(s, TensorSpec) else _kind(s).__name__ for s in (actual, wanted)
     )
-    return SpecError(f"{show(path, 'element')} is {actual}, but the spec has {wanted}{hint}")
+    return SpecError(f"{format_path(path, 'element')} is {actual}, but the spec has {wanted}{hint}")
 
 
 def _paired_children(actual: Any, wanted: Any, path: Path) -> list[tuple[Any, Any, Any]]:
@@ -51,7 +51,7 @@ def _paired_children(actual: Any, wanted: Any, path: Path) -> list[tuple[Any, An
         actual, wanted = dict(enumerate(actual)), dict(enumerate(wanted))
     for key in actual.keys() ^ wanted.keys():
         problem = "is not in the spec" if key in actual else "is in the spec, but is missing"
-        raise SpecError(f"{show((*path, key), 'element')} {problem}")
+        raise SpecError(f"{format_path((*path, key), 'element')} {problem}")
     return [(key, actual[key], wanted[key]) for key in wanted]
 
 
@@ -105,10 +105,10 @@ def widen(spec: Any, actual: Any, path: Path = ()) -> Any:
 
 def encode(spec: Any) -> Any:
     """Encode a spec as JSON data. Raise `TypeError` if it is not a valid spec."""
-    return _encode(spec, (), Extent(spec, "spec"))
+    return _encode(spec, (), SizeGuard(spec, "spec"))
 
 
-def _encode(spec: Any, path: Path, extent: Extent) -> Any:
+def _encode(spec: Any, path: Path, extent: SizeGuard) -> Any:
     if isinstance(spec, dict | list | tuple):
         extent.enter(path, len(spec))
     if isinstance(spec, type) and spec in _TYPES:
@@ -124,7 +124,7 @@ def _encode(spec: Any, path: Path, extent: Extent) -> Any:
         children = [_encode(child, (*path, index), extent) for index, child in enumerate(spec)]
         return [type(spec).__name__, children]
     raise TypeError(
-        f"{show(path, 'spec')} is {spec!r}, but must be a container, a type such as int, "
+        f"{format_path(path, 'spec')} is {spec!r}, but must be a container, a type such as int, "
         "or a TensorSpec such as TensorSpec('float32', (None, 3))"
     )
 

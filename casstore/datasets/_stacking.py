@@ -18,10 +18,10 @@ from casstore._core import (
     cpu_concurrency,
     dtype_name,
     flat_bytes,
+    format_path,
     make_container,
     parallel_map,
     rebuild,
-    show,
 )
 from casstore.datasets._packs import PackReader, Place, Record
 from casstore.datasets._records import Layout, fill, layout_of
@@ -100,7 +100,7 @@ def _is_array(leaf: Tensor | int) -> TypeGuard[Tensor]:
 
 
 def _ragged(path: Path, problem: str) -> MismatchError:
-    return MismatchError(f"{show(path, 'element')} {problem} within a batch")
+    return MismatchError(f"{format_path(path, 'element')} {problem} within a batch")
 
 
 class _BatchBuilder:
@@ -206,8 +206,9 @@ class _BatchBuilder:
                 raise
             if not np.array_equal(narrow, numbers, equal_nan=True):
                 warnings.warn(
-                    f"JAX rounds {show(path, 'element')} from {numbers.dtype} to {narrow.dtype} in "
-                    "a batch: enable jax_enable_x64, pass collate=, or store it as that type",
+                    f"JAX rounds {format_path(path, 'element')} from {numbers.dtype} to "
+                    f"{narrow.dtype} in a batch: enable jax_enable_x64, pass collate=, "
+                    "or store it as that type",
                     RuntimeWarning,
                     stacklevel=1,  # batches are built on threads with no caller to point at
                 )

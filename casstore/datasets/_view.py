@@ -10,15 +10,15 @@ from typing import Any
 from casstore._core import (
     Flattened,
     Generation,
+    Generations,
     Manifest,
     Pack,
     ReplacedError,
     Shard,
+    decode_packs,
     parsing,
     rebuild,
 )
-from casstore._format.datasets import decode_packs
-from casstore._repository.generations import Generations
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError
 from casstore.errors import CorruptError

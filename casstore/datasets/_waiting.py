@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import anyio
 
-from casstore._core import Backoff, Bridge
+from casstore._core import AsyncRunner, Backoff
 from casstore.datasets._errors import WaitTimeoutError
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.004, 0.2
@@ -36,7 +36,7 @@ class Wait:
             time.sleep(self._next_pause())
 
     async def wait(self) -> None:
-        while not await Bridge().run(self._ready):  # noqa: ASYNC110 - writers are other processes
+        while not await AsyncRunner().run(self._ready):  # noqa: ASYNC110 - writers are other processes
             await anyio.sleep(self._next_pause())
 
     def _next_pause(self) -> float:

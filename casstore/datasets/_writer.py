@@ -14,13 +14,13 @@ from casstore import AsyncStore, Info, Store
 from casstore._core import (
     CHECKSUM_BYTES,
     ENTRY,
-    Bridge,
+    MAX_SHARDS,
+    AsyncRunner,
     Generation,
     Repository,
     Transaction,
     check_name,
 )
-from casstore._format.datasets import MAX_SHARDS
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._generations import WritableGenerations, lock_name
@@ -299,7 +299,7 @@ class AsyncDatasetWriter:
         opening = partial(DatasetWriter, store, name, shard=shard, shards=shards, spec=spec)
         self._open = partial(opening, resume=resume, append=append, meta=meta)
         self._opened: DatasetWriter | None = None
-        self._bridge = Bridge()
+        self._runner = AsyncRunner()
         self._task_lock = anyio.Lock()
         self._appending = threading.Lock()
 
@@ -335,7 +335,7 @@ class AsyncDatasetWriter:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         with anyio.CancelScope(shield=True):
             async with self._task_lock:
-                await self._bridge.clean_up(partial(self._exit, error))
+                await self._runner.clean_up(partial(self._exit, error))
 
     def _exit(self, error: BaseException | None) -> None:
         with self._appending:  # asyncio's own cancellation does not wait for anyio's threads
@@ -353,7 +353,7 @@ class AsyncDatasetWriter:
 
     async def _run(self, function: Callable[[], None]) -> None:
         """Run `function` on a thread. Wait even if cancelled: the writer is not thread-safe."""
-        await self._bridge.run(function, outlast=True)
+        await self._runner.run(function, wait_if_cancelled=True)
 
 
 async def save_dataset_async(
@@ -374,4 +374,4 @@ async def save_dataset_async(
             while await anyio.to_thread.run_sync(writer._append_briefly, source):
                 pass
     blocking = blocking_of(store)
-    return await Bridge().run(partial(blocking.info, name))
+    return await AsyncRunner().run(partial(blocking.info, name))

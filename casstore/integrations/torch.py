@@ -12,8 +12,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
 from torch.futures import Future
 
 from casstore import AsyncStore, Store
-from casstore._core import Repository, check_name
-from casstore._repository.ordering import Ticket
+from casstore._core import Repository, Ticket, check_name
 from casstore.errors import CasStoreError
 from casstore.integrations._dcp import reading, writing
 from casstore.integrations._dcp.reading import Checkpoint

@@ -26,10 +26,10 @@ from casstore._core import (
     Request,
     Snapshot,
     Tensor,
+    format_path,
     load_tree,
     rebuild,
     replacing,
-    show,
     showing_progress,
 )
 from casstore.errors import FormatError, UnsupportedValueError
@@ -165,7 +165,7 @@ def _entries(
             continue
         if type(key) is not str or key in ("", ".", "..") or "/" in key or "\0" in key:
             raise UnsupportedValueError(
-                f"{show((*parents, key))} in {snapshot.name!r} cannot be the name of a file"
+                f"{format_path((*parents, key))} in {snapshot.name!r} cannot be the name of a file"
             )
         names = (*parents, key)
         if key + _FORMAT in folder.children:
@@ -177,7 +177,7 @@ def _entries(
         elif _is_bytes(header := folder.children.get(key + _HEADER)):
             write_pieces(snapshot, [header], buffer := io.BytesIO())
             text = buffer.getvalue()
-            label = f"{show(names)} in {snapshot.name!r}"
+            label = f"{format_path(names)} in {snapshot.name!r}"
             tensors = _safetensors.tensors_in_file_order(text, node.children, label)
             yield names, partial(write_pieces, snapshot, [text, *tensors])
         elif _is_dict(header):
@@ -189,6 +189,6 @@ def _entries(
 
 def _not_a_folder_error(snapshot: Snapshot, names: tuple[str, ...]) -> UnsupportedValueError:
     return UnsupportedValueError(
-        f"{show(names)} in {snapshot.name!r} is neither a file nor a folder: "
+        f"{format_path(names)} in {snapshot.name!r} is neither a file nor a folder: "
         "to export arrays, use export_file, or the command without --folder"
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from casstore import TensorSpec
-from casstore._core import ITEM_BYTES, Extent, FileSource, check_spec
+from casstore._core import ITEM_BYTES, FileSource, SizeGuard, check_spec
 from casstore.errors import FormatError, LimitError
 from casstore.interop._shared import Imported, check_size
 
@@ -76,8 +76,8 @@ def _read_tensor(path: Path, meta: Path) -> FileSource:
 
 def _read_folder(folder: Path, depth: int, hidden: list[Path]) -> Any:
     """Read a folder as a dict or a list, and append the hidden files it skips to `hidden`."""
-    if depth >= Extent.DEPTH:
-        raise LimitError(f"{folder} is nested more than {Extent.DEPTH} deep, or contains itself")
+    if depth >= SizeGuard.DEPTH:
+        raise LimitError(f"{folder} is nested more than {SizeGuard.DEPTH} deep, or contains itself")
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     hidden += sorted(folder.glob(".*"))
     candidates = [meta_path(folder.absolute()), meta_path(folder / _LIST_META_STEM)]

@@ -15,8 +15,8 @@ from casstore._core import (
     Tensor,
     begin_stage,
     check_name,
+    format_path,
     rebuild,
-    show,
     showing_progress,
     tensors_in,
 )
@@ -103,7 +103,9 @@ class FlatValue:
             if (key := ".".join(map(str, path))) in self._nodes:
                 raise UnsupportedValueError(f"two entries would both be named {key!r}")
             if isinstance(node, Tensor) and not node.is_array:
-                raise UnsupportedValueError(f"{show(path)} is bytes, which cannot be exported")
+                raise UnsupportedValueError(
+                    f"{format_path(path)} is bytes, which cannot be exported"
+                )
             self._nodes[key] = node
 
     def arrays(self, bare_name: str) -> dict[str, Tensor | Branch]:

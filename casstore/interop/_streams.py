@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from casstore import TensorSpec
-from casstore._core import FileSource, Memory, source_of
-from casstore._repository.objects.sources import Source
+from casstore._core import FileSource, Memory, Source, source_of
 
 Read = Callable[[int], bytes]
 """Returns exactly that many further bytes of a stream."""

@@ -170,7 +170,7 @@ class _Server:
         return await self._download(request, partial(blob_response, self._store, request))
 
     async def health(self, request: Request) -> Response:
-        exists = await self._threads.run(Repository.of(self._store).is_there)
+        exists = await self._threads.run(Repository.of(self._store).store_exists)
         limits = {"read_only": self._read_only, "max_body_bytes": self._max_bytes}
         status = "ok" if exists else "the store is gone"
         return JSONResponse({"status": status, **limits}, 200 if exists else 503)

@@ -9,7 +9,7 @@ import anyio
 import httpx
 
 from casstore import Info
-from casstore._core import Bridge, PerProcess
+from casstore._core import AsyncRunner, PerProcess
 from casstore.server import _client_requests as requests
 from casstore.server._client_requests import RETRYABLE_ERRORS, ClientRequest, Query, Upload
 from casstore.server._protocol import check_token
@@ -139,7 +139,7 @@ class AsyncClient:
         self._url = url
         self._retries = retries
         self._http = PerProcess(partial(httpx.AsyncClient, transport=transport, **settings))
-        self._bridge = Bridge()
+        self._runner = AsyncRunner()
 
     async def __aenter__(self) -> Self:
         return self
@@ -187,7 +187,7 @@ class AsyncClient:
     async def _send_once(self, request: ClientRequest[Any]) -> Any:
         body = None
         if isinstance(request, Upload):
-            await self._bridge.run(request.compute_digest)
+            await self._runner.run(request.compute_digest)
             body = self._body(request)
         method, url, headers = request.method, request.url, request.headers
         async with self._http().stream(method, url, headers=headers, content=body) as response:
@@ -200,10 +200,10 @@ class AsyncClient:
                     if receiver.is_small:
                         receiver.deliver(buffer)
                     else:
-                        await self._bridge.run(partial(receiver.deliver, buffer))
+                        await self._runner.run(partial(receiver.deliver, buffer))
         return receiver.finish()
 
     async def _body(self, upload: Upload) -> AsyncIterator[bytes]:
         pieces = upload.body()
-        while piece := await self._bridge.run(lambda: next(pieces, b"")):
+        while piece := await self._runner.run(lambda: next(pieces, b"")):
             yield piece

@@ -6,7 +6,7 @@ from typing import Generic, Self, TypeVar
 
 import anyio
 
-from casstore._core import Bridge, Job
+from casstore._core import AsyncRunner, Job
 
 R = TypeVar("R")
 
@@ -16,7 +16,7 @@ _SHARED_JOBS = 4  # divided among all running transfers, because each job holds 
 _active_queues: set[object] = set()
 
 
-class StoreThreads(Bridge):
+class StoreThreads(AsyncRunner):
     def __init__(self) -> None:
         super().__init__()
         self._write_limit = anyio.Semaphore(_MAX_CONCURRENT_WRITES)
@@ -24,7 +24,7 @@ class StoreThreads(Bridge):
     async def run_write(self, function: Callable[[], R]) -> R:
         """Run a write. Only a few run at once, so writes that wait for gc cannot starve reads."""
         async with self._write_limit:
-            return await self.run(function, outlast=True)
+            return await self.run(function, wait_if_cancelled=True)
 
 
 class JobQueue(Generic[R]):
@@ -51,7 +51,7 @@ class JobQueue(Generic[R]):
     async def __aexit__(self, *_: object) -> None:
         _active_queues.discard(self)
         for job in [job for job in self._jobs if not job.cancel()]:
-            await job.outlast()
+            await job.wait_if_cancelled()
         self._jobs.clear()
 
     def start(self, function: Callable[[], R]) -> None:

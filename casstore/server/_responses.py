@@ -9,7 +9,7 @@ from blake3 import blake3
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from casstore._core import Bridge, Memory
+from casstore._core import AsyncRunner, Memory
 from casstore.server._jobs import JobQueue
 from casstore.server._protocol import DIGEST_BYTES
 from casstore.server._slots import SMALL_BYTES, NeedsSlotError
@@ -85,7 +85,7 @@ class Download(Response):
                 self._unread -= self._piece.size
                 self._timeout.deadline = anyio.current_time() + _SEND_TIMEOUT_SECONDS
                 if self._hasher is not None:
-                    await Bridge().run(partial(self._hasher.update, self._piece.data))
+                    await AsyncRunner().run(partial(self._hasher.update, self._piece.data))
         await self._send_last(send)
 
     async def _send_piece(self, send: Send) -> None:

@@ -68,11 +68,15 @@ class Uploads:
         prefix = Parameters(request, "prefix").get("prefix", "")
         body, pending = Body(request, self._max_bytes), self._repository.pending_chunks()
         try:
-            with await self._threads.run(pending.staging.create, outlast=True) as file:
+            with await self._threads.run(pending.staging.create, wait_if_cancelled=True) as file:
                 async with aclosing(body.chunks()) as chunks:
                     async for chunk in chunks:
-                        await self._threads.run(partial(file.write, [chunk.data]), outlast=True)
-                await self._threads.run(file.close, outlast=True)  # NFS reports write errors here
+                        await self._threads.run(
+                            partial(file.write, [chunk.data]), wait_if_cancelled=True
+                        )
+                await self._threads.run(
+                    file.close, wait_if_cancelled=True
+                )  # NFS reports write errors here
             unpack = partial(_save_members, self._store, file.location, prefix, overwrite=replace)
             await self._threads.run_write(unpack)
         finally:

@@ -190,7 +190,7 @@ def test_a_step_that_rots_before_its_upload_displaces_nothing(store, mirror):
             begun.acquire()
             flip(chunk_of(store, "run/2"), 9)
         pytest.raises(CorruptError, run.close)
-    with pytest.warns(UserWarning, match="passing over the checkpoint 'run/2'"), run:
+    with pytest.warns(UserWarning, match="skipping the checkpoint 'run/2'"), run:
         assert_same(run.resume(), (1, state(1)))
 
 
@@ -198,7 +198,7 @@ def test_nothing_goes_from_the_mirror_for_a_step_that_is_damaged_there(store, em
     train(Checkpoints(store, "run", mirror=mirror), [1, 2])
     chunk_of(mirror, "run/2").unlink()
     with Checkpoints(empty, "run", keep_last=1, mirror=mirror) as run:
-        with pytest.warns(UserWarning, match="passing over the checkpoint 'run/2'"):
+        with pytest.warns(UserWarning, match="skipping the checkpoint 'run/2'"):
             assert run.resume()[0] == 1
         run.prune()
     assert steps_in(mirror) == [1, 2]

@@ -265,6 +265,6 @@ async def test_awaited(tmp_path):
     assert ([step async for step in run.follow(timeout=0.02)], await run.prune()) == ([1, 3], [])
     assert_same(await run.resume(), (3, drifted(w, 3)))
     flip(min(files_in(store, "chunks"), key=lambda path: path.stat().st_size), 9)
-    with pytest.warns(UserWarning, match="passing over the checkpoint 'run/3'"):
+    with pytest.warns(UserWarning, match="skipping the checkpoint 'run/3'"):
         assert_same(await run.resume(), (1, w))
     pytest.raises(TypeError, AsyncCheckpoints, store.sync, "run")

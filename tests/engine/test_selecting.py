@@ -61,6 +61,7 @@ def test_slices_apply_beside_whole_arrays(saved):
         ({"keys": [("layers", 9)]}, NotFoundError, r"value\['layers'\] has the keys 0, 1, 2$"),
         ({"keys": "head"}, TypeError, "list of keys"),
         ({"keys": [1.5]}, TypeError, "a key is"),
+        ({"slices": np.s_[:2]}, TypeError, "dict of keys to indexes, not slice"),
         ({"slices": {"layers": 0}}, TypeError, "not an array"),
         ({"slices": {"head": [1, 2]}}, TypeError, "not list"),
         ({"slices": {"head": True}}, TypeError, "not bool"),

@@ -223,7 +223,7 @@ def test_resuming_passes_over_damage_and_never_restarts_silently(store, tmp_path
     flip(max({*files_in(store, "chunks")} - {*sound}), 0)
     with pytest.raises(CorruptError):
         attached(store, tmp_path / "out").train("run/4")
-    with pytest.warns(UserWarning, match="passing over the checkpoint 'run/4'"):
+    with pytest.warns(UserWarning, match="skipping the checkpoint 'run/4'"):
         assert trained(attached(store, tmp_path / "out", llama(1)), True) == unbroken[1]
 
 

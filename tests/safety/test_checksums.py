@@ -15,7 +15,7 @@ from blake3 import blake3
 from starlette.testclient import TestClient
 
 from casstore import CorruptError, Store
-from casstore._backends import verified_files as known
+from casstore._backends import verified_files
 from casstore._engine import engine
 from casstore._format import checksums, manifest, packs
 from casstore._format.checksums import BLOCK_BYTES
@@ -261,7 +261,7 @@ class TestDedupHits:
     def test_what_another_process_wrote_is_read_once(self, store):
         store.save("v", ROWS)
         os.utime(files_in(store, "chunks")[0], (1, 1))
-        known._files().clear()
+        verified_files._files().clear()
         assert self.saving_again(store) >= ROWS.nbytes
         assert self.saving_again(store) < 1000
 
@@ -292,10 +292,10 @@ class TestDedupHits:
     @pytest.mark.parametrize("way", [*WHOLE_READS, "check"])
     def test_rot_that_any_read_has_found_is_repaired(self, store, monkeypatch, way):
         # Rot changes no time.
-        known._files().clear()
-        real = known.Sighting.of
+        verified_files._files().clear()
+        real = verified_files.FileVersion.of
         timeless = classmethod(lambda _, path, status: real(path, status)._replace(state=path))
-        monkeypatch.setattr(known.Sighting, "of", timeless)
+        monkeypatch.setattr(verified_files.FileVersion, "of", timeless)
         store.save("v", ROWS)
         flip(files_in(store, "chunks")[0], 7)
         assert self.saving_again(store) < 1000

@@ -93,7 +93,7 @@ def test_a_relay_of_writers_cannot_starve_it(littered):
 
     def hold_in_turn():
         while not stop.is_set():
-            with locks.holding_off_collection(littered._repository.local):
+            with locks.blocking_gc(littered._repository.local):
                 stop.wait(0.02)
 
     threads = [threading.Thread(target=hold_in_turn) for _ in range(8)]
@@ -202,7 +202,7 @@ def write_shards(store, shards, sealed):
 def test_no_part_of_a_dataset_can_be_away_unnoticed(
     littered, tmp_path, monkeypatch, shards, sealed, dangling
 ):
-    monkeypatch.setattr("casstore._repository.generations._CHUNKS_PER_SEGMENT", 3)
+    monkeypatch.setattr("casstore.datasets._generations._CHUNKS_PER_SEGMENT", 3)
     write_shards(littered, shards, sealed)
     top, chunks = Path(littered.location, "datasets"), files_in(littered, "chunks")
     elements = list(Dataset(littered, "d"))

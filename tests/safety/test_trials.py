@@ -108,7 +108,7 @@ SYNCS = {
     "a batch's data": (lambda: without_syncfs(0), True),
     "a batch's renames": (lambda: without_syncfs(1), False),
     "a chunk's folder": (lambda: without_syncs_of_chunks(os.path.isdir), None),
-    "the root's ancestors": (lambda: without(LocalFolder, "_anchor_root"), None),
+    "the root's ancestors": (lambda: without(LocalFolder, "_sync_root_parents"), None),
     "the path to a folder that came back": (with_one_identity, None),
     "gc's names": (lambda: without(LocalFolder, "sync", lambda *_: called_from("collect")), None),
 }
@@ -129,7 +129,7 @@ def test_a_power_cut_shows_a_missing_sync(tmp_path, sync):
 
 
 @pytest.mark.parametrize(
-    ("lock", "race"), [("holding_off_collection", "shared_content"), ("changing_name", "counter")]
+    ("lock", "race"), [("blocking_gc", "shared_content"), ("changing_name", "counter")]
 )
 def test_the_races_show_a_missing_lock(tmp_path, lock, race):
     code = """
@@ -177,7 +177,10 @@ def test_a_read_only_mount(tmp_path):
 @pytest.mark.parametrize(
     ("removal", "complaint"),
     [
-        ("ordering.Ticket.landed = lambda *_, **__: None", b"landed on top of the handler"),
+        (
+            "ordering.Ticket.supersede_earlier = lambda *_, **__: None",
+            b"landed on top of the handler",
+        ),
         ("jobs._has_signal_handlers = lambda: False", b"Timeout"),
     ],
     ids=["overtaking", "leaving the main thread"],

@@ -199,7 +199,7 @@ def test_a_collector_with_no_lock_files_still_shuts_out_saves(store, monkeypatch
 def test_a_collector_with_no_room_still_waits_for_the_locks_that_exist(store, monkeypatch):
     store.save("v", weights(20_000))
     store.delete("v")
-    with locks.holding_off_collection(store._repository.local):
+    with locks.blocking_gc(store._repository.local):
         Path(store.location, "locks/gate").unlink()
         no_room = Mock(side_effect=local._NoRoomForLockError)
         monkeypatch.setattr(local.LocalFolder, "_make_lock", no_room)

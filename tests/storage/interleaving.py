@@ -174,7 +174,7 @@ def repeatable(folder):
             patch("casstore._runtime.jobs.may_be_interrupted", lambda **_: False),
             patch.object(leases, "threading", threading),
             patch.object(lease_files, "threading", threading),
-            patch.object(locks, "holding_off_collection", lambda *_: ExitStack()),
+            patch.object(locks, "blocking_gc", lambda *_: ExitStack()),
             patch.object(locks, "changing_name", lambda *_: ExitStack()),
             patch.object(Backoff, "sleep", lambda _: None),
             patch("time.time_ns", lambda: 0),

@@ -120,7 +120,7 @@ def test_a_service_that_is_down(bucket, monkeypatch, no_retries):
         Store(bucket.location)
 
 
-@pytest.mark.parametrize("package", ["obstore", "platformdirs"])
+@pytest.mark.parametrize("package", ["obstore"])
 def test_without_the_extra(bucket, monkeypatch, tmp_path, package):
     monkeypatch.delenv("CASSTORE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

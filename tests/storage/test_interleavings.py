@@ -196,7 +196,7 @@ def unwritten(kind):
     def write(real, note, *rest):
         return None if note.kind == kind else real(note, *rest)
 
-    return changed(lease_files.Note, "write", write)
+    return changed(lease_files.LeaseFile, "write", write)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import pytest
 from casstore import ConflictError, Store
 from casstore._backends.local import LocalFolder
 from casstore._repository import leases
-from casstore._repository.gc import leasing as sweeping
+from casstore._repository.gc import leasing
 from casstore._repository.gc.garbage import Garbage
 from casstore._repository.leases import Lease
 from casstore._runtime.mounts import Mount
@@ -41,7 +41,7 @@ def host(place, tmp_path, another_host):
 
 
 def all_count_as_dead():
-    return patch.object(sweeping, "LEASE_SECONDS", -1)
+    return patch.object(leasing, "LEASE_SECONDS", -1)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from unittest.mock import patch
 from bench import s3
 from casstore import Store
 from casstore._backends.local import LocalFolder
-from casstore._repository.gc import leasing as sweeping
+from casstore._repository.gc import leasing
 from casstore._runtime.mounts import Mount
 from tests.trials import workload
 from tests.trials.workload import as_content, as_value, content
@@ -58,7 +58,7 @@ def _write(name: str, started: Any, acknowledged: Any, lapses: Any, store: Store
 def _collect(removed: Any, store: Store) -> None:
     for number in itertools.count():
         # Now and then any writer counts as dead, which makes each pause a very long one.
-        with patch.object(sweeping, "LEASE_SECONDS", 600 if number % 4 else -1):
+        with patch.object(leasing, "LEASE_SECONDS", 600 if number % 4 else -1):
             removed.value += store.gc(timeout=0.1).removed_chunks
 
 
@@ -132,7 +132,7 @@ def _require_recovery(store: Store) -> None:
     """The dead must block nobody for good."""
     for name in _NAMES:
         store.save(name, as_value(_version(1)))
-    with patch.multiple(sweeping, LEASE_SECONDS=-1, UNFENCED_SECONDS=-1):
+    with patch.multiple(leasing, LEASE_SECONDS=-1, UNFENCED_SECONDS=-1):
         store.gc(timeout=0)
     assert store.check().ok, store.check().damage
     assert store.stats().garbage_bytes == 0, "the dead still hold chunks"

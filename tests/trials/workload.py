@@ -53,7 +53,7 @@ def scaled_down() -> Iterator[None]:
         patch("casstore._core.Flattened.INLINE_BYTES", 1024),
         patch("casstore._repository.blobs.BATCH_BYTES", 128 << 10),
         patch("casstore._backends.directory_writer._BULK_FILES", 4),
-        patch("casstore._repository.generations._CHUNKS_PER_SEGMENT", 1),
+        patch("casstore.datasets._generations._CHUNKS_PER_SEGMENT", 1),
         patch("casstore._backends.directory_writer._DIRECT_FROM_BYTES", 4096),
         patch.object(Mount, "on_block_device", True),
         patch.object(Mount, "suits_syncfs", lambda _: True),

@@ -33,17 +33,12 @@ def obstore() -> Any:
 def _load() -> ModuleType:
     if is_forked() and (inherited := sys.modules.get(_MODULE)) is not None:
         return _second_copy(inherited)
-    return import_from_extra(_MODULE)
-
-
-def import_from_extra(module: str) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(_MODULE)
     except ImportError as error:
-        package = module.partition(".")[0]
         raise ImportError(
-            f"a store on a bucket needs {package}: install casstore with its extra [s3]",
-            name=package,
+            "a store on a bucket needs obstore: install casstore with its extra [s3]",
+            name="obstore",
         ) from error
 
 

@@ -8,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from casstore._backends.bucket import profiles
-from casstore._backends.bucket.library import import_from_extra, obstore
+from casstore._backends.bucket.library import obstore
 from casstore._runtime.files import is_full
 from casstore._runtime.process import PerProcess
 
@@ -148,7 +150,6 @@ def cache_folder() -> str:
     if configured := os.environ.get("CASSTORE_CACHE_DIR"):
         _make_private(folder := os.path.abspath(os.path.expanduser(configured)))
         return folder
-    platformdirs = import_from_extra("platformdirs")
     default = ""
     with suppress(OSError, RuntimeError):  # a container's home is often read-only or missing
         default = os.path.abspath(str(platformdirs.user_cache_dir("casstore")))

@@ -94,6 +94,6 @@ def _collect_under_locks(
             items = garbage.unreferenced(garbage.candidates)
             garbage.sweep(items, lambda item, path: writer.discard(path))
             for folder in (lease_files.WRITERS, lease_files.COLLECTORS) if clear_leases else ():
-                paths = [file.path for file in lease_files.listed(repository.backend, folder)]
+                paths = [file.path for file in lease_files.list_files(repository.backend, folder)]
                 repository.parallel_map(writer.discard, paths)
     return clear_dead_writers(repository.local)

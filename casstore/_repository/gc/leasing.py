@@ -16,7 +16,7 @@ from casstore._backends.lease_files import (
     PROPOSAL,
     SWEEP,
     WRITERS,
-    Note,
+    LeaseFile,
 )
 from casstore._backends.staging import clear_dead_writers
 from casstore._repository import locks
@@ -40,7 +40,7 @@ class LeaseCollector:
 
     def __init__(self, repository: Repository, writer: Writer) -> None:
         self._repository, self._backend, self._writer = repository, repository.backend, writer
-        self._pins: dict[Note, list[str]] = {}
+        self._pins: dict[LeaseFile, list[str]] = {}
         self._proposals: dict[str, set[str]] = {}
         self._quiet: set[str] = set()
         self._has_met_writers = False
@@ -48,7 +48,7 @@ class LeaseCollector:
     def collect(self, garbage: Garbage, timeout: float) -> list[int]:
         """Propose, wait, announce and sweep. Return the sizes of the dead temporary files."""
         # The lock keeps an offline collector on this host from removing this one's lease files.
-        with locks.holding_off_collection(self._repository.local):
+        with locks.blocking_gc(self._repository.local):
             self._revoke_dead_writers()
             garbage.find(self.read_pins)
             self._propose(set(garbage.candidates.values()))
@@ -75,36 +75,38 @@ class LeaseCollector:
             before = self._write_times()[0] - UNFENCED_SECONDS if has_any else 0
         return clear_dead_writers(local, before=before)
 
-    def _listed(self, folder: str, kind: str) -> list[Note]:
-        return [note for note in lease_files.listed(self._backend, folder) if note.kind == kind]
+    def _listed(self, folder: str, kind: str) -> list[LeaseFile]:
+        return [file for file in lease_files.list_files(self._backend, folder) if file.kind == kind]
 
-    def _write_times(self) -> tuple[float, dict[Note, float]]:
+    def _write_times(self) -> tuple[float, dict[LeaseFile, float]]:
         """Return the current time and the time of each writer's file, by the storage's clock."""
-        (own := Note(BEAT, lease_files.new_id())).write(self._writer)
+        (own := LeaseFile(BEAT, lease_files.new_id())).write(self._writer)
         found = self._backend.times(WRITERS)
         self._writer.discard(own.path)
-        notes = {note: at for path, at in found.items() if (note := lease_files.note_at(path))}
-        return notes.pop(own, 0.0), notes
+        files = {file: at for path, at in found.items() if (file := lease_files.parse_path(path))}
+        return files.pop(own, 0.0), files
 
     def _revoke_dead_writers(self) -> None:
         """Revoke the leases that have lapsed, and remove the pins that no longer matter."""
-        if not lease_files.listed(self._backend, WRITERS):
+        if not lease_files.list_files(self._backend, WRITERS):
             return
         self._has_met_writers = True
-        (now, times), owners = self._write_times(), defaultdict[str, list[Note]](list)
-        for note in sorted(times):
-            owners[note.owner].append(note)
-        for owner, notes in owners.items():
-            if (silence := now - max(map(times.__getitem__, notes))) > LEASE_SECONDS:
-                self._writer.discard(Note(LEASE, owner).path)  # first, so that it cannot commit
-                spent = [n.path for n in notes if n.kind != LEASE and self._is_spent(n, silence)]
+        (now, times), owners = self._write_times(), defaultdict[str, list[LeaseFile]](list)
+        for file in sorted(times):
+            owners[file.owner].append(file)
+        for owner, files in owners.items():
+            if (silence := now - max(map(times.__getitem__, files))) > LEASE_SECONDS:
+                self._writer.discard(
+                    LeaseFile(LEASE, owner).path
+                )  # first, so that it cannot commit
+                spent = [n.path for n in files if n.kind != LEASE and self._is_spent(n, silence)]
                 self._repository.parallel_map(self._writer.discard, spent)
             elif silence > QUIET_SECONDS:
                 self._quiet.add(owner)
 
-    def _is_spent(self, note: Note, silence: float) -> bool:
+    def _is_spent(self, file: LeaseFile, silence: float) -> bool:
         """Stop the commit that a pin is for, if any. Return whether the pin may be removed."""
-        lines = note.read(self._backend) if note.kind == PIN else None
+        lines = file.read(self._backend) if file.kind == PIN else None
         if (fence := lease_files.fence_in(lines or [])) is None:
             return True
         may_be_sure = silence > UNFENCED_SECONDS or not self._backend.requests_may_arrive_late
@@ -112,26 +114,26 @@ class LeaseCollector:
 
     def read_pins(self) -> set[str]:
         """Return the keys in all pins that this collector has seen."""
-        new = [note for note in self._listed(WRITERS, PIN) if note not in self._pins]
-        found = self._repository.parallel_map(lambda note: note.read(self._backend) or [], new)
+        new = [file for file in self._listed(WRITERS, PIN) if file not in self._pins]
+        found = self._repository.parallel_map(lambda file: file.read(self._backend) or [], new)
         self._pins.update(zip(new, found, strict=True))
         return {line for lines in self._pins.values() for line in lines}
 
     def _propose(self, garbage: set[str]) -> None:
         """Take over the proposals of earlier calls, and write a new one for the remaining keys."""
-        notes = lease_files.listed(self._backend, COLLECTORS)
-        for owner in sorted({note.owner for note in notes if note.kind != SWEEP}):
-            keys = Note(PROPOSAL, owner).read(self._backend) or ()
+        files = lease_files.list_files(self._backend, COLLECTORS)
+        for owner in sorted({file.owner for file in files if file.kind != SWEEP}):
+            keys = LeaseFile(PROPOSAL, owner).read(self._backend) or ()
             self._proposals[owner] = garbage.intersection(keys)
             if not self._proposals[owner]:
                 self._withdraw(owner)
         if rest := garbage.difference(*self._proposals.values()):
-            Note(PROPOSAL, owner := lease_files.new_id()).write(self._writer, sorted(rest))
+            LeaseFile(PROPOSAL, owner := lease_files.new_id()).write(self._writer, sorted(rest))
             self._proposals[owner] = rest
 
     def _withdraw(self, proposal: str) -> None:
-        self._writer.discard(Note(PROPOSAL, proposal).path)
-        self._writer.discard(Note(AWAITED, proposal).path)
+        self._writer.discard(LeaseFile(PROPOSAL, proposal).path)
+        self._writer.discard(LeaseFile(AWAITED, proposal).path)
         del self._proposals[proposal]
 
     def _await_writers(self, timeout: float) -> dict[str, set[str]]:
@@ -144,10 +146,10 @@ class LeaseCollector:
         deadline, backoff = time.monotonic() + timeout, Backoff(0.02, 2)
         live, awaited = self._live_leases(), {}
         for proposal in self._proposals:
-            earlier = Note(AWAITED, proposal).read(self._backend) if live else []
+            earlier = LeaseFile(AWAITED, proposal).read(self._backend) if live else []
             awaited[proposal] = live if earlier is None else live.intersection(earlier)
             if earlier is None:
-                Note(AWAITED, proposal).write(self._writer, sorted(live))
+                LeaseFile(AWAITED, proposal).write(self._writer, sorted(live))
         hopeful = [each for each in awaited.values() if not each & self._quiet]
         while any(live & each for each in hopeful) and time.monotonic() < deadline:
             backoff.sleep()
@@ -155,12 +157,12 @@ class LeaseCollector:
         return {at: keys for at, keys in self._proposals.items() if not live & awaited[at]}
 
     def _live_leases(self) -> set[str]:
-        return {note.owner for note in self._listed(WRITERS, LEASE)}
+        return {file.owner for file in self._listed(WRITERS, LEASE)}
 
     @contextmanager
     def _announcing(self, lines: list[str]) -> Iterator[Remove]:
         """Announce items for removal, so that writers avoid them. Yield a `Remove`."""
-        note, unanswered = Note(SWEEP, lease_files.new_id()), set[str]()
+        file, unanswered = LeaseFile(SWEEP, lease_files.new_id()), set[str]()
 
         def remove(line: str, path: str) -> None:
             unanswered.add(f"{line} {path}")
@@ -170,21 +172,21 @@ class LeaseCollector:
         def end() -> None:
             with self._backend.writer(durable=False) as writer:
                 if unanswered:  # an unanswered request may still take effect
-                    note.write(writer, sorted({each.split()[0] for each in unanswered}))
+                    file.write(writer, sorted({each.split()[0] for each in unanswered}))
                 else:
-                    writer.discard(note.path)
+                    writer.discard(file.path)
 
         try:
-            note.write(self._writer, lines)
+            file.write(self._writer, lines)
             yield remove
         except BaseException:
-            lease_files.tidy_up(end, hurried=True)
+            lease_files.remove_best_effort(end, hurried=True)
             raise
-        lease_files.tidy_up(end, hurried=False)
+        lease_files.remove_best_effort(end, hurried=False)
 
     def _open_proposals(self) -> set[str]:
         """Return the proposals that nobody has withdrawn."""
-        return {note.owner for note in self._listed(COLLECTORS, PROPOSAL)}
+        return {file.owner for file in self._listed(COLLECTORS, PROPOSAL)}
 
     def _read_pins_twice(self) -> set[str]:
         # A pin that is removed during the first listing may have been replaced by a newer one.

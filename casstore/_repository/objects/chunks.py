@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
 
-from casstore._backends import lease_files
-from casstore._backends import verified_files as known
+from casstore._backends import lease_files, verified_files
 from casstore._backends.base import Backend, Payload, Writer
 from casstore._backends.directory_writer import DirectoryWriter
-from casstore._backends.lease_files import Note
+from casstore._backends.lease_files import LeaseFile
 from casstore._backends.local import parent_of
 from casstore._engine import engine, jobs
 from casstore._engine.jobs import Folder, Status
@@ -24,7 +23,7 @@ from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data, Memory, as_memory
 
 
-class Leasing:
+class LazyLease:
     """The lease of one transaction, as a context manager.
 
     It is taken at the first use of a chunk.
@@ -48,7 +47,7 @@ class Leasing:
         if self._lease is None and (look_again or not self._has_looked):
             with self._taking:
                 if self._lease is None and self._chunks.backend.needs_leases():
-                    lease = Lease(self._chunks.backend, self._chunks.known_notes)
+                    lease = Lease(self._chunks.backend, self._chunks.known_lease_files)
                     try:
                         lease.begin()
                     except BaseException:
@@ -67,8 +66,8 @@ class Chunks(Objects):
 
     def __init__(self, backend: Backend, *, compress: bool, verify: Verify) -> None:
         super().__init__(backend, "chunks", compress=compress, verify=verify, cached=True)
-        self.leasing: dict[Writer, Leasing] = {}
-        self.known_notes: dict[Note, Lines] = {}
+        self.leasing: dict[Writer, LazyLease] = {}
+        self.known_lease_files: dict[LeaseFile, Lines] = {}
 
     def lease_of(self, writer: Writer, *, look_again: bool = False) -> Lease | None:
         """Return the lease of a transaction's writer, or None where locks are enough.
@@ -105,8 +104,10 @@ class Chunks(Objects):
         if (lease := self.lease_of(writer)) is None:
             listed = super().present(digest) if listed is None else listed
             return super().add_file(writer, digest, size, make, data, listed)
-        if doomed := lease.doomed(digest):
-            is_new = not self._adopt(writer, digest, size, data, self._staying(digest, doomed))[0]
+        if announced := lease.announced(digest):
+            is_new = not self._adopt(writer, digest, size, data, self._staying(digest, announced))[
+                0
+            ]
             if is_new:
                 self._add_spare(writer, digest, *make())
             # Remove damaged files, because a reader would open them in place of the spare.
@@ -183,7 +184,9 @@ class Chunks(Objects):
         now, valid, unknown = time.time_ns(), set(), dict[Chunk, tuple[str, Status]]()
         for chunk, files in self.find_files(wanted).items():
             for path, status in files.items() if len(files) == 1 else ():
-                if known.is_known(known.Sighting.of(path, status), durable=writer.syncs):
+                if verified_files.is_verified(
+                    verified_files.FileVersion.of(path, status), durable=writer.syncs
+                ):
                     valid.add(chunk)
                 elif self.verify and stat.S_ISREG(status.st_mode):
                     unknown[chunk] = path, status
@@ -204,7 +207,7 @@ class Chunks(Objects):
         if (lease := self.lease_of(writer)) is None:
             found = super().present(chunk.digest)
         else:
-            found = self._staying(chunk.digest, lease.doomed(chunk.digest))
+            found = self._staying(chunk.digest, lease.announced(chunk.digest))
         is_held = self._adopt(writer, chunk.digest, chunk.size, None, found) == (True, [])
         if is_held and lease is not None:
             lease.secured.add(chunk.digest)
@@ -212,7 +215,7 @@ class Chunks(Objects):
 
     def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
         lease = self.lease_of(writer)
-        is_safe = lease is not None and not lease.doomed(chunk.digest)
+        is_safe = lease is not None and not lease.announced(chunk.digest)
         super().adopt(writer, chunk, checked=checked)
         if lease is not None and is_safe:  # the commit secures the others
             lease.secured.add(chunk.digest)
@@ -227,22 +230,22 @@ class Chunks(Objects):
         return [chunk.digest in lease.secured for chunk in chunks]
 
     def _secure(self, writer: Writer, lease: Lease, chunk: Chunk) -> None:
-        doomed = lease.doomed(chunk.digest)
-        for at in sorted(self.present(chunk.digest), key=lambda at: at.path in doomed):
-            if at.path in doomed:
+        announced = lease.announced(chunk.digest)
+        for at in sorted(self.present(chunk.digest), key=lambda at: at.path in announced):
+            if at.path in announced:
                 if (file := self.backend.open(at.path)) is None:
                     continue
                 with file:
                     data = file.read(0, file.size)
                     Content(file, at.digest, at.suffix, chunk.size).check()
                 self._add_spare(writer, at.digest, [data], at.suffix)
-            elif doomed:  # another writer's spare, which may not be synced yet
+            elif announced:  # another writer's spare, which may not be synced yet
                 self._adopt(writer, at.digest, chunk.size, None, [at])
             lease.secured.add(chunk.digest)
             return
 
-    def _staying(self, digest: str, doomed: set[str]) -> list[ObjectFile]:
-        return [at for at in self.present(digest) if at.path not in doomed]
+    def _staying(self, digest: str, announced: set[str]) -> list[ObjectFile]:
+        return [at for at in self.present(digest) if at.path not in announced]
 
     def _add_spare(self, writer: Writer, digest: str, payload: Payload, suffix: str) -> None:
         """Store a chunk under a new random path, which no collector can have announced."""

@@ -61,7 +61,7 @@ class ChunkReader:
             if isinstance(piece.content, Chunk):
                 jobs.append(read_of(piece.content, piece, out))
             else:
-                out.data[:] = piece.taken_from(piece.content).data  # NumPy would release the GIL
+                out.data[:] = piece.extract(piece.content).data  # NumPy would release the GIL
 
         def read(job: Read) -> None:
             self.read(job, destination)
@@ -141,7 +141,7 @@ class ChunkReader:
             if piece.cuts is None:
                 return part
             (whole := np.empty(chunk.size, np.uint8))[piece.start : piece.stop] = part
-            return piece.taken_from(whole)
+            return piece.extract(whole)
         self.read(read_of(chunk, piece, out := np.empty(piece.size, np.uint8)))
         return out
 

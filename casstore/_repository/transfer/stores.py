@@ -276,7 +276,7 @@ class _Transfer:
         while True:
             try:
                 size = deliver(self._target, transaction, *found, **condition)
-                if self._ticket.is_overtaken(name):
+                if self._ticket.is_superseded(name):
                     raise ConflictError
             except ConflictError:  # the name is taken, or has been written since the last look
                 before, there = there, self._at_target(name)

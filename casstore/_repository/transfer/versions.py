@@ -5,7 +5,7 @@ import os
 from casstore._format import datasets, manifest
 from casstore._format.digests import digest_of
 from casstore._format.manifest import Manifest
-from casstore._repository.committing import Needs
+from casstore._repository.committing import Dependencies
 from casstore._repository.references import References, references
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import Snapshot
@@ -33,7 +33,7 @@ def copy(
     for child in needed.children:
         transaction.keep_manifest(child.name, generations.manifests)
     if shared := [generation._replace(complete=True) for generation, _ in needed.generations]:
-        needs = Needs(needed.chunks, [child.name for child in needed.children])
+        needs = Dependencies(needed.chunks, [child.name for child in needed.children])
         return generations.commit_root(transaction, target, shared, overwrite, if_version, needs)
     _ = original.manifest.value  # raises if it is malformed
     head = _renamed(original.manifest, target, inline := original.read_inline().data)
@@ -75,7 +75,7 @@ def deliver(
         old.id: old._replace(id=os.urandom(16).hex(), complete=all(s.sealed for s in shards))
         for old, shards in needed.generations
     }
-    needs = Needs(needed.chunks, children := list[str]())
+    needs = Dependencies(needed.chunks, children := list[str]())
     for child in needed.children:
         old_id, _, rest = child.name.partition("/")
         children.append(name := f"{renewed[old_id].id}/{rest}")

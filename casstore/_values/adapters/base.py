@@ -31,7 +31,7 @@ class Placement:
         A placement serves as `DeviceSpan.wait`. Unlike a closure, it compares equal for all arrays
         on one stream, so that the stream is waited for only once.
         """
-        with self.adapter.working(self):
+        with self.adapter.on_stream(self):
             pass
 
 
@@ -104,7 +104,7 @@ class Adapter(ABC):
         """Copy `values`, a freshly loaded array, into an array that `memory_of` has accepted."""
         raise NotImplementedError
 
-    def working(self, placement: Placement) -> AbstractContextManager[None]:
+    def on_stream(self, placement: Placement) -> AbstractContextManager[None]:
         """Run the block's GPU work on the placement's stream, and wait for it at the end."""
         return nullcontext()
 

@@ -103,7 +103,7 @@ class CupyAdapter(Adapter):
         _bits(array)[...] = _bits(values)
 
     @contextmanager
-    def working(self, placement: Placement) -> Iterator[None]:
+    def on_stream(self, placement: Placement) -> Iterator[None]:
         with _on_stream(placement):
             yield
             placement.stream.synchronize()

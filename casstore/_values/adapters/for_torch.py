@@ -245,7 +245,7 @@ class TorchAdapter(Adapter):
             array.copy_(values)
 
     @contextmanager
-    def working(self, placement: Placement) -> Iterator[None]:
+    def on_stream(self, placement: Placement) -> Iterator[None]:
         with _on_stream(placement):
             yield
             if placement.gpu is not None:

@@ -194,7 +194,7 @@ def codec_for(node: Branch) -> Codec | None:
     return codec if codec is not None and codec.decode is not None else None
 
 
-def keeps_kinds(codec: Codec | None) -> bool:
+def keeps_frameworks(codec: Codec | None) -> bool:
     """Return whether the arrays in an object keep their saved framework despite `framework=`."""
     return codec is not None and codec.role != "container"
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from casstore._format import limits
-from casstore._format.tree import Path, show
+from casstore._format.tree import Path, format_path
 from casstore._values import registry
 from casstore.errors import LimitError
 
@@ -19,7 +19,7 @@ _PART_BYTES = 2  # the minimum size of a part in a manifest: a digit and a comma
 _MEASURED_FROM_BYTES = 16 << 10
 
 
-class Extent:
+class SizeGuard:
     """Tracks a lower bound for the size of a tree's manifest while the tree is walked.
 
     A few dozen lists that each contain the next list twice expand to more parts than a walk could
@@ -38,7 +38,7 @@ class Extent:
         """Count a container before its parts are visited. Raise `LimitError` past a limit."""
         if len(path) >= self.DEPTH:
             raise LimitError(
-                f"{show(path[:4], self._root)}... is nested more than {self.DEPTH} deep, "
+                f"{format_path(path[:4], self._root)}... is nested more than {self.DEPTH} deep, "
                 "or contains itself: flatten it, or remove the cycle"
             )
         self.add(_PART_BYTES * parts)

@@ -69,7 +69,7 @@ def _with_attributes(template: Any, children: Children) -> Any:
     """Copy a dataclass with new fields. Calling `__init__` would run `__post_init__` again."""
     record = copy.copy(template)
     for name in list(getattr(record, "__dict__", ())):
-        if is_derived(record, name):
+        if is_cached_property(record, name):
             del vars(record)[name]
     return _set_attributes(record, children)
 
@@ -125,12 +125,12 @@ def _pytree(value: Any, pytree: "Pytree") -> Record:
     return Record(pytree.children, parts, parts, rebuild)
 
 
-def is_derived(record: Any, name: Segment) -> bool:
+def is_cached_property(record: Any, name: Segment) -> bool:
     """Return whether an attribute is a `cached_property`, which is recomputed if it is missing."""
     return isinstance(getattr(type(record), str(name), None), cached_property)
 
 
-def is_made_by_class(record: Any, name: Segment) -> bool:
+def is_set_by_init(record: Any, name: Segment) -> bool:
     """Return whether `__init__` or `__post_init__` mentions the attribute.
 
     If so, a template is expected to have the attribute.

@@ -9,7 +9,7 @@ import numpy as np
 
 from casstore._format import dtypes, limits, names, tree
 from casstore._format.dtypes import TensorSpec
-from casstore._format.tree import BYTES, Branch, Node, Path, Scalar, Segment, Tensor, show
+from casstore._format.tree import BYTES, Branch, Node, Path, Scalar, Segment, Tensor, format_path
 from casstore._repository.objects.sources import MemorySource, Source
 from casstore._runtime.memory import as_memory
 from casstore._values import registry
@@ -18,9 +18,9 @@ from casstore._values.adapters.base import Adapter
 from casstore._values.adapters.for_numpy import dtype_name
 from casstore._values.registry.base import Classes, Codec, name_of
 from casstore._values.tree.containers import MEMBER, VALUE, Opened, open_container, open_object
-from casstore._values.tree.extent import Extent
-from casstore._values.tree.fields import Children, Record, is_derived, is_made_by_class
-from casstore._values.tree.ties import Found, note_ties
+from casstore._values.tree.extent import SizeGuard
+from casstore._values.tree.fields import Children, Record, is_cached_property, is_set_by_init
+from casstore._values.tree.ties import FoundArray, record_ties
 from casstore.errors import LimitError, UnsupportedValueError
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
@@ -69,7 +69,7 @@ class Flattened:
             raise _unsupported_error(flattener.refusals)
         if ties and len(sources) > 1:
             for adapter, arrays in flattener.arrays.items():
-                note_ties(adapter, arrays, root)
+                record_ties(adapter, arrays, root)
         return flattened
 
     @classmethod
@@ -92,11 +92,11 @@ class _Flattener:
 
     def __init__(self, value: Any, root: str, sources: dict[Tensor, Source] | None) -> None:
         self._root = root
-        self._extent = Extent(value, root)
+        self._extent = SizeGuard(value, root)
         self._sources = sources
         self._adapters = imported_adapters()
         self._enclosing_records: set[int] = set()
-        self.arrays: dict[Adapter, list[Found]] = defaultdict(list)
+        self.arrays: dict[Adapter, list[FoundArray]] = defaultdict(list)
         self.refusals: list[tuple[str, str]] = []
         self.classes: Classes | None = None
         """If set, an unregistered enum or record is refused unless this finds its class."""
@@ -113,10 +113,10 @@ class _Flattener:
             if not isinstance(opened, Opened):
                 return opened
         except UnsupportedValueError as error:
-            self.refusals.append((show(path, self._root), str(error)))
+            self.refusals.append((format_path(path, self._root), str(error)))
             return None
         except LimitError as error:
-            raise LimitError(f"cannot save {show(path, self._root)}: {error}") from None
+            raise LimitError(f"cannot save {format_path(path, self._root)}: {error}") from None
         self._extent.enter(path, len(opened.children))
         if opened.kind == "object":
             return self._object(opened, path)
@@ -164,7 +164,7 @@ class _Flattener:
 
     def _record(self, value: Any, opened: Opened, record: Record, path: Path) -> Branch:
         if id(value) in self._enclosing_records:
-            raise LimitError(f"{show(path, self._root)} contains itself")
+            raise LimitError(f"{format_path(path, self._root)} contains itself")
         self._enclosing_records.add(id(value))
         try:
             children = self._children(record.fields, path)
@@ -173,10 +173,10 @@ class _Flattener:
         finally:
             self._enclosing_records.discard(id(value))
         for name in record.attributes:
-            if name in children or is_derived(value, name):
+            if name in children or is_cached_property(value, name):
                 continue
             # A registered class is rebuilt without a template, so it always loses the attribute.
-            if opened.codec or not (name in record.static or is_made_by_class(value, name)):
+            if opened.codec or not (name in record.static or is_set_by_init(value, name)):
                 kind = type(record.attributes[name]).__name__
                 warnings.warn(
                     f"the attribute {name!r} of a {opened.extra} is not saved: this {kind} is not "

@@ -19,7 +19,7 @@ from casstore._format.tree import (
     Segment,
     Tensor,
     arrays_in,
-    show,
+    format_path,
 )
 from casstore._values.adapters.for_numpy import numpy_dtype
 from casstore._values.registry.base import Classes
@@ -30,10 +30,10 @@ from casstore._values.tree.containers import (
     codec_for,
     decode,
     enum_member,
-    keeps_kinds,
+    keeps_frameworks,
     make_container,
 )
-from casstore._values.tree.fields import Record, accepts_attributes, is_derived
+from casstore._values.tree.fields import Record, accepts_attributes, is_cached_property
 from casstore._values.tree.flattening import PLAIN_TYPES
 from casstore._values.tree.requests import (
     ArrayTemplate,
@@ -43,7 +43,7 @@ from casstore._values.tree.requests import (
     Placeholder,
     Template,
 )
-from casstore._values.tree.selecting import Selected
+from casstore._values.tree.selecting import SelectedParts
 from casstore.errors import MismatchError
 
 ArrayFor = Callable[[Tensor], Any]
@@ -81,7 +81,7 @@ class Assembly:
     """
 
     def __init__(
-        self, root: Node, template: Template | None, selected: Selected, argument: str
+        self, root: Node, template: Template | None, selected: SelectedParts, argument: str
     ) -> None:
         self._root = root
         self._template = template
@@ -130,7 +130,7 @@ class Assembly:
 
     def _keep_framework(self, node: Branch, path: Path) -> KeepFramework | None:
         is_decoded = node.kind == "object" and not self._selected.selects_parts(node, path)
-        return KeepFramework() if is_decoded and keeps_kinds(codec_for(node)) else None
+        return KeepFramework() if is_decoded and keeps_frameworks(codec_for(node)) else None
 
     def _pair_object(self, node: Node, template: ObjectTemplate, path: Path) -> None:
         name = template.codec.name
@@ -160,7 +160,7 @@ class Assembly:
         # A dict may gain plain data that its template lacks, such as a step count.
         can_grow = opened.kind not in ("record", *SEQUENCES)
         keep = keep or (
-            KeepFramework() if opened.kind == "object" and keeps_kinds(opened.codec) else None
+            KeepFramework() if opened.kind == "object" and keeps_frameworks(opened.codec) else None
         )
         for key, child in self._selected.children_of(node, path).items():
             counterpart = template.children.get(key)
@@ -201,8 +201,8 @@ class Assembly:
         for key, value in record.attributes.items():
             is_data = type(value) in PLAIN_TYPES or type(template.children[key]) is ArrayTemplate
             is_kept = key in node.children or key in record.static
-            if is_data and not is_kept and not is_derived(template.value, key):
-                place = show((*path, key), self._argument)
+            if is_data and not is_kept and not is_cached_property(template.value, key):
+                place = format_path((*path, key), self._argument)
                 message = f"{place} is not in the stored value, so it keeps the template's value"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -249,7 +249,7 @@ class Assembly:
         try:
             template.codec.assign(template.value, value)
         except MismatchError as error:
-            raise MismatchError(f"cannot load {show(path, 'into')}: {error}") from None
+            raise MismatchError(f"cannot load {format_path(path, 'into')}: {error}") from None
         return template.value
 
     def _classes_of_template(self, name: str) -> type | None:
@@ -260,7 +260,7 @@ class Assembly:
         return classes_in(self._template and self._template.value)
 
     def _mismatch(self, path: Path, problem: str, advice: str = _MAKE_IT_MATCH) -> MismatchError:
-        place, name = show(path, self._argument), self._selected.name
+        place, name = format_path(path, self._argument), self._selected.name
         return MismatchError(f"cannot load {name!r}: {place} {problem}. To fix this, {advice}")
 
 

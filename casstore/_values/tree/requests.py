@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from casstore._format.dtypes import TensorSpec
-from casstore._format.tree import FRAMEWORKS, Key, Path, Segment, path_of, show
+from casstore._format.tree import FRAMEWORKS, Key, Path, Segment, format_path, path_of
 from casstore._gpu.devices import parse_device, require_gpu
 from casstore._runtime.memory import prefer_huge_pages
 from casstore._values import registry
@@ -20,7 +20,7 @@ from casstore._values.adapters import adapter_named, imported_adapters
 from casstore._values.adapters.base import Adapter, Placement, Target
 from casstore._values.registry.base import Codec
 from casstore._values.tree.containers import Opened, open_container
-from casstore._values.tree.extent import Extent
+from casstore._values.tree.extent import SizeGuard
 from casstore._values.tree.flattening import PLAIN_TYPES
 from casstore.errors import LimitError, MismatchError, UnsupportedValueError
 
@@ -95,6 +95,10 @@ class Request:
         if isinstance(keys, str | int):
             raise TypeError(f"keys= is a list of keys: use [{keys!r}]")
         self.keys = None if keys is None else [path_of(key) for key in keys]
+        if slices is not None and not isinstance(slices, Mapping):
+            raise TypeError(
+                f"slices must be a dict of keys to indexes, not {type(slices).__name__}"
+            )
         self.slices = {path_of(key): index for key, index in (slices or {}).items()}
         self.if_version = check_version_argument(if_version)
         self.in_place = into is not None
@@ -133,7 +137,7 @@ class Request:
         return self._gpu is not None or self._framework == "cupy"
 
     def template_of(self, value: Any) -> Template:
-        self._extent = Extent(value, self.argument, with_text=False)
+        self._extent = SizeGuard(value, self.argument, with_text=False)
         return self._template(value, ())
 
     def placement(self, kind: str) -> Placement:
@@ -175,7 +179,7 @@ class Request:
             if path and type(value) is defaultdict:  # a placeholder may have any factory
                 return Placeholder(value)
             raise UnsupportedValueError(
-                f"cannot use {show(path, self.argument)} as a template: {error}"
+                f"cannot use {format_path(path, self.argument)} as a template: {error}"
             ) from None
         if opened is None:
             if not path:
@@ -215,7 +219,9 @@ class Request:
         self, value: Any, opened: Opened, attributes: dict[Segment, Any], path: Path
     ) -> Template:
         if id(value) in self._open_records:
-            raise LimitError(f"{show(path, self.argument)} contains itself: remove the cycle")
+            raise LimitError(
+                f"{format_path(path, self.argument)} contains itself: remove the cycle"
+            )
         self._open_records.add(id(value))
         try:
             children = {key: self._template(v, (*path, key)) for key, v in opened.children.items()}
@@ -241,8 +247,8 @@ class Request:
             return placement
         if (placement.adapter, placement.gpu) != (current.adapter, current.gpu):
             raise MismatchError(
-                f"{show(path, 'into')} is not on the device or in the framework that was requested"
-                ": leave out device= and framework=, since into= determines both"
+                f"{format_path(path, 'into')} is not on the device or in the framework that "
+                "was requested: leave out device= and framework=, since into= determines both"
             )
         return current
 

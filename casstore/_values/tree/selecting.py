@@ -2,11 +2,21 @@
 
 from casstore._format.dtypes import TensorSpec
 from casstore._format.slices import Selection
-from casstore._format.tree import BYTES, Branch, Node, Path, Segment, Tensor, key_of, node_at, show
+from casstore._format.tree import (
+    BYTES,
+    Branch,
+    Node,
+    Path,
+    Segment,
+    Tensor,
+    format_path,
+    key_of,
+    node_at,
+)
 from casstore._values.tree.requests import Request
 
 
-class Selected:
+class SelectedParts:
     """The parts of a stored tree that a request selects.
 
     The constructor raises if a key does not exist or a slice does not fit.
@@ -30,8 +40,8 @@ class Selected:
                     index = (*(index if isinstance(index, tuple) else (index,)), *whole)
             if not isinstance(tensor, Tensor) or tensor.kind == BYTES:
                 raise TypeError(
-                    f"cannot slice {show(key)} of {name!r}: it is not an array, or not a dense "
-                    "one. Pass the key of a dense array, as listed in info(name).tensors"
+                    f"cannot slice {format_path(key)} of {name!r}: it is not an array, or not a "
+                    "dense one. Pass the key of a dense array, as listed in info(name).tensors"
                 )
             if not self._includes(key):
                 raise ValueError(
@@ -43,7 +53,9 @@ class Selected:
         try:
             return Selection(spec.shape, index)
         except (IndexError, TypeError, ValueError) as error:
-            error.args = (f"cannot slice {show(key)} of {self.name!r}, which is {spec}: {error}",)
+            error.args = (
+                f"cannot slice {format_path(key)} of {self.name!r}, which is {spec}: {error}",
+            )
             raise
 
     def children_of(self, branch: Branch, path: Path) -> dict[Segment, Node]:

@@ -3,19 +3,19 @@
 import bisect
 from typing import Any
 
-from casstore._format.tree import BYTES, Path, Tensor, show
+from casstore._format.tree import BYTES, Path, Tensor, format_path
 from casstore._runtime import mappings
 from casstore._runtime.memory import PAGE, DeviceSpan, Memory, address_of, blank_bytes
 from casstore._values.adapters.base import Placement, Target
 from casstore._values.tree.requests import ArrayTemplate, KeepFramework, Request
-from casstore._values.tree.selecting import Selected
+from casstore._values.tree.selecting import SelectedParts
 from casstore._values.tree.ties import tie
 from casstore.errors import MismatchError, UnsupportedValueError
 
 Pairs = dict[Tensor, tuple[Path, ArrayTemplate | KeepFramework | None]]
 
 
-def make_targets(pairs: Pairs, selected: Selected, request: Request) -> dict[Tensor, Target]:
+def make_targets(pairs: Pairs, selected: SelectedParts, request: Request) -> dict[Tensor, Target]:
     """Return a target for each tensor. This writes nothing, so an error leaves `into=` intact."""
     claimed = _ClaimedMemory()
 
@@ -33,7 +33,7 @@ def make_targets(pairs: Pairs, selected: Selected, request: Request) -> dict[Ten
             return target or placement.adapter.allocate(spec, tensor.traits, placement)
         except (MismatchError, UnsupportedValueError) as error:
             root = request.argument if isinstance(template, ArrayTemplate) else "value"
-            raise type(error)(f"cannot load {show(path, root)}: {error}") from None
+            raise type(error)(f"cannot load {format_path(path, root)}: {error}") from None
 
     if not request.tied or request.in_place:  # the arrays of `into=` keep their own sharing
         return {tensor: make(tensor) for tensor in pairs}
@@ -103,7 +103,7 @@ def _in_place_target(
     temporary = adapter.allocate(template.spec, {}, placement)
 
     def assigned() -> Any:
-        with adapter.working(placement):
+        with adapter.on_stream(placement):
             adapter.assign(array, temporary.finish())
         return array
 

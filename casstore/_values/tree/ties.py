@@ -15,13 +15,13 @@ from blake3 import blake3
 from casstore._format import limits, names
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
 from casstore._format.manifest import parsing
-from casstore._format.tree import Path, Tensor, show
+from casstore._format.tree import Path, Tensor, format_path
 from casstore._values.adapters.base import Adapter, Layout, Placement, Target
 
 _TIED = "tied"
 _ALIGNMENT = 16
 
-Found = tuple[Tensor, Path, Any]
+FoundArray = tuple[Tensor, Path, Any]
 """A tensor, its path, and the caller's array."""
 
 
@@ -42,13 +42,13 @@ def _extent(spec: TensorSpec, layout: Layout) -> tuple[int, int]:
     return layout.start + low, layout.start + high + ITEM_BYTES[spec.dtype]
 
 
-def note_ties(adapter: Adapter, arrays: list[Found], root: str) -> None:
+def record_ties(adapter: Adapter, arrays: list[FoundArray], root: str) -> None:
     """Add the `tied` trait to each array that overlaps another. All belong to one framework."""
     owners = [adapter.owner(array) for _, _, array in arrays]
     if len(distinct := set(owners)) == len(owners) and None not in distinct:
         return
     if None not in distinct:
-        by_owner: dict[object, list[Found]] = defaultdict(list)
+        by_owner: dict[object, list[FoundArray]] = defaultdict(list)
         for owner, entry in zip(owners, arrays, strict=True):
             by_owner[owner].append(entry)
         arrays = [entry for group in by_owner.values() if len(group) > 1 for entry in group]
@@ -61,7 +61,7 @@ def note_ties(adapter: Adapter, arrays: list[Found], root: str) -> None:
     for members in spaces.values():
         for group in _overlapping(members):
             # Derive the id from the paths, so that groups in a writer's different pieces differ.
-            paths = "".join(sorted(show(member.path, root) for member in group))
+            paths = "".join(sorted(format_path(member.path, root) for member in group))
             label = blake3(names.encode_text(paths)).hexdigest(8)
             item = max(min(ITEM_BYTES[member.tensor.spec.dtype], _ALIGNMENT) for member in group)
             origin = group[0].low - group[0].low % item
@@ -121,7 +121,7 @@ def _group_targets(
         loaded = {tensor: target.finish() for tensor, target in targets.items()}
         if len(loaded) == 1:
             return loaded
-        with adapter.working(placement):
+        with adapter.on_stream(placement):
             shared = _shared(loaded, layouts, adapter)
             agree = all(_is_same(adapter, shared[tensor], loaded[tensor]) for tensor in loaded)
         return shared if agree else loaded

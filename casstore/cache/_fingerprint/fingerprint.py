@@ -25,8 +25,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._core import KEY_BYTES, PLAIN_TYPES
-from casstore._repository.objects.sources import Source
+from casstore._core import KEY_BYTES, PLAIN_TYPES, Source
 from casstore.cache._fingerprint import states
 from casstore.cache._fingerprint.bytecode import (
     CodeInfo,

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from casstore._core import KEY_BYTES, PLAIN_TYPES, Extent, source_of
-from casstore._repository.objects.sources import Source
+from casstore._core import KEY_BYTES, PLAIN_TYPES, SizeGuard, Source, source_of
 from casstore.cache._fingerprint.fingerprint import Fingerprint, digest_with_arrays
 from casstore.cache._fingerprint.libraries import qualified_name
 from casstore.cache._fingerprint.states import attributes_of
@@ -65,12 +64,12 @@ def is_plain(value: Any, *, records: bool, any_order: bool = False) -> bool:
     `records` also accepts dataclasses and named tuples, although their code is not captured.
     `any_order` also accepts dicts that are not sorted, although their order is not captured.
     """
-    extent = Extent(value, "the key", with_text=False)
+    extent = SizeGuard(value, "the key", with_text=False)
 
     def check(part: Any, depth: int) -> bool:
         if (kind := type(part)) in _PLAIN_LEAVES or isinstance(part, _NUMPY_LEAVES):
             return True
-        if depth >= Extent.DEPTH // 2:
+        if depth >= SizeGuard.DEPTH // 2:
             return False
         if kind is dict:
             if len(part) > 1 and not any_order and not _is_in_key_order(part):
@@ -142,7 +141,7 @@ class EncodedKey:
 
     def __init__(self, key: Any, *, exact: bool = False, root: str = "key") -> None:
         self._exact = exact
-        self._extent = Extent(key, root, with_text=False)
+        self._extent = SizeGuard(key, root, with_text=False)
         self._problem: str | None = None
         self.arrays: list[Source] = []
         try:
@@ -167,7 +166,7 @@ class EncodedKey:
             return b"b%d:%b" % (len(part), part)
         if part is None or kind is bool:
             return b"N" if part is None else b"T" if part else b"F"
-        if depth >= Extent.DEPTH:
+        if depth >= SizeGuard.DEPTH:
             raise LimitError(f"a key is nested more than {depth} deep, or contains itself")
         self._extent.add(len(part) if kind in _CONTAINERS else 1)
         if kind is tuple or kind is list:

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from casstore._core import source_of
-from casstore._repository.objects.sources import Source
+from casstore._core import Source, source_of
 from casstore.cache._fingerprint.libraries import (
     library_class_name,
     library_of_globals,

@@ -10,9 +10,9 @@ from casstore._core import (
     Path,
     Snapshot,
     Tensor,
+    format_path,
     parsing,
     rebuild,
-    show,
     tensors_in,
 )
 from casstore.errors import UnsupportedValueError
@@ -56,8 +56,8 @@ def items_of(snapshot: Snapshot) -> Items:
     for path, node in _walk(root, (), is_tensor) if nested else top_level:
         if (key := _dotted(path)) in by_key:
             raise UnsupportedValueError(
-                f"{show(path)} in {manifest.name!r} has the same DCP key, {key!r}, as another "
-                "item: rename one of them"
+                f"{format_path(path)} in {manifest.name!r} has the same DCP key, {key!r}, as "
+                "another item: rename one of them"
             )
         by_key[key] = split(key, node) if is_tensor(node) else node
         if nested:

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, Read
 
 from casstore._core import (
     Branch,
+    ManifestFile,
     Node,
     Repository,
     Request,
@@ -28,7 +29,6 @@ from casstore._core import (
     rebuild,
     tensors_in,
 )
-from casstore._repository.manifests import Stored
 from casstore.errors import (
     CasStoreError,
     ConflictError,
@@ -72,13 +72,15 @@ class Checkpoint:
         return Metadata(described, self.items.planner_data)
 
 
-def choose_versions(coordinator: Checkpoint, opened: list[object]) -> list[CheckpointId | Stored]:
+def choose_versions(
+    coordinator: Checkpoint, opened: list[object]
+) -> list[CheckpointId | ManifestFile]:
     """Decide, on the coordinator, which version each rank reads.
 
     A rank that opened the agreed version gets its own id back. A rank that opened a different
     version of the coordinator's name gets the coordinator's manifest.
     """
-    choices: list[CheckpointId | Stored] = []
+    choices: list[CheckpointId | ManifestFile] = []
     versions = {coordinator.id.name: coordinator.id.version}
     for rank_id in opened:
         if not isinstance(rank_id, CheckpointId):
@@ -94,7 +96,7 @@ def choose_versions(coordinator: Checkpoint, opened: list[object]) -> list[Check
 
 def open_chosen(repository: Repository, own: Checkpoint, choice: object) -> Checkpoint:
     """Return the checkpoint that `choose_versions` chose for this rank."""
-    if isinstance(choice, Stored):
+    if isinstance(choice, ManifestFile):
         chosen = Checkpoint(repository.snapshot_of(choice))
         # This rank made its plan for its own version, so the items and shards must be the same.
         if chosen.metadata() != own.metadata():

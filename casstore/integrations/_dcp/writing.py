@@ -26,15 +26,15 @@ from casstore._core import (
     MemorySource,
     Node,
     Path,
+    PendingChunks,
     Repository,
+    Source,
     Tensor,
     Transaction,
     check_spec,
     save,
     tensors_in,
 )
-from casstore._repository.objects.sources import Source
-from casstore._repository.pending import PendingChunks
 from casstore.errors import ConflictError, CorruptError, MismatchError, UnsupportedValueError
 from casstore.integrations._dcp import layout, shards
 from casstore.integrations._dcp.shards import Shard, Sharded

@@ -9,7 +9,7 @@ import torch
 from transformers.modeling_utils import str_to_torch_dtype
 
 from casstore import Store
-from casstore._core import Branch, Node, Repository, Request, Tensor, load_tree, show
+from casstore._core import Branch, Node, Repository, Request, Tensor, format_path, load_tree
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._classes import load_with_classes
 from casstore.integrations._transformers.intercepting import PLACEHOLDER, SAFE_OPEN, TORCH_LOAD
@@ -84,7 +84,7 @@ class VirtualFolder:
     def _not_a_folder_error(self, path: tuple[Any, ...]) -> UnsupportedValueError:
         return UnsupportedValueError(
             f"{self._snapshot.name!r} is neither a Trainer's checkpoint nor an imported folder: "
-            f"{show(path)} is not a file or a folder"
+            f"{format_path(path)} is not a file or a folder"
         )
 
     def load(self, node: Node, **options: Any) -> Any:
