@@ -120,17 +120,16 @@ def test_a_service_that_is_down(bucket, monkeypatch, no_retries):
         Store(bucket.location)
 
 
-@pytest.mark.parametrize("package", ["obstore"])
-def test_without_the_extra(bucket, monkeypatch, tmp_path, package):
+def test_without_the_extra(bucket, monkeypatch, tmp_path):
     monkeypatch.delenv("CASSTORE_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = """
         import sys
-        sys.modules[sys.argv[2]] = None
+        sys.modules["obstore"] = None
         from casstore.cli import main
         assert main(["ls", sys.argv[1]]) == 1
     """
-    assert "extra [s3]" in run_python(code, bucket.location, package).stderr
+    assert "extra [s3]" in run_python(code, bucket.location).stderr
 
 
 def test_a_child_of_a_program_that_used_obstore_before_casstore(bucket):
