@@ -12,7 +12,7 @@ RAW, ZSTD, PLANES = SUFFIXES = ("", ".zst", ".planes")
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PATH = re.compile(
-    r"(?:(chunks)|[a-z]+)/([0-9a-f]{2})/([0-9a-f]{2})/(?(1)(?:[0-9a-f]{32}-)?)"
+    r"(?:(chunks|blobs)|[a-z]+)/([0-9a-f]{2})/([0-9a-f]{2})/(?(1)(?:[0-9a-f]{32}-)?)"
     r"(\2\3[0-9a-f]{60})(|\.zst|\.planes)"
 )
 _FAN_OUT_FOLDER = re.compile(r"[0-9a-f]{2}")
