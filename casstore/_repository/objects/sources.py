@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,10 @@ from casstore._runtime.memory import Memory
 from casstore.errors import ConflictError
 
 Traits = dict[str, Any]
+StoreBatch = Callable[[dict["Part", Memory]], dict["Part", Chunk]]
+"""Stores parts whose bytes are in host memory, and returns the chunks of those that are done."""
+Stager = Callable[[list["Part"], StoreBatch], dict["Part", Chunk | None]]
+"""Brings parts into host memory in batches. Its result is as for `store_in_batches`."""
 
 _PIECE_BYTES = 1 << 20
 _KEEP_GIL_BYTES = 64 << 10  # NumPy would release the GIL even for a copy this short
@@ -43,6 +48,10 @@ class Source(ABC):
     @abstractmethod
     def read_into(self, out: Memory, start: int) -> None:
         """Fill `out` with whole elements, from byte `start` on."""
+
+    def stager(self) -> Stager | None:
+        """Return the function that brings this source to the engine in batches, if there is one."""
+        return None
 
     def chunk(self, start: int, size: int) -> AbstractContextManager[tuple[Chunk, Memory]]:
         """Borrow a private copy of a range, with its hashes.
@@ -109,6 +118,25 @@ class Part:
         if isinstance(self.source, MemorySource):
             return self.source.memory[self.start : self.start + self.size]
         return None
+
+
+def store_in_batches(parts: list[Part], store: StoreBatch) -> dict[Part, Chunk | None]:
+    """Pass to `store` the parts that are in host memory, or that can be staged there.
+
+    Return the chunk of each such part, or None if it must still be stored alone. Several threads
+    may call `store` at once.
+    """
+    in_place: dict[Part, Memory] = {}
+    staged: dict[Stager, list[Part]] = defaultdict(list)
+    for part in parts:
+        if (memory := part.memory) is not None:
+            in_place[part] = memory
+        elif (stager := part.source.stager()) is not None:
+            staged[stager].append(part)
+    chunks: dict[Part, Chunk | None] = {**dict.fromkeys(in_place), **store(in_place)}
+    for stager, group in staged.items():
+        chunks |= stager(group, store)
+    return chunks
 
 
 class FileSource(Source):
