@@ -37,7 +37,7 @@ def collect(repository: Repository, *, dry_run: bool, offline: bool, timeout: fl
     if not dry_run:
         repository.require_writable()
         if not offline:
-            _require_visible_writers(repository, has_leases)
+            require_visible_writers(repository, has_leases)
 
     def attempt() -> GcReport:
         with backend.writer(durable=True) as writer, backend.writer(durable=False) as unsynced:
@@ -55,14 +55,14 @@ def collect(repository: Repository, *, dry_run: bool, offline: bool, timeout: fl
             removed_temporary_files=len(temporary),
             freed_bytes=sum(garbage.chunk_sizes + garbage.child_sizes + temporary),
             dry_run=dry_run,
-            deferred_chunks=garbage.count_deferred(),
+            deferred_chunks=0 if leases is None else len(garbage.deferred()),
             removed_folders=garbage.removed_folders,
         )
 
     return repository.local.even_if_full(attempt)
 
 
-def _require_visible_writers(repository: Repository, has_leases: bool) -> None:
+def require_visible_writers(repository: Repository, has_leases: bool) -> None:
     hazard = repository.backend.gc_hazard()
     # Upgrading the marker here would not stop a writer that has the store open already.
     if hazard is None and has_leases and format_of(repository.backend) == 1:

@@ -89,8 +89,26 @@ class Chunks(Objects):
     ) -> Readable | None:
         if (file := super()._open_first(digest, opening)) is not None:
             return file
-        paths = [at.path for at in self.present(digest)]
-        return opening(paths) if paths else None
+        if not (paths := [at.path for at in self.present(digest)]):
+            return None
+        # A collector may have moved the spare back since the listing.
+        return opening(paths) or super()._open_first(digest, opening)
+
+    def restore(self, writer: Writer, digest: str) -> bool:
+        """Copy a spare to its ordinary path, if that has no file. Return whether it has one now.
+
+        Without leases, a spare is a file that a collector has set aside, and may remove.
+        """
+        if self.exists(digest):
+            return True
+        for at in self.present(digest):
+            if (file := self.backend.open(at.path)) is not None:
+                with file:
+                    data = file.read(0, file.size)
+                    Content(file, digest, at.suffix, None).check()
+                writer.overwrite_durably([data], digests.path_of(self.tree, digest, at.suffix))
+                return True
+        return self.exists(digest)
 
     def add_file(
         self,
@@ -215,6 +233,8 @@ class Chunks(Objects):
 
     def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
         lease = self.lease_of(writer)
+        if lease is None:
+            self.restore(writer, chunk.digest)
         is_safe = lease is not None and not lease.announced(chunk.digest)
         super().adopt(writer, chunk, checked=checked)
         if lease is not None and is_safe:  # the commit secures the others
@@ -223,7 +243,8 @@ class Chunks(Objects):
     def secure(self, writer: Writer, chunks: Sequence[Chunk]) -> list[bool]:
         """Make sure that stored chunks have files that will stay. Return whether each existed."""
         if (lease := self.lease_of(writer)) is None:
-            return self.backend.parallel_map(self.exists, [chunk.digest for chunk in chunks])
+            restore = partial(self.restore, writer)
+            return self.backend.parallel_map(restore, [chunk.digest for chunk in chunks])
         left = [chunk for chunk in chunks if chunk.digest not in lease.secured]
         lease.claim(chunk.digest for chunk in left)
         self.backend.parallel_map(partial(self._secure, writer, lease), left)
