@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 from casstore._backends.base import SyncError
 from casstore._runtime.cancellation import cancellation, check_cancelled
+from casstore._runtime.finalisers import in_finaliser
 from casstore._runtime.jobs import Job, may_be_interrupted, waking_together
 from casstore._runtime.process import PerProcess, descriptor_share
 from casstore._runtime.threads import Pool
@@ -89,9 +90,9 @@ class Group(Generic[T, R]):
 
     def call(self, item: T, on_queued: Callable[[], None] = lambda: None) -> R:
         """Make a write and wait for its result."""
-        # A finaliser may write from a thread that the batch needs, and must not wait for the batch.
+        # A finaliser may have interrupted a thread that the batch needs, so it does not queue.
         on_batch = threading.current_thread().name in ("casstore-batch", "casstore-worker")
-        if not self._running or on_batch or may_be_interrupted():
+        if not self._running or on_batch or in_finaliser() or may_be_interrupted():
             token = object()
             try:
                 self._running.add(token)

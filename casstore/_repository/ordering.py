@@ -11,16 +11,30 @@ This module takes no lock that a signal handler could find held.
 
 import itertools
 import math
+import operator
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Self
 
-from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
+from casstore._runtime.cancellation import POLL_SECONDS, check_waiting
+from casstore._runtime.finalisers import give_up_after
 from casstore._runtime.process import PerProcess
 
+_QUEUES = 1 << 14
+_ALL_NAMES = -1
+
 _clock = itertools.count()
-_open = PerProcess(list["Ticket"])
+_open = PerProcess(dict["Ticket", None])
+# The open tickets by a hash of their names, so that a call looks only at those that may concern
+# it. A queue is never removed, because that could not be done without a lock.
+_queues = PerProcess(dict[int, list["Ticket"]])
+
+
+def _queue_of(name: str) -> list["Ticket"]:
+    return _queues().get(hash(name) % _QUEUES, [])
 
 
 class Ticket:
@@ -41,7 +55,11 @@ class Ticket:
         self._closing = threading.Lock()
         self._closing.acquire()
         self._called_at = next(_clock)
-        _open().append(self)
+        numbers = {hash(name) % _QUEUES for name in names} or {_ALL_NAMES}
+        self._queues = [_queues().setdefault(number, []) for number in numbers]
+        for queue in self._queues:
+            queue.append(self)
+        _open()[self] = None
 
     def __enter__(self) -> Self:
         return self
@@ -56,21 +74,27 @@ class Ticket:
 
     def close(self) -> None:
         self.is_closed = True
-        with suppress(ValueError):
-            _open().remove(self)
+        with suppress(KeyError):
+            del _open()[self]
+            for queue in self._queues:
+                queue.remove(self)
             self._closing.release()
 
-    def ahead(self) -> list["Ticket"]:
-        """Return the open tickets, of any store, that had started before this one was taken."""
-        started = (each for each in self._earlier() if each._started_at < self._called_at)
-        return [each for each in started if not each.is_closed]
+    def is_behind(self, other: "Ticket") -> bool:
+        """Return whether another write is still open, and had started before this call."""
+        return other._started_at < self._called_at and not other.is_closed
+
+    def _waits_for(self, other: "Ticket") -> bool:
+        return self.is_behind(other) and self._follows(other)
 
     def must_wait(self) -> bool:
-        return any(map(self._follows, self.ahead()))
+        # In a long queue of writes to one name, the oldest decides without a look at the others.
+        oldest = (ticket for queue in self._queues for ticket in queue[:1])
+        return any(map(self._waits_for, oldest)) or any(map(self._waits_for, self._earlier()))
 
     def wait(self) -> None:
-        for earlier in self.ahead():
-            if self._follows(earlier) and earlier.runner != threading.get_ident():
+        for earlier in self._earlier():
+            if self._waits_for(earlier) and earlier.runner != threading.get_ident():
                 earlier.join()
 
     @contextmanager
@@ -86,8 +110,12 @@ class Ticket:
 
     def join(self) -> None:
         """Wait until this ticket is closed."""
+        since = time.monotonic()
         while not self.is_closed:
-            check_cancelled()
+            check_waiting(since)
+            # Only a finaliser waits on this thread, and the ticket may be in the thread's queue.
+            if threading.current_thread().name == "casstore-batch":
+                give_up_after(since)
             if self._closing.acquire(timeout=POLL_SECONDS):
                 self._closing.release()
 
@@ -96,7 +124,7 @@ class Ticket:
 
     def supersede_earlier(self, name: str, *, conditional: bool) -> None:
         """Supersede the earlier writes to a name. The caller holds that name's lock."""
-        for earlier in self._earlier():
+        for earlier in self._earlier([_queue_of(name)]):
             # If this write's condition held, a racing call from another thread counts as the later
             # one.
             racing = conditional and earlier._caller != self._caller and not earlier._lengthy
@@ -107,9 +135,18 @@ class Ticket:
             ):
                 earlier._superseded.add(name)
 
-    def _earlier(self) -> list["Ticket"]:
-        tickets = _open().copy()
-        return tickets[: tickets.index(self)] if self in tickets else []
+    def _earlier(self, queues: Iterable[list["Ticket"]] | None = None) -> list["Ticket"]:
+        """Return the tickets that were taken before this one, and may share a name with it."""
+        if self.is_closed:
+            return []
+        if queues is None and not self.names:
+            found = list(_open())
+        else:
+            found = _queues().get(_ALL_NAMES, []).copy()
+            for queue in queues or self._queues:
+                # This runs no Python code, so no other thread can change the queue meanwhile.
+                found.extend(itertools.takewhile(partial(operator.is_not, self), queue))
+        return [ticket for ticket in found if ticket._called_at < self._called_at]
 
     def _follows(self, other: "Ticket") -> bool:
         if self.names and other.names and self._name_set.isdisjoint(other._name_set):

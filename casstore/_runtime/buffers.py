@@ -1,5 +1,6 @@
 """Bounded pools of reusable resources. They cap the memory that all operations use together."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from casstore._runtime.cancellation import POLL_SECONDS, check_cancelled
+from casstore._runtime.cancellation import POLL_SECONDS, check_waiting
 from casstore._runtime.memory import Memory, huge_memory
 from casstore._runtime.process import PerProcess
 
@@ -36,12 +37,13 @@ class ResourcePool(Generic[T]):
     @contextmanager
     def borrow(self) -> Iterator[T]:
         permit: list[None] = []
+        since = time.monotonic()
         try:
             while not permit:
                 try:  # a single call, so that Ctrl-C cannot come between taking and recording it
                     permit.extend(map(self._permits.get, (True,), (POLL_SECONDS,)))
                 except Empty:
-                    check_cancelled()
+                    check_waiting(since)
             try:
                 item = self._free.pop()
             except IndexError:

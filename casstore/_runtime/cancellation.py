@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from casstore._runtime.finalisers import give_up_after, may_wait_for_itself
+
 POLL_SECONDS = 0.02
 
 cancellation: ContextVar[Sequence[object]] = ContextVar("cancellation", default=())
@@ -20,6 +22,13 @@ def check_cancelled() -> None:
     """Raise `OperationCancelled` if the running operation has been cancelled."""
     if cancellation.get():
         raise OperationCancelled
+
+
+def check_waiting(since: float) -> None:
+    """Raise if a wait that began at this `time.monotonic()` must end. Call it at each poll."""
+    check_cancelled()
+    if may_wait_for_itself():
+        give_up_after(since)
 
 
 def may_be_cancelled() -> bool:
@@ -42,11 +51,12 @@ class Backoff:
 
     def __init__(self, first: float = 0.0002, longest: float = 0.01) -> None:
         self._pause, self._longest = first, longest
+        self._since = time.monotonic()
 
     def next_pause(self) -> float:
         pause, self._pause = self._pause, min(2 * self._pause, self._longest)
         return pause * (1 - os.urandom(1)[0] / 512)  # not `random`: ranks may share a seed
 
     def sleep(self) -> None:
-        check_cancelled()
+        check_waiting(self._since)
         time.sleep(self.next_pause())

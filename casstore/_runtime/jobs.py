@@ -24,6 +24,7 @@ from casstore._runtime.cancellation import (
     check_cancelled,
     may_be_cancelled,
 )
+from casstore._runtime.finalisers import call_tracked
 from casstore._runtime.process import PerProcess, descriptor_share
 from casstore._runtime.threads import Pool, on_main_thread
 
@@ -198,13 +199,13 @@ def shielded(function: Callable[[], R], *, from_ctrl_c: bool = False) -> R:
     work that a `KeyboardInterrupt` must not stop at an arbitrary bytecode.
     """
     if not may_be_interrupted(by_ctrl_c=from_ctrl_c) or sys.is_finalizing():
-        return function()
+        return call_tracked(function)
     job = Job[R]()
     try:
         try:
             job.start(function, _shielded())
         except RuntimeError:  # no thread can be started
-            return function()
+            return call_tracked(function)
         return job.result()
     finally:
         while not job.done():

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -15,12 +16,14 @@ from typing import Any
 
 from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
-from casstore._runtime.cancellation import Backoff, OperationCancelled
+from casstore._runtime.cancellation import POLL_SECONDS, Backoff, OperationCancelled
+from casstore._runtime.finalisers import call_tracked, give_up_after, may_wait_for_itself
 from casstore._runtime.jobs import Job, shielded, wait_for_call
 from casstore._values.copies import private_copy
 from casstore._values.info import Info
 from casstore._values.saving import Save, name_and_base, save_alone
 from casstore._values.tree.flattening import Flattened
+from casstore.errors import ConflictError
 
 _HEAD_START_SECONDS = 0.05
 _BACKLOG_SAVES = 2
@@ -73,6 +76,10 @@ class _SerialQueue:
 
     def submit(self, job: Callable[[], None]) -> bool:
         """Queue a job. Return False if no thread can start. Someone must then call `serve`."""
+        since = time.monotonic()
+        while self._lock.locked() and may_wait_for_itself():  # it may have interrupted the holder
+            give_up_after(since)
+            time.sleep(POLL_SECONDS)
         with self._lock:
             self._jobs.append(job)
             self.submitted += 1
@@ -113,12 +120,23 @@ class _BackgroundTicket(Ticket):
     The caller or the queue closes it, whichever wins `claim`.
     """
 
-    def __init__(self, repository: Repository, name: str, base: str | None, queue: object) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        name: str,
+        base: str | None,
+        queue: "dict[_BackgroundTicket, None]",
+    ) -> None:
         names, self.base = name_and_base(name, base), base
-        self.queue, self.nbytes, self.is_queued, self.unclaimed = queue, 0, False, [True]
+        self._queue, self.nbytes, self.is_queued, self.unclaimed = queue, 0, False, [True]
         self.in_call = threading.Lock()
         self.in_call.acquire()
         super().__init__(repository, repository.local.root, *names)
+        queue[self] = None
+
+    def close(self) -> None:
+        super().close()
+        self._queue.pop(self, None)
 
     def claim(self) -> bool:
         with suppress(IndexError):
@@ -136,11 +154,12 @@ class BackgroundQueue:
         self._repository = repository
         self._callbacks = _SerialQueue("casstore-callbacks")
         self._saves = _SerialQueue("casstore-background", self._callbacks.serve_if_stranded)
+        self._tickets: dict[_BackgroundTicket, None] = {}
         self._failures: list[tuple[str, BaseException, BackgroundSave]] = []
         weakref.finalize(self, _log_unseen, os.getpid(), self._failures)
 
     def ticket(self, name: str, base: str | None) -> _BackgroundTicket:
-        return _BackgroundTicket(self._repository, name, base, self)
+        return _BackgroundTicket(self._repository, name, base, self._tickets)
 
     def submit(
         self,
@@ -170,7 +189,11 @@ class BackgroundQueue:
                 raise
             if not ticket.claim():
                 raise OperationCancelled
-            is_served = self._saves.submit(partial(self._run, ticket, future, work))
+            try:
+                is_served = self._saves.submit(partial(self._run, ticket, future, work))
+            except ConflictError:
+                ticket.close()
+                raise
             ticket.is_queued = True
             if not is_served:
                 self._saves.serve()
@@ -182,9 +205,7 @@ class BackgroundQueue:
 
     def _wait_until(self, ticket: Ticket, ready: Callable[[list[_BackgroundTicket]], bool]) -> None:
         backoff = Backoff()
-        while not ready(
-            [t for t in ticket.ahead() if isinstance(t, _BackgroundTicket) and t.queue is self]
-        ):
+        while not ready(list(filter(ticket.is_behind, list(self._tickets)))):
             backoff.sleep()
 
     def _run(
@@ -214,6 +235,9 @@ class BackgroundQueue:
 
     def wait(self) -> None:
         """Wait for all saves so far, for their callbacks, and for the saves that those make."""
+        call_tracked(self._wait)
+
+    def _wait(self) -> None:
         called = -1
         while called != (called := self._callbacks.finished):
             with self._repository.ticket() as now:

@@ -11,6 +11,7 @@ import pytest
 
 import casstore
 from casstore import LimitError, Store, cli
+from casstore._core import Flattened
 from casstore._format import limits
 from casstore.cache import Cache
 from casstore.datasets import DatasetWriter
@@ -101,6 +102,14 @@ def test_the_measure_refuses_nothing_that_fits(store, monkeypatch):
     store.save("v", value)
     assert store.load("v") == value
     assert "too many parts" in refusal(lambda: store.save("v", [[0] * 9_000] * 12))
+
+
+@pytest.mark.parametrize("number", [0.123456789012, -(10**15), 7**99])
+def test_the_digits_of_numbers_count_before_any_node_is_made(monkeypatch, number):
+    monkeypatch.setattr(limits, "MANIFEST_HEAD_BYTES", 200_000)
+    for value in ([number] * 20_000, [[number] * 200] * 100, dict.fromkeys(range(20_000), number)):
+        assert "too many parts" in refusal(lambda value=value: Flattened.of(value))
+    assert len(Flattened.of([number] * 2_000).value.children) == 2_000
 
 
 def test_specs(store):

@@ -13,6 +13,7 @@ import pytest
 
 from casstore import AsyncStore, ConflictError, Store
 from casstore._repository import locks
+from casstore._repository.ordering import Ticket
 from casstore.datasets import Dataset, DatasetWriter, save_dataset
 from tests.helpers import MIB, ROOT, python, run_python, weights
 from tests.trials import syscalls
@@ -235,3 +236,19 @@ def test_a_handler_may_close_the_dataset_that_is_being_written(tmp_path):
         data = Dataset(Store(root), "d")
         assert child.returncode == 0 and data.complete
         assert list(data) == list(range(len(data))) and len(data) >= flushed[-1]
+
+
+@pytest.mark.parametrize("same_name", [False, True])
+def test_a_call_examines_few_of_the_open_tickets(store, monkeypatch, same_name):
+    tickets = [store._repository.ticket("v" if same_name else str(n)) for n in range(3000)]
+    for ticket in tickets:
+        ticket.start()
+    examined, real = [], Ticket.is_behind
+    monkeypatch.setattr(Ticket, "is_behind", lambda *both: examined.append(1) or real(*both))
+    try:
+        with store._repository.ticket("v") as last:
+            assert last.must_wait() == same_name
+        assert len(tickets[0]._earlier()) == 0 and len(examined) < 20
+    finally:
+        for ticket in tickets:
+            ticket.close()

@@ -98,7 +98,7 @@ SYNCS = {
         False,
     ),
     "all of a group of puts": (
-        lambda: without(DirectoryWriter, "flush", lambda *_: called_from("_put_together")),
+        lambda: without(DirectoryWriter, "flush", lambda *_: called_from("run_batch")),
         False,
     ),
     "a blob's folder": (

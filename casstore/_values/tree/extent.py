@@ -4,6 +4,7 @@ import dataclasses
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -16,6 +17,8 @@ _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COLLECTIONS = frozenset({list, tuple, set, frozenset, deque})
 _ATOMS = frozenset({type(None), bool, int, float})
 _PART_BYTES = 2  # the minimum size of a part in a manifest: a digit and a comma
+_FLOAT_BYTES = 25  # the maximum size of a float, with its comma
+_SLICE_PARTS = 1 << 16
 _MEASURED_FROM_BYTES = 16 << 10
 
 
@@ -53,7 +56,10 @@ class SizeGuard:
         """Measure the whole tree, unless that has been done. Raise `LimitError` if too large."""
         if self._next_check < limits.MANIFEST_HEAD_BYTES:
             self._next_check = limits.MANIFEST_HEAD_BYTES
-            self._measure(self._tree, 0, {})
+            size = self._measure(self._tree, 0, {}, digits=False)
+            # Counting digits is slow, so do it only if they could reach the limit.
+            if self._with_text and size * _FLOAT_BYTES > _PART_BYTES * limits.MANIFEST_HEAD_BYTES:
+                self._measure(self._tree, 0, {}, digits=True)
 
     def _check_size(self, size: int) -> None:
         if size > limits.MANIFEST_HEAD_BYTES:
@@ -64,7 +70,7 @@ class SizeGuard:
                 "Convert long lists to arrays, and long text to bytes"
             )
 
-    def _measure(self, part: Any, depth: int, known: dict[int, int]) -> int:
+    def _measure(self, part: Any, depth: int, known: dict[int, int], *, digits: bool) -> int:
         if type(part) is str:
             return len(part) if self._with_text else 0
         if (size := known.get(id(part))) is not None:
@@ -73,13 +79,26 @@ class SizeGuard:
             return 0
         known[id(part)] = 0  # the walk itself reports a cycle
         self._check_size(size := _PART_BYTES * len(parts))
+        if digits:
+            remaining = iter(parts)
+            while some := list(islice(remaining, _SLICE_PARTS)):
+                self._check_size(size := size + _extra_digits(some))
         if not _ATOMS.issuperset(map(type, parts)):  # much faster than the loop, for long lists
             for child in parts:
                 if type(child) not in _ATOMS:
-                    size += self._measure(child, depth + 1, known)
+                    size += self._measure(child, depth + 1, known, digits=digits)
                     self._check_size(size)
         known[id(part)] = size
         return size
+
+
+def _extra_digits(parts: list[Any]) -> int:
+    """Return a lower bound for the characters of the numbers, beyond the first of each."""
+    floats = [part for part in parts if type(part) is float]
+    of_floats = sum(map(len, map(repr, floats))) - len(floats)
+    return of_floats + sum(
+        (part.bit_length() - 1) // 4 for part in parts if type(part) is int and part
+    )
 
 
 def _parts_of(value: Any) -> Collection[Any]:
