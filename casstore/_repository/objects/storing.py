@@ -1,11 +1,13 @@
 """Stores the chunks of a transaction, through the engine.
 
-In a directory, content in host memory is patched in one batch and written in another. Every other
-part is stored alone, from a private copy. That applies to strided arrays, arrays on a GPU, chunks
-whose files need repair, and all writes to a bucket or under a lease.
+In a directory, content in host memory is patched in one batch and written in another, and so is
+each batch that is staged from a GPU. Every other part is stored alone, from a private copy. That
+applies to strided arrays, chunks whose files need repair, and all writes to a bucket or under a
+lease.
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 from casstore._backends.base import Writer
 from casstore._backends.directory_writer import DirectoryWriter
@@ -14,7 +16,7 @@ from casstore._format import digests
 from casstore._format.chunks import Chunk
 from casstore._repository.objects.chunks import Chunks
 from casstore._repository.objects.patching import Patcher, Revision
-from casstore._repository.objects.sources import Part
+from casstore._repository.objects.sources import Part, store_in_batches
 from casstore._runtime.memory import Memory
 from casstore._runtime.operations import count_dedup_hit
 from casstore._runtime.progress import advance
@@ -47,13 +49,10 @@ class ChunkStorer:
 
     def _store_round(self, parts: list[Part]) -> list[Chunk]:
         promising, stored = self._patcher.survey(parts), dict[Part, Chunk]()
-        batched: dict[Part, Memory] = {}
+        batched: dict[Part, Chunk | None] = {}
         if (target := self._chunks.batch_target(self._writer)) is not None:
-            batched = {part: memory for part in parts if (memory := part.memory) is not None}
-            stored = self._patch_batch({p: each for p, each in batched.items() if p in promising})
-            stored |= self._write_batch(
-                *target, {p: m for p, m in batched.items() if p not in stored}
-            )
+            batched = store_in_batches(parts, partial(self._store_batch, *target, promising))
+            stored = {part: chunk for part, chunk in batched.items() if chunk is not None}
 
         def store_alone(part: Part) -> None:
             stored[part] = self._store_alone(part, part in promising and part not in batched)
@@ -64,6 +63,17 @@ class ChunkStorer:
             store_alone, [part for part in parts if part not in stored]
         )
         return self._patcher.finish([stored[part] for part in parts])
+
+    def _store_batch(
+        self,
+        writer: DirectoryWriter,
+        folder: Folder,
+        promising: set[Part],
+        contents: dict[Part, Memory],
+    ) -> dict[Part, Chunk]:
+        patched = self._patch_batch({p: each for p, each in contents.items() if p in promising})
+        whole = {p: each for p, each in contents.items() if p not in patched}
+        return patched | self._write_batch(writer, folder, whole)
 
     def _patch_batch(self, contents: dict[Part, Memory]) -> dict[Part, Chunk]:
         revisions = {p: Revision(each, p.base, p.width) for p, each in contents.items() if p.base}
