@@ -185,9 +185,9 @@ class Store:
         )
 
     def stream(self, digest: str) -> Iterator[bytes]:
-        """Yield a blob in pieces.
+        """Yield a blob in pieces, each of which is verified first.
 
-        If the blob is damaged, `CorruptError` is raised in place of the last piece at the latest.
+        A large uncompressed blob is read twice, because only its whole digest can verify it.
         """
         if not self.has_blob(digest):
             raise self._repository.no_blob(digest)

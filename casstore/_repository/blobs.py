@@ -234,7 +234,7 @@ def stream(repository: Repository, digest: str) -> Generator[bytes, None, None]:
     with repository.open_blob(digest) as content:
         begin_stage("reading", content.size)
         left = content.size
-        for piece in content.pieces(verify=repository.verify):
+        for piece in content.verified_pieces(repository.blobs.check):
             advance(piece.size)
             if (left := left - piece.size) == 0:
                 content.file.release()  # so that a finished stream holds no descriptor

@@ -174,7 +174,7 @@ def blob_response(store: Store, request: Request, *, has_slot: bool) -> Response
     if not head_only and request.headers.get("if-range", etag) == etag:
         selected = _parse_range(request.headers.get("range", ""), size)
     if selected is None:
-        pieces = store.stream(digest)  # yields the last piece only if the digest matches
+        pieces = store.stream(digest)
         next_piece = itertools.repeat(lambda: np.frombuffer(next(pieces, b""), np.uint8))
         return Download(
             next_piece, size, headers, head_only=head_only, sequential=True, has_slot=has_slot

@@ -141,13 +141,19 @@ def test_a_stream_may_be_exactly_at_its_limit(store):
     assert store.put_stream([b"ab", b"c"], max_bytes=3, expected_digest=digest.upper()) == digest
 
 
-def test_a_damaged_stream_never_gives_its_last_piece(store):
-    digest = store.put(noise(5 * MIB))
-    flip(files_in(store, "blobs")[0], 0)
-    received = []
+@pytest.mark.parametrize("verify", [True, "digest"])
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_damaged_stream_gives_no_wrong_byte(any_store, verify, when):
+    data = bytes(byte & 15 for byte in noise(4096)) * 1280
+    digest, received = any_store.put(data), []
+    pieces = Store(any_store.location, verify=verify).stream(digest)
+    if when == "during":
+        received.append(next(pieces))
+    [path] = files_in(any_store, "blobs")
+    flip(path, path.stat().st_size // 2)
     with pytest.raises(CorruptError, match=digest):
-        received.extend(store.stream(digest))
-    assert sum(map(len, received)) < 5 * MIB
+        received.extend(pieces)
+    assert data.startswith(b"".join(received))
 
 
 def test_an_abandoned_stream_closes_its_file(store):

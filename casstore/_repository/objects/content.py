@@ -10,7 +10,7 @@ from casstore._backends.base import InMemory
 from casstore._engine import engine
 from casstore._engine.jobs import Check, Destination, Failure, OpenFile, Read, Verify, raise_errors
 from casstore._format import frames
-from casstore._format.checksums import BLOCK_BYTES
+from casstore._format.checksums import BLOCK_BYTES, checksum
 from casstore._format.chunks import Chunk
 from casstore._runtime.cancellation import check_cancelled
 from casstore._runtime.files import File, Readable
@@ -129,8 +129,28 @@ class Content:
         else:
             self.run(Read(Chunk(self.digest, self.size), out, start, start + out.size), check)
 
+    def verified_pieces(self, check: Check) -> Iterator[Memory]:
+        """Yield the content through one reused buffer. Each piece is verified before it is yielded.
+
+        An uncompressed file has only its digest, so it is read twice. The first pass verifies the
+        digest and notes a hash of each piece, and the second compares each piece with its hash.
+        """
+        has_frames = self.index is not None and check is not Check.DIGEST
+        if check is Check.NOTHING or has_frames or self.size <= self._step:
+            yield from self.pieces(verify=check is not Check.NOTHING)
+            return
+
+        def hash_of(piece: Memory) -> bytes:
+            return blake3(piece.data).digest() if check is Check.DIGEST else checksum(piece.data)
+
+        hashes = [hash_of(piece) for piece in self.pieces(verify=True)]
+        for expected, piece in zip(hashes, self.pieces(verify=False), strict=True):
+            if hash_of(piece) != expected:
+                raise CorruptError(f"{self.file.label} does not match its digest")
+            yield piece
+
     def pieces(self, *, verify: bool) -> Iterator[Memory]:
-        """Yield the content through one reused buffer.
+        """Yield the content through one reused buffer. The pieces may be wrong until the last.
 
         If it is damaged, `CorruptError` is raised in place of the last piece at the latest.
         """
