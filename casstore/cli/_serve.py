@@ -40,6 +40,13 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
         "--token-file", metavar="FILE", help="file with the bearer token; default $CASSTORE_TOKEN"
     )
     access("--no-auth", action="store_true", help="allow anyone who can reach the address")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="without a token, also answer to this domain name; may be repeated",
+    )
     add("--read-only", action="store_true", help="refuse uploads and deletes")
     add(
         "--max-body-bytes",
@@ -70,17 +77,22 @@ def _token(options: Namespace) -> str | None:
 
 def serve(options: Namespace) -> CommandResult:
     """serve tensors, slices and blobs over HTTP"""
-    serving = server._load("_serving")
+    serving, access = server._load("_serving"), server._load("_access")
     token = _token(options)
-    beyond_loopback = token is not None or options.no_auth
-    with serving.listen(options.host, options.port, beyond_loopback=beyond_loopback) as listener:
+    admits_others = token is not None or options.no_auth
+    own_name = [options.host] if re.fullmatch(r"[\w.-]+", options.host) else []
+    with serving.listen(options.host, options.port, beyond_loopback=admits_others) as listener:
+        if not admits_others:
+            access.require_known_users(listener)
         store = Store(options.store, compression=options.compression, read_only=options.read_only)
         app = server.create_app(
             store,
             token=token,
+            allowed_hosts=[*own_name, *options.allow_host],
             max_body_bytes=options.max_body_bytes,
             max_transfers=options.max_transfers,
         )
+        app = app if admits_others else access.for_own_user(app)
         url = serving.url_of(listener)
         mode = (
             "read-only"

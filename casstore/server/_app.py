@@ -2,7 +2,7 @@
 
 import hmac
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +19,11 @@ from casstore._core import Repository
 from casstore.errors import ReadOnlyError
 from casstore.server import _file_tree
 from casstore.server import _protocol as protocol
+from casstore.server._access import Hosts
 from casstore.server._downloads import Queries, blob_response
 from casstore.server._errors import EXPECTED, http_error, response_to
 from casstore.server._jobs import StoreThreads
-from casstore.server._requests import Parameters, content_type, parse_flag
+from casstore.server._requests import Parameters, check_limits, content_type, parse_flag
 from casstore.server._slots import NeedsSlotError, Slot
 from casstore.server._uploads import Uploads
 from casstore.store import Location
@@ -34,6 +35,7 @@ def create_app(
     store: Store | AsyncStore | Location,
     *,
     token: str | None = None,
+    allowed_hosts: Iterable[str] = (),
     read_only: bool = False,
     max_body_bytes: int = protocol.DEFAULT_MAX_BODY_BYTES,
     max_transfers: int = protocol.DEFAULT_MAX_TRANSFERS,
@@ -41,7 +43,8 @@ def create_app(
     """Create an ASGI app that serves a store, given as an object or a location.
 
     With `token`, every route except `/health` requires `Authorization: Bearer TOKEN`. Without a
-    token, anyone who can reach the app may use it, whatever address it is served on.
+    token, anyone who can reach the app may use it, but a request's `Host` must be an IP address, a
+    local name, or one of `allowed_hosts`.
 
     At most `max_transfers` large uploads and downloads run at once. Further requests wait in a
     queue, and get status 503 if the queue is full or too slow.
@@ -53,12 +56,13 @@ def create_app(
     if not isinstance(max_transfers, int) or max_transfers < 1:
         raise ValueError(f"max_transfers must be at least 1, not {max_transfers!r}")
     token = None if token is None else protocol.check_token(token)
+    hosts = Hosts(allowed_hosts)
     if isinstance(store, AsyncStore):
         store = store.sync
     elif not isinstance(store, Store):
         store = Store(store, read_only=read_only)
     read_only = read_only or Repository.of(store).read_only
-    server = _Server(store, token, read_only, max_body_bytes, max_transfers)
+    server = _Server(store, token, hosts, read_only, max_body_bytes, max_transfers)
     return Starlette(
         routes=[
             _route(server, "POST", "/upload", server.uploads.receive),
@@ -91,8 +95,8 @@ class _Endpoint:
         request = Request(scope, receive)
         with Slot(self.server.slots, request):
             try:
-                if not self.public:
-                    self.server.authorize(request)
+                check_limits(request)
+                self.server.authorize(request, public=self.public)
                 response = await self.handler(request)
             except EXPECTED as error:
                 response = response_to(error, self.server.location)
@@ -102,29 +106,38 @@ class _Endpoint:
 
 class _Server:
     def __init__(
-        self, store: Store, token: str | None, read_only: bool, max_bytes: int, max_transfers: int
+        self,
+        store: Store,
+        token: str | None,
+        hosts: Hosts,
+        read_only: bool,
+        max_bytes: int,
+        max_transfers: int,
     ) -> None:
         self.slots = anyio.CapacityLimiter(max_transfers)
         self.location = store.location
         self._store = store
         self._token = token
+        self._hosts = hosts
         self._read_only = read_only
         self._max_bytes = max_bytes
         self._threads = StoreThreads()
         self._queries = Queries(store)
         self.uploads = Uploads(store, max_bytes, self._threads)
 
-    def authorize(self, request: Request) -> None:
-        """Raise if the request lacks the token, or is a write that this server refuses."""
+    def authorize(self, request: Request, *, public: bool) -> None:
+        """Raise if the request lacks the token, or is one that this server refuses."""
         writes = request.method not in ("GET", "HEAD")
-        if self._token is not None:
+        if self._token is None:
+            self._hosts.check(request)
+            # Any web page open in a browser on this machine can send a POST to loopback.
+            if writes and "origin" in request.headers:
+                raise http_error(403, PermissionError, "web pages cannot write without a token")
+        elif not public:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
             if not (matches and scheme.lower() == "bearer"):
                 raise http_error(401, PermissionError, "the bearer token is missing or wrong")
-        elif writes and "origin" in request.headers:
-            # Any web page open in a browser on this machine can send a POST to loopback.
-            raise http_error(403, PermissionError, "web pages cannot write without a token")
         if writes and self._read_only:
             raise ReadOnlyError("this server is read-only")
 

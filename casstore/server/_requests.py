@@ -19,6 +19,24 @@ from casstore.server._protocol import DIGEST, BadRequestError, parse_integer, qu
 from casstore.server._slots import SMALL_BYTES, Slot
 
 IDLE_SECONDS = 60.0
+MAX_HEAD_BYTES = 64 << 10
+LONG_HEAD = f"the request's URL and headers exceed the limit of {MAX_HEAD_BYTES:,} bytes"
+_MAX_UNUSED_BODY_BYTES = 64 << 10
+
+
+def check_limits(request: Request) -> None:
+    """Refuse a long head, and a large body on a route that takes none."""
+    scope = request.scope
+    size = len(scope["path"]) + len(scope["query_string"])
+    if size + sum(len(name) + len(value) + 4 for name, value in scope["headers"]) > MAX_HEAD_BYTES:
+        raise http_error(431, LimitError, LONG_HEAD)
+    length = request.headers.get("content-length", "0")
+    if (
+        request.method != "POST"
+        and parse_integer(length, "Content-Length") > _MAX_UNUSED_BODY_BYTES
+    ):
+        problem = f"this route takes no body, and ignores at most {_MAX_UNUSED_BODY_BYTES:,} bytes"
+        raise http_error(413, LimitError, problem)
 
 
 def content_type(request: Request) -> str:

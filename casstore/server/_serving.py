@@ -10,7 +10,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from casstore.errors import CasStoreError
-from casstore.server._connections import KEEP_ALIVE_SECONDS, StallTimeoutProtocol
+from casstore.server._connections import KEEP_ALIVE_SECONDS, GuardedProtocol
+from casstore.server._requests import MAX_HEAD_BYTES
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 30
@@ -66,7 +67,8 @@ def run(app: ASGIApp, listener: socket.socket, *, access_log: bool = False) -> N
         access_log=access_log,
         backlog=_BACKLOG,
         proxy_headers=False,
-        http=StallTimeoutProtocol,
+        http=GuardedProtocol,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,

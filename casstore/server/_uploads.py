@@ -1,11 +1,7 @@
 """Handles `/upload`. An upload blocks neither writers nor gc until its whole body has arrived."""
 
-import io
-import os
-import tarfile
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
-from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,26 +9,19 @@ from starlette.responses import Response
 from casstore import Info, Store, TensorSpec
 from casstore._core import (
     Chunk,
-    FileSource,
     Flattened,
     MemorySource,
     Repository,
     Tensor,
     Traits,
     Transaction,
-    check_cancelled,
-    check_name,
-    parallel_map,
     save,
 )
 from casstore.errors import ConflictError
 from casstore.server import _protocol as protocol
 from casstore.server._jobs import JobQueue, StoreThreads
-from casstore.server._protocol import BadRequestError, quoted
-from casstore.server._requests import Body, Parameters, content_type, parse_flag, path_to_name
-
-MAX_MEMBERS = 100_000
-_MAX_HEADER_BYTES = 1 << 20
+from casstore.server._requests import Body, Parameters, content_type, parse_flag
+from casstore.server._tars import save_members
 
 
 class Uploads:
@@ -77,7 +66,7 @@ class Uploads:
                 await self._threads.run(
                     file.close, wait_if_cancelled=True
                 )  # NFS reports write errors here
-            unpack = partial(_save_members, self._store, file.location, prefix, overwrite=replace)
+            unpack = partial(save_members, self._store, file.location, prefix, overwrite=replace)
             await self._threads.run_write(unpack)
         finally:
             await self._threads.clean_up(pending.close)
@@ -120,61 +109,3 @@ class Uploads:
                 return await self._threads.run_write(partial(self._repository.write, name, commit))
             finally:
                 await self._threads.clean_up(pending.close)
-
-
-class _BoundedReader(io.FileIO):
-    """A file that refuses large reads, because `tarfile` loads an extended header of any size."""
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if size is None or not 0 <= size <= _MAX_HEADER_BYTES:
-            raise tarfile.ReadError("an extended header is too large")
-        return super().read(size)
-
-
-def _save_members(store: Store, location: str, prefix: str, *, overwrite: bool) -> None:
-    """Validate every member of a tar file, then save each straight from the file."""
-    size = os.path.getsize(location)
-    # MLFS's own client leaves out the last member's padding, and the blocks that end a tar.
-    os.truncate(location, size + -size % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE)
-    members = _list_members(location, size, prefix)
-    for name in members:
-        Repository.of(store).check_condition(name, overwrite)
-    status = os.stat(location)
-
-    def save_member(name: str) -> None:
-        offset, size = members[name]
-        store.save(name, FileSource(size, Path(location), offset, status), overwrite=overwrite)
-
-    parallel_map(save_member, list(members))
-
-
-def _list_members(location: str, size: int, prefix: str) -> dict[str, tuple[int, int]]:
-    """Return each member's offset and size. If a name repeats, the last wins, as in `tar`."""
-    members = {}
-    with _BoundedReader(location) as file:
-        try:
-            archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
-            for count, member in enumerate(archive, 1):
-                check_cancelled()
-                if count > MAX_MEMBERS:
-                    raise ValueError(f"it has more than the limit of {MAX_MEMBERS:,} members")
-                if not member.isdir():
-                    members[_member_name(member, size, prefix)] = member.offset_data, member.size
-        except (tarfile.TarError, ValueError, LookupError, OverflowError, RecursionError) as error:
-            raise BadRequestError(f"the tar is invalid: {error}") from None
-        file.seek(archive.offset)  # `tarfile` mistakes a damaged header for the end
-        while rest := file.read(_MAX_HEADER_BYTES):
-            if rest.strip(b"\0"):
-                raise BadRequestError(f"the tar is damaged from byte {archive.offset:,} on")
-    return members
-
-
-def _member_name(member: tarfile.TarInfo, size: int, prefix: str) -> str:
-    if not member.isreg() or member.issparse():
-        raise ValueError(f"{quoted(member.name)} is a link, a device or a sparse file")
-    if not 0 <= member.size <= size - member.offset_data:
-        raise ValueError(f"{quoted(member.name)} is truncated")
-    with suppress(UnicodeError):
-        if path_to_name(member.name).encode():
-            return check_name(path_to_name(f"{prefix}/{member.name}"))
-    raise ValueError(f"the name {quoted(member.name)} is empty, or is not UTF-8")
