@@ -14,6 +14,7 @@ from casstore.server._protocol import ERROR
 _HAS_HTTPTOOLS = find_spec("httptools") is not None
 if TYPE_CHECKING or _HAS_HTTPTOOLS:
     from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol as _Protocol
+    from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 else:
     from uvicorn.protocols.http.h11_impl import H11Protocol as _Protocol
 
@@ -28,13 +29,26 @@ class GuardedProtocol(_Protocol):
         super().connection_made(transport)
         self._unparsed = 0  # the bytes received since the last complete head or piece of a body
         self._is_refused = False
+        self._earlier: list[RequestResponseCycle] = []  # pipelined before `self.cycle`
         self._last_state: tuple[Any, int] = (None, 0)
         self._changed_at = self.loop.time()
         self._check_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._disconnect()
         super().connection_lost(exc)
+
+    def _unanswered(self) -> "list[RequestResponseCycle]":
+        return [
+            each for each in (*self._earlier, self.cycle) if each and not each.response_complete
+        ]
+
+    def _disconnect(self) -> None:
+        """Tell the app that no request can be answered. uvicorn tells only the last one."""
+        for cycle in self._unanswered():
+            cycle.disconnected = True
+            cycle.message_event.set()
 
     def _check_progress(self) -> None:
         """Abort if the client has stopped reading a response, or never finishes its headers."""
@@ -62,7 +76,8 @@ class GuardedProtocol(_Protocol):
     # Only httptools calls these three.
 
     def on_headers_complete(self) -> None:
-        if len(self.pipeline) >= _MAX_PIPELINED:
+        self._earlier = self._unanswered()
+        if len(self._earlier) > _MAX_PIPELINED:
             raise ValueError("too many pipelined requests")  # leads to `send_400_response`
         self._unparsed = 0
         super().on_headers_complete()
@@ -83,12 +98,10 @@ class GuardedProtocol(_Protocol):
         if self._is_refused:
             return None
         self._is_refused = True
-        if (cycle := self.cycle) is not None and not cycle.response_complete:
-            cycle.disconnected = True
-            cycle.message_event.set()
-            if cycle.response_started or not cycle.more_body or getattr(self, "pipeline", None):
-                # The client would take the refusal for an earlier request's answer, or part of it.
-                return self.transport.abort()
+        self._disconnect()
+        if any(cycle.response_started or not cycle.more_body for cycle in self._unanswered()):
+            # The client would take the refusal for an earlier request's answer, or part of it.
+            return self.transport.abort()
         head = [
             f"HTTP/1.1 {status}",
             "content-type: text/plain; charset=utf-8",

@@ -73,7 +73,7 @@ def test_bad_queries_name_their_cause(server):
         ({"range": ":,:,:,:"}, "4 axes, and the tensor has 3"),
         ({"index": "3"}, "index 3 is out of bounds"),
         ({"index": "::0"}, "step cannot be zero"),
-        ({"index": "...,..."}, "only one ..."),
+        ({"index": "...,..."}, "only one ellipsis"),
         ({"index": "0", "range": ":"}, "not both"),
         ({"rnage": "0:1"}, "'rnage' is not a parameter"),
         ({"name": "t"}, "not both"),

@@ -51,8 +51,8 @@ def test_only_the_first_range_reads_a_whole_file_and_few_files_are_remembered(st
         return bytes_read(lambda: read(digest))
 
     blobs = {store.put(data): data for data in (noise(MIB, seed) for seed in range(3))}
-    reader = RangeReader(verify=True)
     monkeypatch.setattr(ranges, "_REMEMBERED_BYTES", 1600)
+    reader = RangeReader(verify=True)
     first, second, third = blobs
     found = [bytes_read_for(each) > MIB for each in (first, second, first, third, first, second)]
     assert found == [True, True, False, True, False, True]
