@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from casstore._repository.transfer.stores import TransferReport
     from casstore._values.background import BackgroundSave
     from casstore._values.comparing import Diff
+    from casstore._values.files import AsyncStoredFile, StoredFile
     from casstore._values.info import Info
     from casstore._values.reader import AsyncReader, Reader
     from casstore._values.registry import register
@@ -38,6 +39,7 @@ __all__ = [
     "ENGINE",
     "AsyncReader",
     "AsyncStore",
+    "AsyncStoredFile",
     "AsyncWriter",
     "BackgroundSave",
     "CasStoreError",
@@ -57,6 +59,7 @@ __all__ = [
     "Reader",
     "Stats",
     "Store",
+    "StoredFile",
     "TensorSpec",
     "TransferReport",
     "UnsupportedValueError",
@@ -70,6 +73,7 @@ _HOMES = {
     "ENGINE": "_engine",
     "AsyncReader": "_values.reader",
     "AsyncStore": "async_store",
+    "AsyncStoredFile": "_values.files",
     "AsyncWriter": "_values.writer",
     "BackgroundSave": "_values.background",
     "CheckReport": "_repository.reports.check",
@@ -80,6 +84,7 @@ _HOMES = {
     "Reader": "_values.reader",
     "Stats": "_repository.reports.stats",
     "Store": "store",
+    "StoredFile": "_values.files",
     "TensorSpec": "_format.dtypes",
     "TransferReport": "_repository.transfer.stores",
     "Writer": "_values.writer",

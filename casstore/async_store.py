@@ -11,19 +11,30 @@ from casstore._format.digests import parse_digest
 from casstore._format.names import check_name
 from casstore._repository import blobs
 from casstore._repository.ordering import Ticket
-from casstore._repository.streams import AsyncBlobStream, async_pieces_of, batch_of, turn_for
+from casstore._repository.streams import AsyncStream, async_pieces_of, batch_of, turn_for
 from casstore._runtime.jobs import AsyncRunner, let_others_run
 from casstore._runtime.operations import logged
 from casstore._runtime.process import PerProcess
 from casstore._values import loading, saving
 from casstore._values.background import BackgroundSave
+from casstore._values.files import AsyncStoredFile
 from casstore._values.info import Info
 from casstore._values.reader import AsyncReader
 from casstore._values.saving import Save
 from casstore._values.tree.flattening import Flattened
 from casstore._values.tree.requests import Request, make_condition
+from casstore._values.uploading import FileUpload
 from casstore._values.writer import AsyncWriter
-from casstore.store import Framework, Key, Location, Progress, Store, _LoadOptions, store_at
+from casstore.store import (
+    Framework,
+    Key,
+    Location,
+    Progress,
+    Store,
+    _LoadOptions,
+    target_at,
+    transfer_options,
+)
 
 if TYPE_CHECKING:
     from casstore._repository.gc.collector import GcReport
@@ -37,6 +48,8 @@ __all__: list[str] = []  # `AsyncStore` comes from `casstore`
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+
+_NAMES_PER_STEP = 1000
 
 
 class AsyncStore:
@@ -97,6 +110,13 @@ class AsyncStore:
     async def _write(self, ticket: Ticket, function: Callable[..., R], *args: Any) -> R:
         return await self._runner().run(partial(function, ticket, *args), on_queued=ticket.start)
 
+    async def _feed(self, upload: blobs.Upload | FileUpload, source: Any) -> None:
+        write: Callable[[Any], None] = upload.write
+        async with aclosing(async_pieces_of(source)) as pieces:
+            async for piece in pieces:
+                for batch in upload.gather(piece):
+                    await self._runner().run(partial(write, batch), wait_if_cancelled=True)
+
     # Blobs
 
     @logged
@@ -118,10 +138,7 @@ class AsyncStore:
         upload = blobs.Upload(self._repository, max_bytes, expected_digest)
         async with turn_for(source):
             try:
-                async with aclosing(async_pieces_of(source)) as pieces:
-                    async for piece in pieces:
-                        for batch in upload.gather(piece):
-                            await runner.run(partial(upload.write, batch), wait_if_cancelled=True)
+                await self._feed(upload, source)
                 return await runner.run(upload.finish, wait_if_cancelled=True)
             finally:
                 await runner.clean_up(upload.close)
@@ -139,7 +156,7 @@ class AsyncStore:
     def stream(self, digest: str) -> AsyncIterator[bytes]:
         """Return a blob's pieces, for `async for`. A missing blob raises at the first iteration."""
         pieces = blobs.stream(self._repository, parse_digest(digest))
-        return AsyncBlobStream(self._runner(), pieces)
+        return AsyncStream(self._runner(), pieces)
 
     async def has_blob(self, digest: str) -> bool:
         return await self._run(self._store.has_blob, digest)
@@ -166,12 +183,14 @@ class AsyncStore:
     ) -> Info:
         with self._repository.ticket(*saving.name_and_base(name, base)) as ticket:
             flattened, condition = Flattened.of(value, meta), make_condition(overwrite, if_version)
-            save = Save(name, flattened, *condition, base, ticket)
-            if saving.may_group(self._repository, save, ticket):
-                start = partial(self._store._saves().start, save)
-                return await self._runner().run_job(start, on_queued=ticket.start)
-            alone = partial(saving.save_alone, self._repository, save)
-            return await self._runner().run(alone, on_queued=ticket.start)
+            return await self._save(ticket, Save(name, flattened, *condition, base, ticket))
+
+    async def _save(self, ticket: Ticket, save: Save) -> Info:
+        if saving.may_group(self._repository, save, ticket):
+            start = partial(self._store._saves().start, save)
+            return await self._runner().run_job(start, on_queued=ticket.start)
+        alone = partial(saving.save_alone, self._repository, save)
+        return await self._runner().run(alone, on_queued=ticket.start)
 
     @logged
     async def save_many(self, values: Mapping[str, Any], *, overwrite: bool = True) -> list[Info]:
@@ -289,6 +308,12 @@ class AsyncStore:
     async def names(self, prefix: str = "") -> list[str]:
         return await self._run(self._store.names, prefix)
 
+    def iter_names(self, prefix: str = "", *, after: str | None = None) -> AsyncIterator[str]:
+        """Like `Store.iter_names`, for `async for`."""
+        return AsyncStream(
+            self._runner(), self._store.iter_names(prefix, after=after), _NAMES_PER_STEP
+        )
+
     async def exists(self, name: str) -> bool:
         return await self._run(self._store.exists, name)
 
@@ -309,6 +334,45 @@ class AsyncStore:
 
     async def diff(self, old: str, new: str) -> "Diff":
         return await self._run(self._store.diff, old, new)
+
+    # Files
+
+    @logged
+    async def save_file(
+        self,
+        name: str,
+        source: Any,
+        *,
+        meta: Any = None,
+        overwrite: bool = True,
+        if_version: str | None = None,
+        max_bytes: int | None = None,
+    ) -> Info:
+        """Like `Store.save_file`. The source may also be an async iterable or an async file."""
+        runner, condition = self._runner(), make_condition(overwrite, if_version)
+        upload = FileUpload(self._repository, name, meta, condition, max_bytes)
+        if upload.is_conditional:
+            with self._repository.ticket(name) as ticket:
+                await self._run(upload.check, ticket)
+        async with turn_for(source):
+            try:
+                await self._feed(upload, source)
+                if not upload.is_small:
+                    await runner.run(upload.finish, wait_if_cancelled=True)
+                    with self._repository.ticket(name) as ticket:
+                        commit = partial(upload.commit, ticket)
+                        return await runner.run(
+                            commit, wait_if_cancelled=True, on_queued=ticket.start
+                        )
+            finally:
+                if not upload.is_small:
+                    await runner.clean_up(upload.close)
+        with self._repository.ticket(name) as ticket:
+            return await self._save(ticket, upload.as_save(ticket))
+
+    def open(self, name: str, *, key: Key | None = None) -> AsyncStoredFile:
+        """Like `Store.open`, for `async with`."""
+        return AsyncStoredFile(self._repository, name, key, self._runner())
 
     # Upkeep
 
@@ -341,13 +405,17 @@ class AsyncStore:
         target: "Store | AsyncStore | Location",
         prefix: str = "",
         *,
-        replace: bool | Literal["newer"] = False,
+        replace: bool | Literal["newer"] | None = None,
+        delete: bool = False,
+        dry_run: bool = False,
+        if_version: str | None = None,
         progress: Progress = False,
     ) -> "TransferReport":
+        options = transfer_options(prefix, replace, delete, dry_run, if_version)
         if not isinstance(target, Store | AsyncStore):
-            target = await self._run(store_at, target, read_only=False)
-        with (other := store_at(target, read_only=False))._repository.ticket() as ticket:
-            return await self._write(ticket, other._pull, self, prefix, replace, progress)
+            target = await self._run(target_at, target, options)
+        with (other := target_at(target, options))._repository.ticket() as ticket:
+            return await self._write(ticket, other._pull, self, options, progress)
 
     @logged
     async def pull(
@@ -355,8 +423,12 @@ class AsyncStore:
         source: "Store | AsyncStore | Location",
         prefix: str = "",
         *,
-        replace: bool | Literal["newer"] = False,
+        replace: bool | Literal["newer"] | None = None,
+        delete: bool = False,
+        dry_run: bool = False,
+        if_version: str | None = None,
         progress: Progress = False,
     ) -> "TransferReport":
+        options = transfer_options(prefix, replace, delete, dry_run, if_version)
         with self._repository.ticket() as ticket:
-            return await self._write(ticket, self._store._pull, source, prefix, replace, progress)
+            return await self._write(ticket, self._store._pull, source, options, progress)

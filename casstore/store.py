@@ -1,6 +1,7 @@
 """`Store`: the blocking API."""
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -22,7 +23,7 @@ from casstore._engine import warn_once_if_fallback
 from casstore._format.digests import parse_digest
 from casstore._format.names import check_name, check_prefix
 from casstore._format.tree import Key
-from casstore._repository import blobs
+from casstore._repository import blobs, listing
 from casstore._repository.ordering import Ticket
 from casstore._repository.repository import Repository
 from casstore._repository.streams import batch_of, pieces_of
@@ -33,6 +34,7 @@ from casstore._runtime.process import PerProcess
 from casstore._runtime.progress import Progress, showing_progress
 from casstore._values import loading, saving
 from casstore._values.background import BackgroundQueue, BackgroundSave
+from casstore._values.files import StoredFile
 from casstore._values.info import Info, describe
 from casstore._values.reader import Reader
 from casstore._values.saving import Save
@@ -43,6 +45,7 @@ from casstore._values.tree.requests import (
     check_version_argument,
     make_condition,
 )
+from casstore._values.uploading import FileUpload
 from casstore._values.writer import Writer
 from casstore.errors import NotFoundError
 
@@ -50,7 +53,7 @@ if TYPE_CHECKING:  # these are imported on first use, for a quicker start
     from casstore._repository.gc.collector import GcReport
     from casstore._repository.reports.check import CheckReport
     from casstore._repository.reports.stats import Stats
-    from casstore._repository.transfer.stores import TransferReport
+    from casstore._repository.transfer.stores import Options, TransferReport
     from casstore._values.comparing import Diff
 
 __all__ = ["Framework", "Key", "Location", "Progress"]  # for annotations
@@ -228,10 +231,7 @@ class Store:
         """
         with self._repository.ticket(*saving.name_and_base(name, base)) as ticket:
             flattened, condition = Flattened.of(value, meta), make_condition(overwrite, if_version)
-            save = Save(name, flattened, *condition, base, ticket)
-            if saving.may_group(self._repository, save, ticket):
-                return self._saves().call(save, ticket.start)
-            return saving.save_alone(self._repository, save)
+            return self._save(ticket, Save(name, flattened, *condition, base, ticket))
 
     @logged
     def save_many(self, values: Mapping[str, Any], *, overwrite: bool = True) -> list[Info]:
@@ -377,6 +377,15 @@ class Store:
         """
         return self._repository.manifests.listing(check_prefix(prefix))[0]
 
+    def iter_names(self, prefix: str = "", *, after: str | None = None) -> Iterator[str]:
+        """Yield the names that `names` returns, in the same order, without holding them all.
+
+        To continue a listing, pass the last name that it gave as `after`. That name need not exist.
+        """
+        if not isinstance(after, str | None):
+            raise TypeError(f"after must be a name or None, not {type(after).__name__}")
+        return listing.iter_names(self._repository.manifests, check_prefix(prefix), after)
+
     def exists(self, name: str) -> bool:
         """Return whether a name exists. Its manifest is not read."""
         return self._repository.manifests.exists(check_name(name))
@@ -407,6 +416,48 @@ class Store:
         from casstore._values.comparing import compare
 
         return self._repository.read_many([check_name(old), check_name(new)], compare)
+
+    # Files
+
+    @logged
+    def save_file(
+        self,
+        name: str,
+        source: Any,
+        *,
+        meta: Any = None,
+        overwrite: bool = True,
+        if_version: str | None = None,
+        max_bytes: int | None = None,
+    ) -> Info:
+        """Store a path, a binary file or an iterable of bytes under `name`, in bounded memory.
+
+        The file is an ordinary `bytes` value, which appears atomically once the source has ended.
+        Nothing is saved if the source raises, or has more than `max_bytes` (`LimitError`). The
+        other options are those of `save`.
+        """
+        condition = make_condition(overwrite, if_version)
+        with closing(FileUpload(self._repository, name, meta, condition, max_bytes)) as upload:
+            if upload.is_conditional:
+                with self._repository.ticket(name) as ticket:
+                    upload.check(ticket)
+            with closing(pieces_of(source)) as pieces:
+                for piece in pieces:
+                    for chunk in upload.gather(piece):
+                        upload.write(chunk)
+            upload.finish()
+            with self._repository.ticket(name) as ticket:
+                if upload.is_small:
+                    return self._save(ticket, upload.as_save(ticket))
+                return upload.commit(ticket)
+
+    def open(self, name: str, *, key: Key | None = None) -> StoredFile:
+        """Open a file, or any `bytes` value, as a seekable binary file for reading.
+
+        Only the blocks that a read needs are fetched, and each is verified first. `key` selects a
+        file in an imported folder, as in `"tokenizer/vocab.json"`, or `bytes` inside any value.
+        """
+        return StoredFile(self._repository, name, key)
 
     # Upkeep
 
@@ -472,7 +523,10 @@ class Store:
         target: "Store | AsyncStore | Location",
         prefix: str = "",
         *,
-        replace: bool | Literal["newer"] = False,
+        replace: bool | Literal["newer"] | None = None,
+        delete: bool = False,
+        dry_run: bool = False,
+        if_version: str | None = None,
         progress: Progress = False,
     ) -> "TransferReport":
         """Copy all names and blobs, or the names below `prefix`, into another store.
@@ -480,10 +534,18 @@ class Store:
         Only the chunks that the target lacks are copied, in their stored encoding. Either store may
         be in use, and calling `push` again resumes an interrupted one. A name that differs at the
         target is reported and left unchanged, unless `replace` is true, or is `"newer"` and this
-        store's version was saved later. `progress` is as in `check`.
+        store's version was saved later.
+
+        `delete=True` makes the target a mirror: after copying, it deletes the names and blobs that
+        only the target has, and `replace` defaults to true. It refuses if this store is empty or
+        cannot be listed whole. `dry_run=True` changes nothing, and reports what would happen. With
+        `if_version`, only the name `prefix` is copied, and only if it is at that version.
+        `progress` is as in `check`.
         """
-        other = store_at(target, read_only=False)
-        return other.pull(self, prefix, replace=replace, progress=progress)
+        options = transfer_options(prefix, replace, delete, dry_run, if_version)
+        other = target_at(target, options)
+        with other._repository.ticket() as ticket:
+            return other._pull(ticket, self, options, progress)
 
     @logged
     def pull(
@@ -491,14 +553,23 @@ class Store:
         source: "Store | AsyncStore | Location",
         prefix: str = "",
         *,
-        replace: bool | Literal["newer"] = False,
+        replace: bool | Literal["newer"] | None = None,
+        delete: bool = False,
+        dry_run: bool = False,
+        if_version: str | None = None,
         progress: Progress = False,
     ) -> "TransferReport":
         """Like `push`, but copy from another store into this one."""
+        options = transfer_options(prefix, replace, delete, dry_run, if_version)
         with self._repository.ticket() as ticket:
-            return self._pull(ticket, source, prefix, replace, progress)
+            return self._pull(ticket, source, options, progress)
 
     # The parts of writes that follow the ticket. `AsyncStore` takes the ticket on its event loop.
+
+    def _save(self, ticket: Ticket, save: Save) -> Info:
+        if saving.may_group(self._repository, save, ticket):
+            return self._saves().call(save, ticket.start)
+        return saving.save_alone(self._repository, save)
 
     def _copy(self, ticket: Ticket, overwrite: bool, if_version: str | None) -> Info:
         from casstore._repository.transfer.versions import copy
@@ -529,17 +600,14 @@ class Store:
         self,
         ticket: Ticket,
         source: "Store | AsyncStore | Location",
-        prefix: str,
-        replace: bool | Literal["newer"],
+        options: "Options",
         progress: Progress,
     ) -> "TransferReport":
         from casstore._repository.transfer.stores import transfer
 
         ends = store_at(source, read_only=True)._repository, self._repository
-        if not isinstance(replace, bool) and replace != "newer":  # "no" must not replace anything
-            raise TypeError(f'replace must be True, False or "newer", not {replace!r}')
         with showing_progress(progress):
-            report = shielded(partial(transfer, *ends, check_prefix(prefix), replace, ticket))
+            report = shielded(partial(transfer, *ends, options, ticket))
         count_bytes(report.copied_bytes)
         return report
 
@@ -559,3 +627,24 @@ def store_at(other: "Store | AsyncStore | Location", *, read_only: bool) -> Stor
     if not isinstance(store := getattr(other, "sync", other), Store):
         raise TypeError(f"expected a store or a location, not {type(other).__name__}")
     return store
+
+
+def transfer_options(*arguments: Any) -> "Options":
+    from casstore._repository.transfer.stores import Options
+
+    return Options(*arguments)
+
+
+def target_at(target: "Store | AsyncStore | Location", options: "Options") -> Store:
+    """Open the target of a push. A dry run does not create it, but compares with an empty store."""
+    try:
+        return store_at(target, read_only=options.dry_run)
+    except NotFoundError:
+        if not options.dry_run:
+            raise
+    import shutil
+    import tempfile
+
+    empty = Store(tempfile.mkdtemp(prefix="casstore-"), durable=False)
+    weakref.finalize(empty, shutil.rmtree, empty.location, ignore_errors=True)
+    return empty

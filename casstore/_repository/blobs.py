@@ -27,7 +27,7 @@ _ENCODE_BYTES = 512 << 10
 _CACHED_READ_BYTES = 64 << 10
 
 
-def as_data(data: Any) -> Data:
+def as_data(data: Any, what: str = "a blob") -> Data:
     """Return any buffer as a flat sequence of bytes. A `bytes` object is returned as it is."""
     if type(data) is bytes:
         return data
@@ -35,9 +35,9 @@ def as_data(data: Any) -> Data:
         view = memoryview(data)
     except (TypeError, ValueError):
         hint = ": encode it first" if isinstance(data, str) else ""
-        raise TypeError(f"a blob is made of bytes, not {type(data).__name__}{hint}") from None
+        raise TypeError(f"{what} is made of bytes, not {type(data).__name__}{hint}") from None
     if view.format == "O":
-        raise TypeError("a blob is made of bytes, not of an array of Python objects")
+        raise TypeError(f"{what} is made of bytes, not of an array of Python objects")
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
@@ -118,15 +118,20 @@ def put_pieces(
         upload.close()
 
 
+def limit_of(max_bytes: int | None) -> int:
+    """Return the most bytes that a stream may have."""
+    if max_bytes is not None and not max_bytes >= 0:
+        raise ValueError("max_bytes cannot be negative")
+    return min(limit for limit in (limits.DECODED_BYTES, max_bytes) if limit is not None)
+
+
 class Upload:
     """Stores a blob that arrives in pieces. It holds no lock, so a slow source blocks nobody."""
 
     def __init__(
         self, repository: Repository, max_bytes: int | None, expected_digest: str | None
     ) -> None:
-        if max_bytes is not None and max_bytes < 0:
-            raise ValueError("max_bytes cannot be negative")
-        self._limit = min(limit for limit in (limits.DECODED_BYTES, max_bytes) if limit is not None)
+        self._limit = limit_of(max_bytes)
         self._expected = None if expected_digest is None else digests.parse_digest(expected_digest)
         self._blobs = repository.blobs
         self._writer = repository.writer()

@@ -25,7 +25,7 @@ class PendingChunks:
 
     def __init__(self, chunks: Chunks, writer: Writer) -> None:
         self._chunks = chunks
-        self._syncs = writer.syncs
+        self._writer = writer
         self._spooled: dict[Chunk, tuple[StagedFile, str]] = {}
         self.staging = writer.staging
         self._pins: Pins | None = None
@@ -56,17 +56,24 @@ class PendingChunks:
         if chunk not in self._spooled:
             width = width_of(tensor.kind, tensor.spec.dtype)
             pieces, suffix = self._chunks.encode(chunk.digest, data.data, width)
-            with self.staging.create(pieces) as file:  # close it, to save descriptors
-                self._spooled[chunk] = file.seal(sync=self._syncs), suffix
+            # A directory's writer makes the file itself, and may bypass the page cache.
+            if not isinstance(file := self._writer.prepare(pieces), StagedFile):
+                with self.staging.create(pieces) as file:
+                    file.seal(sync=self._writer.syncs)  # close it, to save descriptors
+            self._spooled[chunk] = file, suffix
         return chunk
 
-    def publish(self, transaction: Transaction) -> None:
-        """Move the spooled chunks into the store."""
+    def publish(self, transaction: Transaction, uploads: int = 0) -> None:
+        """Move the spooled chunks into the store. `uploads` limits a bucket's parallel uploads."""
+        is_remote = self._chunks.backend.directory is None
 
         def add(chunk: Chunk) -> None:
             spooled = self._spooled[chunk]
             writer = transaction.writer
             if not self._chunks.add_file(writer, chunk.digest, chunk.size, lambda: spooled):
                 count_dedup_hit()
+            if is_remote:
+                self.staging.discard(spooled[0].location)
 
-        parallel_map(add, list(self._spooled))
+        parallel_map(add, list(self._spooled), uploads if is_remote else 0)
+        self._spooled.clear()

@@ -87,7 +87,11 @@ class Snapshot:
         is stored outside this manifest.
         """
         own = inline is None and tensor.inline_at is not None
-        pieces = plan(tensor, self.read_inline() if own else as_memory(inline or b""), selection)
+        content = self.read_inline() if own else as_memory(inline or b"")
+        return self.reads_of(plan(tensor, content, selection))
+
+    def reads_of(self, pieces: list[Piece]) -> list[Callable[[], Memory]]:
+        """Like `stream`, for pieces that are planned already."""
         # Damage in the middle of a stream can only break it off. So read chunks that have failed
         # before now, while the caller can still report a proper error.
         for piece in pieces if self.chunks.suspects else ():

@@ -1,22 +1,40 @@
-"""Reads the sources that `put_stream` accepts, and adapts a blob's stream for `async for`."""
+"""Reads the sources of `put_stream` and `save_file`, and adapts streams for `async for`."""
 
 import inspect
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, Self
+from functools import partial
+from itertools import islice
+from typing import Any, Generic, Self, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from casstore._repository.blobs import BATCH_BYTES
-from casstore._runtime.jobs import AsyncRunner, on_asyncio
-from casstore._runtime.process import descriptor_share
+from casstore._runtime.jobs import AsyncRunner, Job, on_asyncio
+from casstore._runtime.process import PerProcess, descriptor_share
+from casstore._runtime.threads import Pool, max_workers
+
+R = TypeVar("R")
 
 _TAKE_BYTES = 1 << 20
 _PIECE_COST = 256  # so that a run of empty pieces also ends a batch
 
 _path_turns = anyio.lowlevel.RunVar[anyio.Semaphore]("casstore path streams")
+# Operations wait for these threads, so the two cannot share a pool.
+_ahead = PerProcess(lambda: Pool("casstore-stream", max_workers))
+
+
+def run_ahead(step: Callable[[], R]) -> Job[R]:
+    """Start one read or write of a stream, which runs while the caller handles another piece."""
+    job = Job[R]()
+    try:
+        return job.start(step, _ahead())
+    except RuntimeError:  # no thread can be started
+        job.set_result(step())
+        return job
 
 
 def batch_of(items: Iterable[Any]) -> list[Any]:
@@ -33,7 +51,7 @@ def pieces_of(source: Any) -> Generator[Any, None, None]:
     elif isinstance(source, bytes | bytearray | memoryview):
         yield source
     elif is_async(source):
-        raise TypeError("an async source needs AsyncStore.put_stream")
+        raise TypeError("an async source needs AsyncStore.put_stream or AsyncStore.save_file")
     elif hasattr(source, "read"):
         while has_more(piece := source.read(BATCH_BYTES)):
             yield piece
@@ -120,30 +138,35 @@ def _takes_a_size(read: Any) -> bool:
     return inspect.iscoroutinefunction(read) and bool(inspect.signature(read).parameters)
 
 
-class AsyncBlobStream:
-    """The pieces of a blob, for `async for`.
+class AsyncStream(Generic[R]):
+    """The items of a blocking iterator, for `async for`. A thread takes `step` of them at a time.
 
-    The file closes at the end, or when this is dropped.
+    Whatever the iterator holds is released at its end, or when this is dropped.
     """
 
-    def __init__(self, runner: AsyncRunner, pieces: Generator[bytes, None, None]) -> None:
+    def __init__(self, runner: AsyncRunner, items: Iterator[R], step: int = 1) -> None:
         self._runner = runner
-        self._pieces = pieces
+        self._items, self._step = items, step
+        self._taken: deque[R] = deque()
         self._broken = False
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> bytes:
+    async def __anext__(self) -> R:
         if self._broken:
-            # To end the iteration here would present part of the blob as all of it.
+            # To end the iteration here would present some of the items as all of them.
             raise RuntimeError("the stream was cancelled or has failed: open a new one")
-        self._broken = True
-        piece = await self._runner.run(lambda: next(self._pieces, None), wait_if_cancelled=True)
-        self._broken = False
-        if piece is None:
+        if not self._taken:
+            self._broken = True
+            take = partial(self._taken.extend, islice(self._items, self._step))
+            await self._runner.run(take, wait_if_cancelled=True)
+            self._broken = False
+        if not self._taken:
             raise StopAsyncIteration
-        return piece
+        return self._taken.popleft()
 
     async def aclose(self) -> None:
-        self._pieces.close()
+        self._taken.clear()
+        if isinstance(self._items, Generator):
+            self._items.close()

@@ -23,21 +23,23 @@ class Info:
     meta: Any
     """The value that was passed as `meta=`."""
     nbytes: int
-    """The total size of the arrays and long `bytes`, before deduplication and compression."""
+    """The size of a file, or of a value's arrays and long `bytes`, before dedup and compression."""
     saved_at: datetime
     tensors: dict[Key, TensorSpec] = field(repr=False)
     """The spec of each array. The key is a tuple path if nested, and `()` for a bare array."""
     is_dataset: bool = False
     """Whether the name holds a dataset. If so, `tensors` is empty, and `meta` is a dict of
-    `elements`, `shards`, `complete`, and the dataset's own `meta` if it has any."""
+    `elements`, `shards`, `complete`, the dataset's own `meta` if it has any, and `error` if one of
+    its writers has failed."""
 
 
 def info_of(manifest: Manifest, value: Node, meta: Node) -> Info:
+    sizes = (tensor.spec.nbytes for _, tensor in tensors_in(value))
     return Info(
         name=manifest.name,
         version=manifest.version,
         meta=rebuild(meta),
-        nbytes=sum(tensor.spec.nbytes for _, tensor in tensors_in(value)),
+        nbytes=len(value) if isinstance(value, bytes) else sum(sizes),
         saved_at=_saved_at(manifest),
         tensors={key_of(path): tensor.spec for path, tensor in arrays_in(value)},
     )
@@ -54,6 +56,8 @@ def describe(repository: Repository, manifest: Manifest) -> Info:
         "shards": max(generation.shards for generation, _ in generations),
         "complete": all(shard.sealed for shard in shards),
     }
+    if error := next((shard.error for shard in shards if shard.error is not None), None):
+        meta["error"] = error
     for generation, _ in generations:
         if generation.meta is not None:
             with parsing(f"the metadata of {manifest.name!r}"):

@@ -113,6 +113,14 @@ def make_parser() -> argparse.ArgumentParser:
             help="replace a name only with a version that was saved later",
         )
         transfer.add_argument(
+            "--delete",
+            action="store_true",
+            help="mirror the source: replace what differs, and delete what only the target has",
+        )
+        transfer.add_argument(
+            "--dry-run", action="store_true", help="show what would happen, and change nothing"
+        )
+        transfer.add_argument(
             "--no-verify", action="store_true", help="check existing target files by size only"
         )
 

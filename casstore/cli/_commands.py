@@ -144,17 +144,25 @@ def pull(options: Namespace) -> CommandResult:
 
 def _transfer(source: str, target: str, options: Namespace) -> CommandResult:
     report = Store(source, read_only=True).push(
-        Store(target, verify=not options.no_verify),
+        target if options.dry_run or not options.no_verify else Store(target, verify=False),
         options.prefix,
-        replace="newer" if options.replace_newer else options.replace,
+        replace="newer" if options.replace_newer else options.replace or None,
+        delete=options.delete,
+        dry_run=options.dry_run,
     )
+    copied, deleted = ("would copy", "would delete") if report.dry_run else ("copied", "deleted")
     lines = [f"differs at the target: {printable(name)}" for name in report.conflicting_names]
+    lines += (f"{copied} {printable(name)}" for name in report.copied_names if report.dry_run)
+    lines += (f"{deleted} {printable(name)}" for name in report.deleted_names)
     lines.append(
-        f"copied {counted(len(report.copied_names), 'name')}, "
+        f"{copied} {counted(len(report.copied_names), 'name')}, "
         f"{counted(report.copied_chunks, 'chunk')} and {counted(report.copied_blobs, 'blob')}: "
         f"{format_size(report.copied_bytes)}; "
         f"{counted(len(report.unchanged_names), 'name')} unchanged"
     )
+    if options.delete:
+        names = counted(len(report.deleted_names), "name")
+        lines[-1] += f"; {deleted} {names} and {counted(report.deleted_blobs, 'blob')}"
     reason = "the source is not newer" if options.replace_newer else "use --replace to overwrite"
     failure = f"skipped {counted(len(report.conflicting_names), 'conflicting name')}: {reason}"
     return CommandResult({"ok": report.ok, **asdict(report)}, lines, None if report.ok else failure)

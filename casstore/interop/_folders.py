@@ -9,7 +9,6 @@ by keys that contain a slash and so cannot be file names:
 """
 
 import errno
-import io
 import os
 import stat
 import warnings
@@ -25,19 +24,17 @@ from casstore._core import (
     Node,
     Request,
     Snapshot,
-    Tensor,
     format_path,
     load_tree,
     rebuild,
     replacing,
     showing_progress,
 )
+from casstore._values.file_content import FORMAT, HEADER, is_bytes, parts_of_file
 from casstore.errors import FormatError, UnsupportedValueError
 from casstore.interop import _safetensors, _torch_files
 from casstore.interop._shared import FlatValue, Imported, export, require_sync_store, write_pieces
 from casstore.store import Progress
-
-_HEADER, _FORMAT = "/header", "/format"
 
 Write = Callable[[BinaryIO], None]
 
@@ -82,7 +79,7 @@ def _read_entries(folder: Path, parents: tuple[Path, ...], store: Path) -> dict[
         elif not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path} is neither a regular file nor a folder")
         elif (parsed := _try_safetensors(path)) is not None:
-            entries[path.name], entries[path.name + _HEADER] = parsed.tensors, parsed.header
+            entries[path.name], entries[path.name + HEADER] = parsed.tensors, parsed.header
         else:
             entries[path.name] = FileSource(status.st_size, path, 0, status)
     return entries
@@ -132,10 +129,6 @@ def _is_dict(node: Node) -> TypeGuard[Branch]:
     return isinstance(node, Branch) and node.kind in ("dict", "ordered_dict")
 
 
-def _is_bytes(node: Node) -> TypeGuard[bytes | Tensor]:
-    return isinstance(node, bytes) or (isinstance(node, Tensor) and not node.is_array)
-
-
 def _write_safetensors(snapshot: Snapshot, node: Node, metadata: Node, file: BinaryIO) -> None:
     value = FlatValue(snapshot, node)
     value.meta = rebuild(metadata) or None
@@ -150,10 +143,10 @@ def _write_torch(snapshot: Snapshot, node: Node, key: str, file: BinaryIO) -> No
 def _is_annotation(key: Any, children: dict[Any, Node]) -> bool:
     """Return whether `key` is the `NAME/header` or `NAME/format` entry of another child."""
     owner, slash, rest = key.rpartition("/") if type(key) is str else ("", "", "")
-    if slash + rest == _HEADER:
+    if slash + rest == HEADER:
         node = children[key]
-        return _is_dict(children.get(owner)) and (_is_bytes(node) or _is_dict(node))
-    return slash + rest == _FORMAT and owner in children and children[key] == "torch"
+        return _is_dict(children.get(owner)) and (is_bytes(node) or _is_dict(node))
+    return slash + rest == FORMAT and owner in children and children[key] == "torch"
 
 
 def _entries(
@@ -168,18 +161,14 @@ def _entries(
                 f"{format_path((*parents, key))} in {snapshot.name!r} cannot be the name of a file"
             )
         names = (*parents, key)
-        if key + _FORMAT in folder.children:
+        if key + FORMAT in folder.children:
             yield names, partial(_write_torch, snapshot, node, key)
-        elif _is_bytes(node):
+        elif is_bytes(node):
             yield names, partial(write_pieces, snapshot, [node])
         elif not _is_dict(node):
             raise _not_a_folder_error(snapshot, names)
-        elif _is_bytes(header := folder.children.get(key + _HEADER)):
-            write_pieces(snapshot, [header], buffer := io.BytesIO())
-            text = buffer.getvalue()
-            label = f"{format_path(names)} in {snapshot.name!r}"
-            tensors = _safetensors.tensors_in_file_order(text, node.children, label)
-            yield names, partial(write_pieces, snapshot, [text, *tensors])
+        elif is_bytes(header := folder.children.get(key + HEADER)):
+            yield names, partial(write_pieces, snapshot, parts_of_file(snapshot, names))
         elif _is_dict(header):
             yield names, partial(_write_safetensors, snapshot, node, header)
         else:

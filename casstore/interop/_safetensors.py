@@ -15,31 +15,13 @@ from uuid import UUID
 
 import numpy as np
 
-from casstore import TensorSpec
-from casstore._core import ITEM_BYTES, FileSource, Node, Tensor, check_spec
-from casstore.errors import FormatError, LimitError, MismatchError, UnsupportedValueError
-from casstore.interop._shared import FlatValue, Imported, check_size, parse_json, write_pieces
+from casstore._core import ITEM_BYTES, FileSource, Tensor
+from casstore._values.safetensors import DTYPES, METADATA, PACKED_FLOAT4, parse_header
+from casstore.errors import FormatError, LimitError, UnsupportedValueError
+from casstore.interop._shared import FlatValue, Imported, check_size, write_pieces
 
-_METADATA = "__metadata__"
 _MAX_HEADER_BYTES = 100_000_000
-_PACKED_FLOAT4 = (
-    "float4_e2m1fn_x2"  # the header's shape counts 4-bit values, and torch's counts pairs
-)
-_DTYPES = {
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": _PACKED_FLOAT4,
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def has_signature(start: bytes) -> bool:
@@ -65,60 +47,16 @@ def parse(path: Path) -> Parsed:
             raise FormatError(f"{path} claims a header of {header_bytes:,} bytes: it is damaged")
         if (data_start := 8 + header_bytes) > status.st_size:
             raise FormatError(f"{path} is truncated inside its header")
-        layout, meta = _parse_header(file.read(header_bytes), str(path))
+        layout, meta = parse_header(file.read(header_bytes), str(path))
     check_size(path, status.st_size, data_start + sum(spec.nbytes for _, spec in layout.values()))
     tensors = {
         key: FileSource(spec, path, data_start + offset, status)
         for key, (offset, spec) in layout.items()
     }
     for tensor in tensors.values():
-        if tensor.spec.dtype == _PACKED_FLOAT4:
+        if tensor.spec.dtype == PACKED_FLOAT4:
             tensor.kind = "torch"  # NumPy has no such dtype
     return Parsed(tensors, meta, FileSource(data_start, path, 0, status))
-
-
-def _parse_header(text: bytes, label: str) -> tuple[dict[str, tuple[int, TensorSpec]], Any]:
-    """Return each tensor's offset and spec by key, and the header's metadata."""
-    if not isinstance(header := parse_json(text, f"the header of {label}"), dict):
-        raise FormatError(f"the header of {label} is not a JSON object")
-    meta = header.pop(_METADATA, None)
-    layout = {key: _parse_entry(label, key, entry) for key, entry in header.items()}
-    end = 0
-    extents = [(start, spec.nbytes, key) for key, (start, spec) in layout.items()]
-    for start, size, key in sorted(extents):
-        if start != end:
-            raise FormatError(f"in {label}, {key!r} overlaps another tensor or follows a gap")
-        end += size
-    return layout, meta
-
-
-def _parse_entry(label: str, key: str, entry: Any) -> tuple[int, TensorSpec]:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
-            if code not in _DTYPES:
-                raise FormatError(f"in {label}, {key!r} has the unsupported dtype {code!r}")
-            if all(type(n) is int and n >= 0 for n in shape):
-                if _DTYPES[code] == _PACKED_FLOAT4:
-                    if not shape or shape[-1] % 2:
-                        raise FormatError(f"in {label}, the rows of {key!r} end within a byte")
-                    shape = [*shape[:-1], shape[-1] // 2]
-                try:
-                    check_spec(spec := TensorSpec(_DTYPES[code], tuple(shape)))
-                except LimitError as error:
-                    raise LimitError(f"cannot import {key!r} of {label}: {error}") from None
-                if stop - start == spec.nbytes:
-                    return start, spec
-    raise FormatError(f"in {label}, the dtype, shape and offsets of {key!r} are inconsistent")
-
-
-def tensors_in_file_order(header: bytes, stored: dict[Any, Node], label: str) -> list[Tensor]:
-    """Return the stored tensors in the header's order. Raise if they differ from the header."""
-    layout, _ = _parse_header(header[8:], label)
-    tensors = {key: node for key, node in stored.items() if isinstance(node, Tensor)}
-    for key in layout.keys() | stored.keys():
-        if key not in layout or key not in tensors or tensors[key].spec != layout[key][1]:
-            raise MismatchError(f"{label} no longer fits its header: {key!r} has changed")
-    return [tensors[key] for key in sorted(layout, key=lambda key: layout[key][0])]
 
 
 def write(file: BinaryIO, flat: FlatValue) -> None:
@@ -131,7 +69,7 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
         arrays[key] = node
     header: dict[str, Any] = {}
     if (metadata := _metadata(flat)) is not None:
-        header[_METADATA] = metadata
+        header[METADATA] = metadata
     # Wide elements go first, so that every tensor is aligned.
     order = sorted(arrays, key=lambda key: -ITEM_BYTES[arrays[key].spec.dtype])
     offsets, end = {}, 0
@@ -139,14 +77,14 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
         start, end = end, end + arrays[key].spec.nbytes
         offsets[key] = [start, end]
     for key, tensor in arrays.items():
-        if key == _METADATA:
-            raise UnsupportedValueError(f"safetensors reserves the name {_METADATA!r}")
+        if key == METADATA:
+            raise UnsupportedValueError(f"safetensors reserves the name {METADATA!r}")
         if (code := _CODES.get(tensor.spec.dtype)) is None:
             raise UnsupportedValueError(
                 f"cannot export {key!r}: safetensors has no {tensor.spec.dtype}"
             )
         shape = tensor.spec.shape
-        if tensor.spec.dtype == _PACKED_FLOAT4:
+        if tensor.spec.dtype == PACKED_FLOAT4:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": offsets[key]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()

@@ -1,6 +1,5 @@
 """Types and helpers shared by the importers and exporters."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeGuard
@@ -46,18 +45,6 @@ def check_size(label: object, actual: int, expected: int) -> None:
         raise FormatError(
             f"{label} has {actual:,} bytes, but its header or .meta covers only {expected:,}"
         )
-
-
-def parse_json(text: bytes, label: str) -> Any:
-    def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
-            raise ValueError("a key is repeated")
-        return mapping
-
-    try:
-        return json.loads(text, object_pairs_hook=reject_duplicate_keys)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{label} is not valid JSON: {error}") from None
 
 
 def require_sync_store(store: object) -> None:

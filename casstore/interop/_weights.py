@@ -4,8 +4,8 @@ import pickle
 import re
 from pathlib import Path
 
+from casstore._values.safetensors import parse_json
 from casstore.errors import FormatError
-from casstore.interop._shared import parse_json
 
 DCP_METADATA = ".metadata"
 

@@ -148,7 +148,7 @@ class _Server:
             return PlainTextResponse(text, headers={"dtype": "txt", "cache-control": "no-store"})
         parameters = Parameters(request, "path", "name", "key", "range", "index", "if_version")
         # One MLFS client sends its range with no Content-Type.
-        as_tensor = kind == protocol.TENSOR or bool(parameters.keys() & {"range", "index", "key"})
+        as_tensor = kind == protocol.TENSOR or bool(parameters.keys() & {"range", "index"})
         respond = partial(self._queries.respond, request, parameters, as_tensor=as_tensor)
         return await self._download(request, respond)
 

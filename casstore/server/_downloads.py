@@ -2,12 +2,12 @@
 
 import itertools
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -21,11 +21,13 @@ from casstore._core import (
     Selection,
     Snapshot,
     Tensor,
+    as_memory,
     check_spec,
     parse_digest,
     tensors_in,
 )
-from casstore.errors import NotFoundError
+from casstore._values.file_content import FileContent, parts_of_file, path_in_folder
+from casstore.errors import NotFoundError, UnsupportedValueError
 from casstore.server import _file_tree
 from casstore.server import _protocol as protocol
 from casstore.server._protocol import META, BadIndexError, BadRequestError, key_of, quoted
@@ -42,7 +44,7 @@ def _path_in(root: Node, key: str | None) -> Path:
     if key is None:
         return ()
     if isinstance(root, Branch) and key not in root.children and not key.startswith("["):
-        return (next((child for child in root.children if str(child) == key), key),)
+        return path_in_folder(root, next((at for at in root.children if str(at) == key), key))
     return protocol.parse_key(key)
 
 
@@ -69,44 +71,53 @@ class Queries:
 
     def respond(
         self, request: Request, parameters: Parameters, *, as_tensor: bool, has_slot: bool
-    ) -> Download:
+    ) -> Response:
         name = parameters.name()
         meta_spec = None  # set if `name` is the generated .meta file of a stored tensor
         headers = {"cache-control": "no-store"}
         if append_digest := request.headers.get(protocol.DIGEST) == protocol.APPENDED:
             headers[protocol.DIGEST] = protocol.APPENDED
-        if not as_tensor:
+        if not as_tensor and "key" not in parameters:
             if not self._store.exists(name):
                 if name.endswith(META):
                     meta_spec = _file_tree.tensor_spec(self._store, name.removesuffix(META))
                 name = name if meta_spec else self._add_extension(name)
             _, dot, extension = name.rpartition("/")[2].partition(".")
             headers["dtype"] = quote(extension, errors="surrogatepass") if dot else "text"
+        head_only = request.method == "HEAD"
+        send = partial(
+            Download, head_only=head_only, append_digest=append_digest, has_slot=has_slot
+        )
 
-        def download(snapshot: Snapshot) -> Download:
-            leaf = (
-                _file_tree.format_meta(meta_spec) if meta_spec else self._leaf(snapshot, parameters)
-            )
-            tensor, content = (_as_file(leaf), leaf) if isinstance(leaf, bytes) else (leaf, None)
-            if as_tensor and not tensor.is_array:
-                tensor = self._apply_meta_file(name, tensor, parameters)
+        def download(snapshot: Snapshot) -> Response:
+            if meta_spec:
+                text = _file_tree.format_meta(meta_spec)
+                return send([partial(as_memory, text)], len(text), headers)
+            parts = self._parts(snapshot, parameters)
+            found, inline = headers | {protocol.VERSION: snapshot.version}, None
+            if not (isinstance(tensor := parts[0], Tensor) and tensor.is_array):
+                if not as_tensor:
+                    return send_file(FileContent(snapshot, parts), found)
+                inline = tensor if isinstance(tensor, bytes) else None
+                file = _as_file(tensor) if isinstance(tensor, bytes) else tensor
+                tensor = self._apply_meta_file(name, file, parameters)
             selected = _slice_of(tensor.spec.shape, parameters)
             check_spec(spec := TensorSpec(tensor.spec.dtype, selected.shape))
-            value_headers = {} if meta_spec else {protocol.VERSION: snapshot.version}
-            if tensor.is_array:
-                value_headers[protocol.DTYPE], value_headers[protocol.DIMS] = protocol.format_spec(
-                    spec
-                )
-                value_headers[protocol.TRAITS] = protocol.format_traits(tensor.kind, tensor.traits)
-            reads, head_only = snapshot.stream(tensor, selected, content), request.method == "HEAD"
-            return Download(
-                reads,
-                spec.nbytes,
-                headers | value_headers,
-                head_only=head_only,
-                append_digest=append_digest,
-                has_slot=has_slot,
-            )
+            found[protocol.DTYPE], found[protocol.DIMS] = protocol.format_spec(spec)
+            found[protocol.TRAITS] = protocol.format_traits(tensor.kind, tensor.traits)
+            if not as_tensor and "key" not in parameters:  # MLFS keeps a tensor as a file
+                return send_file(FileContent(snapshot, [tensor]), found)
+            return send(snapshot.stream(tensor, selected, inline), spec.nbytes, found)
+
+        def send_file(content: FileContent, found: dict[str, str]) -> Response:
+            # With its digest appended, the body is not the file, so a range has no meaning.
+            status, selected = 200, range(content.size)
+            if not append_digest:
+                status, selected = _select(request, content.snapshot.version, content.size, found)
+            if status == 304:
+                return Response(None, status, found)
+            pieces = list(content.pieces(selected.start, selected.stop))
+            return send(content.snapshot.reads_of(pieces), len(selected), found, status)
 
         # Inline tensors can add up to megabytes, so they are read only if the query needs them.
         stored_as = name.removesuffix(META) if meta_spec else name
@@ -125,13 +136,16 @@ class Queries:
             )
         return min(matches, key=lambda name: (name.endswith(META), name))
 
-    def _leaf(self, snapshot: Snapshot, parameters: Parameters) -> Tensor | bytes:
+    def _parts(self, snapshot: Snapshot, parameters: Parameters) -> list[bytes | Tensor]:
+        """Return the tensor that a query asks for, or the parts of the file."""
         snapshot.require_version(parameters.get("if_version"))
         snapshot.manifest = self._cached_manifest(snapshot.manifest)
         path = _path_in(snapshot.node(), parameters.get("key"))
         node = snapshot.node(path)
         if isinstance(node, Tensor | bytes):
-            return node
+            return [node]
+        with suppress(UnsupportedValueError):
+            return parts_of_file(snapshot, path)
         place = f"{key_of(path)!r} in " if path else ""
         arrays = (key_of(key) for key, tensor in tensors_in(node, path) if tensor.is_array)
         hint = next((f": give a key, such as {key!r}" for key in arrays), "")
@@ -140,7 +154,12 @@ class Queries:
     def _apply_meta_file(self, name: str, file: Tensor, parameters: Parameters) -> Tensor:
         """Interpret a raw file as the tensor that its `.meta` file describes, as MLFS does."""
         meta = None
-        if "key" not in parameters and self._store.exists(name + META):
+        if "key" in parameters:
+            raise NotFoundError(
+                f"{quoted(parameters['key'])} in {quoted(name)} holds plain bytes, not a tensor: "
+                f"query it without range, index or Content-Type: {protocol.TENSOR}"
+            )
+        if self._store.exists(name + META):
             size = self._store.info(name + META).nbytes
             meta = self._store.load(name + META) if size <= _MAX_META_BYTES else None
         if not isinstance(meta, bytes):
@@ -164,26 +183,39 @@ def blob_response(store: Store, request: Request, *, has_slot: bool) -> Response
         raise BadRequestError(str(error)) from None
     with (repository := Repository.of(store)).open_blob(digest, whole=False) as content:
         size = content.size
-    etag = f'"{digest}"'
-    headers = {"etag": etag, "accept-ranges": "bytes"}
-    if not _matches_etag(request.headers.get("if-match", "*"), etag):
-        raise HTTPException(412, "If-Match does not match this blob's ETag", headers)
-    if _matches_etag(request.headers.get("if-none-match", "").replace("W/", ""), etag):
-        return Response(status_code=304, headers=headers)
-    head_only, selected = request.method == "HEAD", None
-    if not head_only and request.headers.get("if-range", etag) == etag:
-        selected = _parse_range(request.headers.get("range", ""), size)
-    if selected is None:
-        pieces = store.stream(digest)
-        next_piece = itertools.repeat(lambda: np.frombuffer(next(pieces, b""), np.uint8))
+    headers: dict[str, str] = {}
+    status, selected = _select(request, digest, size, headers)
+    if status == 304:
+        return Response(None, status, headers)
+    if status == 200:
+        pieces, head_only = store.stream(digest), request.method == "HEAD"
+        next_piece = itertools.repeat(lambda: as_memory(next(pieces, b"")))
         return Download(
             next_piece, size, headers, head_only=head_only, sequential=True, has_slot=has_slot
         )
     read, stop = partial(repository.read_blob_range, digest, size), selected.stop
-    headers["content-range"] = f"bytes {selected.start}-{stop - 1}/{size}"
     starts = selected[::_PIECE_BYTES]
     reads = (partial(read, start, min(start + _PIECE_BYTES, stop)) for start in starts)
-    return Download(reads, len(selected), headers, 206, has_slot=has_slot)
+    return Download(reads, len(selected), headers, status, has_slot=has_slot)
+
+
+def _select(request: Request, tag: str, size: int, headers: dict[str, str]) -> tuple[int, range]:
+    """Apply a request's conditions and `Range`. Return the status and the bytes to send.
+
+    `tag` identifies the content. The headers of the response are added to `headers`.
+    """
+    etag = f'"{tag}"'
+    headers |= {"etag": etag, "accept-ranges": "bytes"}
+    if not _matches_etag(request.headers.get("if-match", "*"), etag):
+        raise HTTPException(412, "If-Match does not match the ETag", {"etag": etag})
+    if _matches_etag(request.headers.get("if-none-match", "").replace("W/", ""), etag):
+        return 304, range(0)
+    if request.method == "HEAD" or request.headers.get("if-range", etag) != etag:
+        return 200, range(size)
+    if (selected := _parse_range(request.headers.get("range", ""), size)) is None:
+        return 200, range(size)
+    headers["content-range"] = f"bytes {selected.start}-{selected.stop - 1}/{size}"
+    return 206, selected
 
 
 def _matches_etag(header: str, etag: str) -> bool:
@@ -191,7 +223,7 @@ def _matches_etag(header: str, etag: str) -> bool:
 
 
 def _parse_range(header: str, size: int) -> range | None:
-    """Parse a `Range` header. Return None, meaning the whole blob, unless it is one valid range."""
+    """Parse a `Range` header. Return None, meaning everything, unless it is one valid range."""
     if not (match := _RANGE.fullmatch(header)) or not any(match.groups()):
         return None
     first, last = match.groups()
@@ -202,6 +234,6 @@ def _parse_range(header: str, size: int) -> range | None:
     else:
         selected = range(int(first), min(int(last) + 1, size) if last else size)
     if not selected:
-        problem = f"the range selects no bytes of this blob, which has {size:,} bytes"
+        problem = f"the range selects none of the {size:,} bytes"
         raise HTTPException(416, problem, {"content-range": f"bytes */{size}"})
     return selected

@@ -21,7 +21,7 @@ def awaited(store):
 
 
 def test_both_faces_have_the_same_methods():
-    not_awaited = ("__init__", "stream", "reader", "writer")
+    not_awaited = ("__init__", "stream", "iter_names", "open", "reader", "writer")
     for name, method in inspect.getmembers(Store, inspect.isfunction):
         if not name.startswith("_") or name == "__init__":
             twin = getattr(AsyncStore, name)

@@ -1,20 +1,17 @@
 """Copies the files of chunks or blobs to another store as they are stored, and verifies each."""
 
-import itertools
-from collections import defaultdict
 from contextlib import ExitStack
 
 from casstore._backends.base import InMemory, Payload, Writer
-from casstore._repository.objects.base import ObjectFile, Objects
+from casstore._format.digests import RAW
+from casstore._repository.objects.base import Objects
 from casstore._repository.objects.content import Content
+from casstore._repository.transfer.listings import Listing
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import check_cancelled
 from casstore._runtime.files import File, Readable
 from casstore._runtime.memory import Data
 from casstore._runtime.operations import count_dedup_hit
-
-# A page of a listing has 1,000 objects, and takes about as long as ten single lookups.
-_LISTED_PER_LOOKUP = 100
 
 
 class Copier:
@@ -26,11 +23,33 @@ class Copier:
     def __init__(self, source: Objects, target: Objects, expected: int) -> None:
         self._source = source
         self._target = target
-        self._listed = (
-            _list_if_cheaper(target, expected) if target.backend.concurrency > 1 else None
-        )
+        self._at_target = Listing(target.backend, target.tree, expected)
+        self._listed = self._at_target.objects()
+        # Two buckets are compared by their ETags.
+        lookups = min(expected, len(self._listed))
+        self._at_source = Listing(source.backend, source.tree, lookups)
         self.moved: list[int] = []
         """The size of each file that it has written."""
+
+    def is_listed(self, digest: str, size: int | None, valid_at: float = 0) -> bool:
+        """Return whether the target's listing alone shows that it has a valid copy.
+
+        `valid_at` is a time, by the bucket's clock, at which a writer found the object valid.
+        """
+        files = self._listed.get(digest, [])
+        if len(files) != 1 or self._at_target.is_suspect(path := files[0].path):
+            return False
+        entry = self._at_target.entries[path]
+        if files[0].suffix == RAW and size not in (None, entry.size):
+            return False
+        return entry.written_at < valid_at or self._at_target.holds_copy(path, self._at_source)
+
+    def count(self, digest: str, size: int | None) -> None:
+        """Note what `copy` would write if the target lacks the object. Write nothing."""
+        is_complete = self._at_target.complete
+        if not (digest in self._listed if is_complete else self._target.present(digest)):
+            with self._source.open(digest, size, whole=False, cached=False) as content:
+                self.moved.append(content.file.size)
 
     def copy(self, writer: Writer, digest: str, size: int | None) -> None:
         """Copy one object, unless the target has a valid one."""
@@ -44,7 +63,7 @@ class Copier:
                 return self._in_a_file(writer, content, held), content.suffix
 
         # A stale listing is safe: a listed file is checked, and an unlisted one is written.
-        listed = None if self._listed is None else self._listed.get(digest, [])
+        listed = self._listed.get(digest, []) if self._at_target.complete else None
         with ExitStack() as held:
             if not self._target.add_file(writer, digest, size, make, listed=listed):
                 count_dedup_hit()
@@ -74,14 +93,6 @@ class Copier:
             held.callback(writer.staging.discard, file.location)
         _check(File(file.location, original.label), content)
         return file
-
-
-def _list_if_cheaper(objects: Objects, lookups: int) -> dict[str, list[ObjectFile]] | None:
-    budget, found = lookups * _LISTED_PER_LOOKUP, defaultdict(list)
-    listed = list(itertools.islice(objects.files(), budget))
-    for at, _ in listed:
-        found[at.digest].append(at)
-    return found if len(listed) < budget else None
 
 
 def _check(copy: Readable, original: Content) -> None:

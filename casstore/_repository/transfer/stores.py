@@ -2,30 +2,35 @@
 
 A transfer compares the names, and then copies them in batches: first a batch's chunks, then its
 manifests. It records no progress. An interrupted transfer resumes by finding the chunks that are
-there.
+there. With `delete`, it ends by removing what only the target has.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from casstore._backends.base import Writer
 from casstore._format.chunks import Chunk
 from casstore._format.digests import RAW
-from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError
+from casstore._format.names import TREE, check_prefix, folder_of
+from casstore._repository import blobs
+from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError, ObjectFile
 from casstore._repository.ordering import Ticket
 from casstore._repository.references import References, references
 from casstore._repository.repository import Repository
 from casstore._repository.snapshot import ATTEMPTS, ReplacedError, Snapshot
 from casstore._repository.transaction import Transaction
+from casstore._repository.transfer.listings import Listing
 from casstore._repository.transfer.objects import Copier
 from casstore._repository.transfer.versions import deliver, identity_of
 from casstore._runtime.progress import advance, begin_stage
 from casstore._runtime.threads import parallel_map
 from casstore.errors import ConflictError, CorruptError, NotFoundError
+
+T = TypeVar("T")
 
 # A batch blocks the target's gc(), and its manifests are held in memory.
 _BATCH_NAMES = 256
@@ -51,11 +56,40 @@ class TransferReport:
     copied_blobs: int
     copied_bytes: int
     """The sizes of all files that were written, as they are stored."""
+    deleted_names: list[str] = field(default_factory=list)
+    """Names that only the target had, and that `delete=True` removed there."""
+    deleted_blobs: int = 0
+    dry_run: bool = False
+    """Whether nothing was changed, so that the other fields say what would happen."""
 
     @property
     def ok(self) -> bool:
         """Whether there are no conflicting names."""
         return not self.conflicting_names
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `push` and `pull`. The constructor validates them."""
+
+    prefix: str
+    replace: Replace | None
+    delete: bool
+    dry_run: bool
+    if_version: str | None
+
+    def __post_init__(self) -> None:
+        check_prefix(self.prefix)
+        # A value such as "no" must not replace or delete anything.
+        if not isinstance(self.replace, bool | None) and self.replace != "newer":
+            raise TypeError(f'replace must be True, False or "newer", not {self.replace!r}')
+        for option, flag in ("delete", self.delete), ("dry_run", self.dry_run):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{option} must be True or False, not {flag!r}")
+        if not isinstance(self.if_version, str | None):
+            raise TypeError(f"if_version must be a version or None, not {self.if_version!r}")
+        if self.if_version is not None and (self.delete or not self.prefix):
+            raise ValueError("if_version= copies one name: give that name, and not delete=True")
 
 
 class _Version(NamedTuple):
@@ -72,6 +106,10 @@ class _Version(NamedTuple):
     @property
     def identity(self) -> str:
         return identity_of(self.snapshot.manifest, self.needed)
+
+    @property
+    def manifest_bytes(self) -> int:
+        return sum(each.file_bytes for each in (self.snapshot.manifest, *self.needed.children))
 
     @property
     def written_at_ns(self) -> int:
@@ -93,42 +131,53 @@ class _Planned(NamedTuple):
     chunks: list[Chunk]
     manifest_bytes: int
     """0 if the target has the name already."""
+    is_same: bool = False
+    """Whether the target has the same content, if perhaps from an earlier save."""
 
     @classmethod
-    def of(cls, found: _Version, *, is_there: bool = False) -> "_Planned":
+    def of(cls, found: _Version, *, is_there: bool = False, is_same: bool = False) -> "_Planned":
         manifest = found.snapshot.manifest
-        size = 0 if is_there else manifest.file_bytes
-        return cls(manifest.name, manifest.version, found.needed.chunks, size)
+        size = 0 if is_there else found.manifest_bytes
+        return cls(manifest.name, manifest.version, found.needed.chunks, size, is_there or is_same)
 
 
 def transfer(
-    source: Repository, target: Repository, prefix: str, replace: Replace, ticket: Ticket
+    source: Repository, target: Repository, options: Options, ticket: Ticket
 ) -> TransferReport:
     """Copy names and blobs. `ticket` covers all names of the target."""
-    target.require_writable()
+    if not options.dry_run:
+        target.require_writable()
     if source.backend.root == target.backend.root:
         raise ValueError(f"{source.backend.root} is both the source and the target")
     ticket.wait()
     with source.ticket() as reading:
         reading.wait()
-    names, nameless = source.manifests.listing(prefix)
-    if prefix and not names and not nameless:
-        raise NotFoundError(f"there is no name at or below {prefix!r} in {source.backend.root}")
-    run = _Transfer(source, target, replace, ticket)
-    run.note_lost_names(nameless)
-    run.move_names(names)
-    if not prefix:
+    run = _Transfer(source, target, options, ticket)
+    if options.delete:
+        run.mirror()
+    elif options.if_version is not None:
+        run.move_names([options.prefix])
+    else:
+        run.move_names(run.list_names())
         run.move_blobs()
     return run.report()
 
 
 class _Transfer:
     def __init__(
-        self, source: Repository, target: Repository, replace: Replace, ticket: Ticket
+        self, source: Repository, target: Repository, options: Options, ticket: Ticket
     ) -> None:
-        self._source, self._target, self._replace = source, target, replace
+        self._source, self._target, self._options = source, target, options
+        self._replace = options.delete if options.replace is None else options.replace
         self._ticket = ticket
         self._slower = source if source.concurrency > target.concurrency else target
+        # The manifests of the store in a bucket are compared with those of the other by a listing.
+        self._near, self._far = (target, source) if target.directory else (source, target)
+        self._listing = Listing(self._far.backend, "", 0)
+        self._valid_at: dict[str, float] = {}  # by digest, for `Copier.is_listed`
+        self._vanished: set[str] = set()  # deleted at the source meanwhile
+        self._deleted_names: list[str] = []
+        self._deleted_blobs: list[str] = []
         self._copied: list[str] = []
         self._unchanged: list[str] = []
         self._conflicts: list[str] = []
@@ -139,10 +188,11 @@ class _Transfer:
         self._blob_sizes: list[int] = []
         self._manifest_sizes: list[int] = []
 
-    def report(self) -> TransferReport:
+    def _require_all_copied(self) -> None:
         if self._problems:
             named = "; ".join(sorted(self._problems)[:_PROBLEMS_NAMED])
             also = f", apart from {len(self._conflicts):,} that differ" if self._conflicts else ""
+            also += ", and nothing was deleted" if self._options.delete else ""
             raise CorruptError(
                 f"damage in {self._source.backend.root} kept {len(self._problems):,} of its names "
                 f"and blobs from being copied. All others were{also}. {named}"
@@ -152,6 +202,9 @@ class _Transfer:
                 f"{self._stale[0]!r} was replaced and collected {ATTEMPTS} times during the copy: "
                 "run the transfer again"
             )
+
+    def report(self) -> TransferReport:
+        self._require_all_copied()
         return TransferReport(
             sorted(self._copied),
             sorted(self._unchanged),
@@ -159,14 +212,106 @@ class _Transfer:
             len(self._chunk_sizes),
             len(self._blob_sizes),
             sum(self._chunk_sizes + self._blob_sizes + self._manifest_sizes),
+            sorted(self._deleted_names),
+            len(self._deleted_blobs),
+            self._options.dry_run,
         )
 
-    def note_lost_names(self, paths: list[str]) -> None:
-        still_there = (path for path in paths if self._source.backend.existing([path]))
-        self._problems += (f"{path} has lost its name" for path in still_there)
+    def list_names(self) -> list[str]:
+        """Return the source's names. A manifest whose name cannot be read is a problem."""
+        prefix, source = self._options.prefix, self._source
+        names, nameless = source.manifests.listing(prefix)
+        if prefix and not names and not nameless:
+            raise NotFoundError(f"there is no name at or below {prefix!r} in {source.location}")
+        lost = [f"{path} has lost its name" for path in nameless if source.backend.existing([path])]
+        if lost and self._options.delete:
+            raise CorruptError(
+                f"{source.location} cannot be listed whole, so nothing is deleted from "
+                f"{self._target.location}: {lost[0]}. Run `casstore check`"
+            )
+        self._problems += lost
+        return names
+
+    # Mirroring
+
+    def mirror(self) -> None:
+        """Copy everything, and then delete what only the target has."""
+        # The target is listed first, so that nothing is deleted that reaches both stores meanwhile.
+        extra_names = set(self._target.manifests.listing(self._options.prefix)[0])
+        extra_blobs = set() if self._options.prefix else _digests_in(self._target)
+        self.move_names(names := self._list_for_mirror())
+        self.move_blobs()
+        self._require_all_copied()
+        extra_names.difference_update(names)
+        if extra_names:
+            extra_names -= self._catch_up(set(names))
+        if extra_blobs:
+            extra_blobs -= _digests_in(self._source)
+        begin_stage("deleting", len(extra_names) + len(extra_blobs), "names and blobs")
+        for batch in _slices(sorted(extra_names), _BATCH_NAMES):
+            self._delete_names(batch)
+        self._slower.parallel_map(self._delete_blob, sorted(extra_blobs))
+
+    def _list_for_mirror(self) -> list[str]:
+        """Return the source's names, or raise if it looks like a store that has been lost."""
+        source = self._source
+        if not (names := self.list_names()):
+            has_folder = not source.directory or any(source.backend.walk(TREE, None))
+            if not has_folder or next(source.blobs.files(), None) is None:
+                raise NotFoundError(
+                    f"{source.location} {'is empty' if has_folder else 'has lost its names'}, so "
+                    f"nothing is deleted from {self._target.location}. Check the source's location"
+                )
+        return names
+
+    def _catch_up(self, handled: set[str]) -> set[str]:
+        """Copy the names that have appeared meanwhile, and return all that the source has had.
+
+        A training run deletes a step once it has saved the next. If the transfer has missed both,
+        deleting the target's older steps would leave it with none.
+        """
+        for _ in range(ATTEMPTS):
+            handled -= self._vanished
+            self._vanished.clear()
+            self.move_names(new := sorted(set(self._list_for_mirror()) - handled))
+            self._require_all_copied()
+            handled.update(new)
+            if not self._vanished:
+                return handled
+        raise ConflictError(
+            f"names in {self._source.location} keep being deleted before they can be copied, so "
+            f"nothing is deleted from {self._target.location}: run the transfer again"
+        )
+
+    def _delete_names(self, names: list[str]) -> None:
+        def delete(transaction: Transaction) -> None:
+            transaction.ticket = self._ticket
+            transaction.delete_many(gone)
+
+        # Look once more, since a listing can miss a name that is being replaced.
+        exist = parallel_map(self._source.manifests.exists, names, self._source.concurrency)
+        gone = [name for name, exists in zip(names, exist, strict=True) if not exists]
+        if not self._options.dry_run:
+            self._target.write(None, delete, frees_space=True)
+        self._deleted_names += (name for name in gone if not self._ticket.is_superseded(name))
+        advance(len(names))
+
+    def _delete_blob(self, digest: str) -> None:
+        if not self._source.blobs.present(digest):
+            with suppress(NotFoundError):
+                if not self._options.dry_run:
+                    blobs.delete(self._target, digest)
+                self._deleted_blobs.append(digest)
+        advance(1)
+
+    # Copying
 
     def move_names(self, names: list[str]) -> None:
         self._stale = names
+        if len(names) > _KEPT_NAMES:
+            prefix = self._options.prefix
+            folder = folder_of(prefix.removesuffix("/")) if prefix else TREE
+            self._listing = Listing(self._far.backend, folder, len(names))
         for _ in range(ATTEMPTS):
             if not (names := self._stale):
                 return
@@ -181,7 +326,10 @@ class _Transfer:
             begin_stage("copying", size)
             secured: set[Chunk] = set()
             for batch in _batches(plan):
-                self._target.write(None, partial(self._move_batch, copier, batch, secured))
+                if self._options.dry_run:
+                    self._count_batch(copier, batch, secured)
+                else:
+                    self._target.write(None, partial(self._move_batch, copier, batch, secured))
             self._chunk_sizes += copier.moved
 
     def _compare(self, name: str, *, keep: bool) -> _Planned | None:
@@ -189,6 +337,9 @@ class _Transfer:
 
         With `keep`, a manifest that the target lacks stays in memory, which saves a second read.
         """
+        if (found := self._read_if_copied(name)) is not None:
+            advance(1)
+            return _Planned.of(found, is_there=True)
         there = self._at_target(name)
         found = self._read(name, whole=keep and there is None)
         advance(1)
@@ -197,11 +348,32 @@ class _Transfer:
         if keep and there is None:
             self._kept[name] = found
         if there is None or self._is_newer(found, there):
-            return _Planned.of(found)
+            return _Planned.of(
+                found, is_same=there is not None and there.identity == found.identity
+            )
         if (is_same := there.identity == found.identity) or self._replace is True:
             return _Planned.of(found, is_there=is_same)
         self._conflicts.append(name)
         return None
+
+    def _read_if_copied(self, name: str) -> _Version | None:
+        """Return a name's version if the listing shows that both stores have the same manifest."""
+        if (entry := self._listing.entries.get(path := self._far.manifests.path_of(name))) is None:
+            return None
+        try:
+            found = _Version.read(self._near, name, whole=True)
+        except (NotFoundError, CorruptError, ReplacedError):
+            return None
+        stored = found.snapshot.stored
+        if found.needed.generations or not self._listing.holds(
+            path, [stored.head, stored.inline or b""]
+        ):
+            return None
+        # The writer of the target's manifest found its chunks valid. So are those unchanged since.
+        for chunk in found.needed.chunks if self._far is self._target else ():
+            earliest = self._valid_at.get(chunk.digest, math.inf)
+            self._valid_at[chunk.digest] = min(earliest, entry.written_at)
+        return found
 
     def _is_newer(self, found: _Version, there: _AtTarget) -> bool:
         # Equal content is copied too. If it kept its old time, an older version could replace it.
@@ -209,9 +381,11 @@ class _Transfer:
 
     def _read(self, name: str, *, whole: bool = True) -> _Version | None:
         try:
-            return _Version.read(self._source, name, whole=whole)
+            found = _Version.read(self._source, name, whole=whole)
+            if self._options.if_version in (None, found.snapshot.version):
+                return found
         except NotFoundError:
-            pass  # deleted since it was listed
+            self._vanished.add(name)
         except ReplacedError:
             self._stale.append(name)
         except CorruptError as error:
@@ -227,6 +401,25 @@ class _Transfer:
             return _AtTarget()
         return _AtTarget(found.identity, found.snapshot.manifest.version, found.written_at_ns)
 
+    def _count_batch(self, copier: Copier, batch: list[_Planned], counted: set[Chunk]) -> None:
+        """Report what `_move_batch` would do, if the files at the target are valid."""
+        failures: dict[Chunk, Exception] = {}
+
+        def count(chunk: Chunk) -> None:
+            try:
+                copier.count(chunk.digest, chunk.size)
+                counted.add(chunk)
+            except CorruptError as error:
+                failures[chunk] = error
+            advance(chunk.size)
+
+        self._slower.parallel_map(count, list({c for each in batch for c in each.chunks} - counted))
+        for each in batch:
+            if self._is_whole(each, failures):
+                (self._unchanged if each.is_same else self._copied).append(each.name)
+                self._manifest_sizes.append(each.manifest_bytes)
+                advance(each.manifest_bytes)
+
     def _move_batch(
         self, copier: Copier, batch: list[_Planned], secured: set[Chunk], transaction: Transaction
     ) -> None:
@@ -239,7 +432,13 @@ class _Transfer:
         writer, failures = transaction.writer, dict[Chunk, Exception]()
         writer.expect(sum(chunk.size <= SMALL_FILE_BYTES for chunk in chunks))
 
+        # A new manifest needs each chunk protected from gc(), which a listing cannot do.
+        referenced = {chunk for found in new for chunk in found.needed.chunks}
+
         def move(chunk: Chunk) -> None:
+            valid_at = self._valid_at.get(chunk.digest, 0)
+            if chunk not in referenced and copier.is_listed(chunk.digest, chunk.size, valid_at):
+                return advance(chunk.size)
             if chunk in secured:
                 with suppress(MissingObjectError):  # gc() may have removed it between batches
                     return self._target.chunks.adopt(writer, chunk, checked=True)
@@ -289,31 +488,47 @@ class _Transfer:
                 self._manifest_sizes.append(size)
                 is_same = there is not None and there.identity == found.identity
                 (self._unchanged if is_same else self._copied).append(name)
-            return advance(found.snapshot.manifest.file_bytes)
+            return advance(found.manifest_bytes)
 
     def move_blobs(self) -> None:
-        blobs = list({each[0].digest: each for each in self._source.blobs.with_sizes()}.values())
-        if not blobs:
+        if self._options.prefix:
             return
-        copier = Copier(self._source.blobs, self._target.blobs, len(blobs))
-        begin_stage("copying blobs", sum(size for _, size in blobs))
+        listed = list({each[0].digest: each for each in self._source.blobs.with_sizes()}.values())
+        if not listed:
+            return
+        copier = Copier(self._source.blobs, self._target.blobs, len(listed))
+        begin_stage("copying blobs", sum(size for _, size in listed))
 
-        def move(writer: Writer, number: int) -> None:
-            at, size = blobs[number]
+        def move(writer: Writer | None, blob: tuple[ObjectFile, int]) -> None:
+            at, stored_size = blob
+            size = stored_size if at.suffix == RAW else None
             try:
-                copier.copy(writer, at.digest, size if at.suffix == RAW else None)
+                if writer is None:
+                    copier.count(at.digest, size)
+                elif not copier.is_listed(at.digest, size):
+                    copier.copy(writer, at.digest, size)
             except (CorruptError, ConflictError) as error:
                 if self._source.blobs.present(at.digest):  # otherwise it was deleted meanwhile
                     self._problems.append(str(error))
-            advance(size)
+            advance(stored_size)
 
-        for start in range(0, len(blobs), _BATCH_BLOBS):
-            batch = range(len(blobs))[start : start + _BATCH_BLOBS]
+        for batch in _slices(listed, _BATCH_BLOBS):
+            if self._options.dry_run:
+                self._slower.parallel_map(partial(move, None), batch)
+                continue
             with self._target.writer() as writer:
-                writer.expect(sum(blobs[number][1] <= SMALL_FILE_BYTES for number in batch))
+                writer.expect(sum(size <= SMALL_FILE_BYTES for _, size in batch))
                 self._slower.parallel_map(partial(move, writer), batch)
                 writer.flush()
         self._blob_sizes = copier.moved
+
+
+def _digests_in(repository: Repository) -> set[str]:
+    return {at.digest for at, _ in repository.blobs.files()}
+
+
+def _slices(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _batches(plan: list[_Planned]) -> Iterator[list[_Planned]]:
