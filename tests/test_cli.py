@@ -7,7 +7,8 @@ import struct
 import subprocess
 import sys
 import termios
-from contextlib import suppress
+import tracemalloc
+from contextlib import redirect_stdout, suppress
 
 import numpy as np
 import pytest
@@ -237,3 +238,36 @@ def test_rm_takes_several_names_and_removes_nothing_after_a_mistake(cli, run, st
     assert store.names() == names
     assert cli("rm store run* run/1* run/10 --json")["removed"] == ["run*", "run/10", "run/100"]
     assert store.names() == ["run/9", "run10/1", "run2/1"]
+
+
+def test_ls_marks_files_and_archived_steps_and_shows_the_metric(cli, store):
+    metrics = {f"metric_{number}": 0.5 for number in range(9)} | {"loss": 0.4321}
+    store.save("run/1", {}, meta={"step": 1, "archived": "abc", "metrics": metrics})
+    store.save_file("upload", b"12345")
+    _, step, file = cli("ls store --sort loss").splitlines()
+    assert "0 tensors, archived" in step and "  loss=0.4321 step=1 metric_0" in step
+    assert file.split()[:5] == ["upload", "a", "file", "5", "B"]
+    kinds = [(row["archived"], row["is_file"]) for row in cli("ls store --json")]
+    assert kinds == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_ls_and_du_hold_little_for_each_name(tmp_path, monkeypatch, flags):
+    def peak(verb):
+        tracemalloc.start()
+        try:
+            assert main([verb, store.location, *flags]) == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    for constant in ("cli._names._PAGE_NAMES", "cli._output._PAGE_ROWS"):
+        monkeypatch.setattr(f"casstore.{constant}", 10)
+    monkeypatch.setattr("casstore._repository.reports.usage._PAGE_NAMES", 10)
+    store, peaks = Store(tmp_path / "store", durable=False), []
+    with open(tmp_path / "out", "w") as out, redirect_stdout(out):
+        for count in (20, 20, 520):
+            store.save_many({f"n/{number}": number for number in range(count)})
+            peaks.append([peak("ls"), peak("du")])
+    assert max(many - few for few, many in zip(*peaks[1:], strict=True)) < 500 * 400
+    assert (tmp_path / "out").read_text().count("n/") == 2 * 560

@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.strerror or error}{place}")
     except (CasStoreError, ImportError, ValueError) as error:
         return _fail(str(error))
-    return 0 if result.failure is None else _fail(result.failure)
+    failure = result.failure() if callable(result.failure) else result.failure
+    return 0 if failure is None else _fail(failure)
 
 
 def _fail(message: str, status: int = 1) -> int:

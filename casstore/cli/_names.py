@@ -8,42 +8,62 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from fnmatch import fnmatchcase
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from casstore import CorruptError, FormatError, Info, NotFoundError, Store
-from casstore._core import Branch, Node, Path, Repository, Usage, rebuild, tensors_in
-from casstore.cli._output import CommandResult, counted, format_size, jsonable, printable, table
+from casstore._core import (
+    Branch,
+    Node,
+    Path,
+    Repository,
+    Snapshot,
+    Usage,
+    parallel_map,
+    rebuild,
+    tensors_in,
+)
+from casstore._values.file_content import is_bytes
+from casstore._values.info import describe
+from casstore.cli._output import (
+    CommandResult,
+    counted,
+    format_size,
+    jsonable,
+    long_table,
+    printable,
+    table,
+)
 from casstore.cli._stores import describe_contents, open_existing, summary
 
 _CELL_CHARACTERS = 72
 _GLOB = re.compile(r"[*?[]")
+_NUMBER = re.compile(r"0*([0-9]+)")
+_PAGE_NAMES = 256
 
 
-def _natural_key(name: str) -> list[object]:
-    """Return a sort key that puts `run/9` before `run/10`."""
-    key: list[object] = list(parts := re.split(r"([0-9]+)", name))
-    numbers = (digits.lstrip("0") for digits in parts[1::2])
-    key[1::2] = [(len(number), number) for number in numbers]
-    return key
+def _natural_key(name: str) -> str:
+    """Return a sort key that puts `run/9` before `run/10`. As text, it takes little memory."""
+    return _NUMBER.sub(lambda match: f"\0{chr(len(match[1]))}{match[1]}", name)
 
 
 def _matching(store: Store, pattern: str, *, below: bool = True) -> list[str]:
     """Return the names that match, in natural order. A `*` matches within one segment only."""
-    literal = store.names(pattern) if below else list(filter(store.exists, [pattern]))
     # An existing name or prefix is never treated as a glob.
-    if literal or not _GLOB.search(pattern) or store.names(pattern):
+    if not _GLOB.search(pattern) or any(store.iter_names(pattern)):
+        literal = store.iter_names(pattern) if below else filter(store.exists, [pattern])
         return sorted(literal, key=_natural_key)
     wanted = pattern.removesuffix("/").split("/")
     fixed = _GLOB.split(pattern)[0].rpartition("/")[0]
 
-    def matches(segments: list[str]) -> bool:
+    def matches(name: str) -> bool:
+        segments = name.split("/")
         fits = len(segments) >= len(wanted) if below else len(segments) == len(wanted)
         return fits and all(map(fnmatchcase, segments, wanted))
 
-    names = [name for name in store.names(fixed) if matches(name.split("/"))]
-    return sorted(names, key=_natural_key)
+    return sorted(filter(matches, store.iter_names(fixed)), key=_natural_key)
 
 
 def _local_time(info: Info) -> str:
@@ -70,18 +90,25 @@ def _meta_leaves(meta: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
         yield path, meta
 
 
-def _meta_cell(info: Info) -> str:
-    cells = []
+def _is_archived(info: Info) -> bool:
+    return isinstance(info.meta, dict) and {"archived", "step"} <= info.meta.keys()
+
+
+def _meta_cell(info: Info, first: str | None) -> str:
+    """Format the metadata, starting with the metric `first`, so that it is never cut off."""
+    cells: list[str] = []
     for path, value in () if info.is_dataset else _meta_leaves(info.meta):
+        if path == ("archived",) and _is_archived(info):
+            continue
         text = f"{value:.6g}" if isinstance(value, float | np.floating) else _as_text(value)
         label = ".".join(path).removeprefix("metrics.")
-        cells.append(f"{label}={text}" if path else text)
+        at = 0 if first in (label, ".".join(path)) else len(cells)
+        cells.insert(at, f"{label}={text}" if path else text)
     return _truncate(" ".join(cells))
 
 
-def _metric(info: Info | Exception, metric: str) -> float | None:
-    entries = _meta_leaves(info.meta) if isinstance(info, Info) else ()
-    values = {".".join(path): value for path, value in entries}
+def _metric(info: Info, metric: str) -> float | None:
+    values = {".".join(path): value for path, value in _meta_leaves(info.meta)}
     value = values.get(metric, values.get(f"metrics.{metric}"))
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, str) and not math.isnan(number := float(value)):  # type: ignore[arg-type]
@@ -89,26 +116,59 @@ def _metric(info: Info | Exception, metric: str) -> float | None:
     return None
 
 
-def _infos(store: Store, pattern: str) -> dict[str, Info | Exception]:
-    infos: dict[str, Info | Exception] = {}
-    for name in _matching(store, pattern):
+class _Listed(NamedTuple):
+    name: str
+    info: Info | Exception
+    is_file: bool = False
+
+
+def _listing(store: Store, names: list[str]) -> Iterator[_Listed]:
+    """Describe the names that still exist, a page at a time."""
+    repository = Repository.of(store)
+
+    def list_snapshot(snapshot: Snapshot) -> _Listed:
+        is_file = not snapshot.manifest.is_dataset and is_bytes(snapshot.node())
+        return _Listed(snapshot.name, describe(repository, snapshot.manifest), is_file)
+
+    def list_name(name: str) -> _Listed | None:
         try:
-            infos[name] = store.info(name)
+            return repository.read(name, list_snapshot, inline=False)
         except NotFoundError:
-            continue
+            return None
         except (CorruptError, FormatError) as error:
-            infos[name] = error
-    return infos
+            return _Listed(name, error)
+
+    for start in range(0, len(names), _PAGE_NAMES):
+        page = names[start : start + _PAGE_NAMES]
+        yield from filter(None, parallel_map(list_name, page, repository.concurrency))
 
 
-def _in_order(infos: dict[str, Info | Exception], metric: str | None, reverse: bool) -> list[str]:
-    if metric is None:
-        return list(reversed(infos) if reverse else infos)
-    values = {name: v for name, info in infos.items() if (v := _metric(info, metric)) is not None}
-    if infos and not values:
+def _by_metric(store: Store, names: list[str], metric: str, reverse: bool) -> list[str]:
+    values = {
+        name: value
+        for name, info, _ in _listing(store, names)
+        if isinstance(info, Info) and (value := _metric(info, metric)) is not None
+    }
+    if names and not values:
         raise ValueError(f"cannot sort: no listed name has a number {metric!r} in its metadata")
     ranked = sorted(values, key=values.__getitem__, reverse=reverse)
-    return ranked + [name for name in infos if name not in values]
+    return ranked + [name for name in names if name not in values]
+
+
+def _entry(listed: _Listed) -> dict[str, Any]:
+    if isinstance(info := listed.info, Exception):
+        return {"name": listed.name, "error": str(info)}
+    kind = {"is_file": listed.is_file, "archived": _is_archived(info)}
+    return {**summary(info), **kind, "tensors": len(info.tensors), "meta": info.meta}
+
+
+def _row(listed: _Listed, metric: str | None) -> tuple[str, ...]:
+    if isinstance(info := listed.info, Exception):
+        return listed.name, "", "", "unreadable", ""
+    contents = "a file" if listed.is_file else describe_contents(info)
+    contents += ", archived" if _is_archived(info) else ""
+    size = format_size(info.nbytes)
+    return listed.name, contents, size, _local_time(info), _meta_cell(info, metric)
 
 
 def ls(options: Namespace) -> CommandResult:
@@ -117,21 +177,30 @@ def ls(options: Namespace) -> CommandResult:
     if options.blobs:
         digests = [digest for digest in store.digests() if digest.startswith(options.prefix)]
         return CommandResult(digests, digests)
-    data: list[dict[str, Any]] = []
-    rows, infos = [("NAME", "HOLDS", "SIZE", "SAVED", "META")], _infos(store, options.prefix)
-    for name in _in_order(infos, options.sort, options.reverse):
-        if isinstance(details := infos[name], Exception):
-            data.append({"name": name, "error": str(details)})
-            rows.append((name, "", "", "unreadable", ""))
-        else:
-            data.append({**summary(details), "tensors": len(details.tensors), "meta": details.meta})
-            contents, size = describe_contents(details), format_size(details.nbytes)
-            rows.append((name, contents, size, _local_time(details), _meta_cell(details)))
-    unreadable = sum("error" in entry for entry in data)
-    failure = f"cannot read {counted(unreadable, 'name')}: run `casstore check`"
-    columns = 5 if any(row[-1] for row in rows[1:]) else 4
-    lines = table([row[:columns] for row in rows], right=(1, 2)) if data else []
-    return CommandResult(data, lines, failure if unreadable else None)
+    names, unreadable = _matching(store, options.prefix), list[str]()
+    if options.sort is not None:
+        names = _by_metric(store, names, options.sort, options.reverse)
+    elif options.reverse:
+        names.reverse()
+
+    def listing() -> Iterator[_Listed]:
+        for listed in _listing(store, names):
+            if isinstance(listed.info, Exception):
+                unreadable.append(listed.name)
+            yield listed
+
+    def lines() -> Iterator[str]:
+        rows = (_row(listed, options.sort) for listed in listing())
+        if first := list(islice(rows, _PAGE_NAMES)):
+            has_meta = len(names) > _PAGE_NAMES or any(row[-1] for row in first)
+            heading = "NAME", "HOLDS", "SIZE", "SAVED", "META" if has_meta else ""
+            yield from long_table(chain([heading], first, rows), right=(1, 2))
+
+    def failure() -> str | None:
+        advice = f"cannot read {counted(len(unreadable), 'name')}: run `casstore check`"
+        return advice if unreadable else None
+
+    return CommandResult(map(_entry, listing()), lines(), failure)
 
 
 def _plain_entries(node: Node, path: Path = ()) -> Iterator[tuple[Any, Any]]:
@@ -157,6 +226,8 @@ def info(options: Namespace) -> CommandResult:
     facts.append(("size", format_size(details.nbytes)))
     if details.is_dataset:
         facts += [("dataset", describe_contents(details)), ("shards", details.meta["shards"])]
+        if "error" in details.meta:
+            facts.append(("error", _as_text(details.meta["error"])))
     if (meta := details.meta.get("meta") if details.is_dataset else details.meta) is not None:
         facts.append(("meta", _as_text(meta)))
     lines = table(facts)
@@ -192,15 +263,17 @@ def diff(options: Namespace) -> CommandResult:
 def du(options: Namespace) -> CommandResult:
     """show the disk space that each name uses, and how much deleting it would free"""
     store = open_existing(options)
-    names, usage = _matching(store, options.prefix), Usage(Repository.of(store))
-    by_name, total = {name: usage.of([name]) for name in names}, usage.of(names)
-    rows: list[tuple[str, ...]] = [("NAME", "NEEDS", "WOULD FREE")]
-    rows += [(name, *map(format_size, sizes)) for name, sizes in by_name.items()]
-    rows.append((f"all {counted(len(names), 'name')}", *map(format_size, total)))
-    fields = ("stored_bytes", "freeable_bytes")
-    listed = [{"name": name, **dict(zip(fields, by_name[name], strict=True))} for name in names]
+    names = _matching(store, options.prefix)
+    usage = Usage(Repository.of(store), names)
+    total, fields = usage.of(names), ("stored_bytes", "freeable_bytes")
+    rows = chain(
+        [("NAME", "NEEDS", "WOULD FREE")],
+        ((name, *map(format_size, usage.of([name]))) for name in names),
+        [(f"all {counted(len(names), 'name')}", *map(format_size, total))],
+    )
+    listed = ({"name": name, **dict(zip(fields, usage.of([name]), strict=True))} for name in names)
     data = {"names": listed, **dict(zip(fields, total, strict=True))}
-    return CommandResult(data, table(rows, right=(1, 2)))
+    return CommandResult(data, long_table(rows, right=(1, 2)))
 
 
 def cp(options: Namespace) -> CommandResult:

@@ -4,25 +4,52 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain, islice
 from typing import Any
+
+_PAGE_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class CommandResult:
-    """A command's output as JSON `data` and as text `lines`. A `failure` sets exit status 1."""
+    """A command's output as JSON `data` and as text `lines`. A `failure` sets exit status 1.
+
+    A long listing is printed while it is made. Its `lines` is then an iterator, and so is its
+    `data` or a value in that. Its `failure` is a function, which is called after the printing.
+    """
 
     data: Any
-    lines: Sequence[str]
-    failure: str | None = None
+    lines: Iterable[str]
+    failure: str | Callable[[], str | None] | None = None
 
     def print(self, *, as_json: bool) -> None:
-        for line in [json.dumps(jsonable(self.data), indent=2)] if as_json else self.lines:
-            print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        encoding = sys.stdout.encoding
+        ended = (f"{line}\n" for line in self.lines)
+        for text in chain(_json_pieces(self.data), "\n") if as_json else ended:
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
+
+
+def _json_pieces(value: Any, newline: str = "\n") -> Iterator[str]:
+    """Yield indented JSON, in which an iterator becomes a list."""
+    items: Iterator[tuple[str, Any]]
+    if isinstance(value, Iterator):
+        brackets, items = "[]", (("", item) for item in value)
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        brackets, items = "{}", ((f"{json.dumps(key)}: ", item) for key, item in value.items())
+    else:
+        yield json.dumps(jsonable(value), indent=2).replace("\n", newline)
+        return
+    before = brackets[0]
+    for label, item in items:
+        yield f"{before}{newline}  {label}"
+        yield from _json_pieces(item, f"{newline}  ")
+        before = ","
+    yield newline + brackets[1] if before == "," else brackets
 
 
 def jsonable(value: Any) -> Any:
@@ -65,12 +92,20 @@ def format_size(count: float) -> str:
 
 def table(rows: Sequence[Sequence[object]], right: Sequence[int] = ()) -> list[str]:
     """Format rows as aligned columns. `right` lists the indexes of right-aligned columns."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
-            for column, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    ]
+    return list(long_table(rows, right, page_rows=len(rows)))
+
+
+def long_table(
+    rows: Iterable[Sequence[object]], right: Sequence[int] = (), page_rows: int = 0
+) -> Iterator[str]:
+    """Like `table`, a page at a time. A column widens when a page needs that."""
+    page_rows = page_rows or _PAGE_ROWS
+    remaining, widths = iter(rows), defaultdict[int, int](int)
+    while cells := [[printable(str(cell)) for cell in row] for row in islice(remaining, page_rows)]:
+        for number, column in enumerate(zip(*cells, strict=True)):
+            widths[number] = max(widths[number], *map(len, column))
+        for row in cells:
+            yield "  ".join(
+                cell.rjust(widths[number]) if number in right else cell.ljust(widths[number])
+                for number, cell in enumerate(row)
+            ).rstrip()

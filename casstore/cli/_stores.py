@@ -22,4 +22,6 @@ def describe_contents(info: Info) -> str:
     if not info.is_dataset:
         return counted(len(info.tensors), "tensor")
     elements = counted(info.meta["elements"], "element")
+    if "error" in info.meta:
+        return f"{elements}, writer failed"
     return elements if info.meta["complete"] else f"{elements} so far"
