@@ -153,7 +153,9 @@ async def _latencies(wanted: list[tuple[Fetch, bytes]], clients: int) -> list[fl
             for fetch, expected in share:
                 headers = "".join(f"{name}: {value}\r\n" for name, value in fetch.headers.items())
                 began = time.perf_counter()
-                writer.write(f"GET {fetch.target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode())
+                writer.write(
+                    f"GET {fetch.target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode()
+                )
                 head = await reader.readuntil(b"\r\n\r\n")
                 body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
                 times.append(time.perf_counter() - began)
@@ -206,7 +208,9 @@ def _memory(session: Session, folder: Path, tensor: np.ndarray) -> None:
 
 
 def _stalled(session: Session, folder: Path) -> None:
-    request = b"GET /query?name=tensor HTTP/1.1\r\nHost: localhost\r\nContent-Type: x-tensor\r\n\r\n"
+    request = (
+        b"GET /query?name=tensor HTTP/1.1\r\nHost: localhost\r\nContent-Type: x-tensor\r\n\r\n"
+    )
     count = 8 if session.quick else 200
     with ExitStack() as stack:
         server = stack.enter_context(_running("casstore", "serve", folder / "store", "--port", 0))
