@@ -12,6 +12,7 @@ PYTEST = -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 CARGO = PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo
 CRATE = $(wildcard native/Cargo.* native/src/*.rs native/src/*/*.rs)
 FUZZ_SECONDS ?= 60
+WHEEL ?= $(lastword $(wildcard dist/casstore-*-abi3-*.whl))
 
 .PHONY: demo test test-native test-python test-rust test-newest lint docs bench gpu wheel fuzz
 
@@ -65,11 +66,19 @@ fuzz: $(VENV)/.engine
 	done
 
 # Installs nothing, so it needs no network: $(PYTHON) must have what docs/gpu.md lists.
+# A checkout with no native engine borrows the one in $(WHEEL), so it needs no Rust either.
 # Each step has a process and a limit of its own. Ctrl-C lets it clean up and write its results.
 gpu: WITHIN = timeout --signal=INT --kill-after=8
+gpu: BORROWED = casstore/_engine/_native.abi3.so
+gpu: EXTRACT = import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extract(sys.argv[2])
 gpu:
 	@mkdir -p $(RESULTS); status=0; \
 	export PYTHONUNBUFFERED=1 CUFILE_LOGFILE_PATH=$(RESULTS)/cufile.log; \
+	if [ -n "$(WHEEL)" ] && ! $(PYTHON) -c 'import casstore._engine._native' 2>/dev/null; then \
+		trap 'rm -f $(BORROWED)' EXIT; trap 'exit 130' INT TERM; \
+		$(PYTHON) -c '$(EXTRACT)' "$(WHEEL)" $(BORROWED) || exit; \
+	fi; \
+	$(PYTHON) -c 'import casstore; print("engine:", casstore.ENGINE)' || exit; \
 	$(WITHIN) 90 $(PYTHON) -m bench gpu --quick --json $(RESULTS)/gpu-small.json $(ARGS) || status=1; \
 	CASSTORE_TEST_REQUIRE_GPU=1 $(WITHIN) 150 $(PYTHON) -m pytest -q --tb=short -m gpu \
 		--junitxml=$(RESULTS)/gpu-tests.xml tests/gpu || status=1; \

@@ -11,6 +11,7 @@ from statistics import median
 import safetensors.torch
 import torch
 
+from bench.busy_thread import BusyThread
 from bench.checkpoints import Model, mapped, real_models
 from bench.formats import SAVERS, owned
 from bench.harness import Contender, Session
@@ -21,27 +22,10 @@ _BESIDE = ", beside a busy thread"
 _NAMES = [f"{library}{way}" for library in ("casstore", "safetensors") for way in ("", _BESIDE)]
 
 
-class _BusyThread:
-    """Stands for an event loop or a preprocessing thread that never waits."""
-
-    def start(self) -> None:
-        self._is_wanted = True
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
-
-    def _work(self) -> None:
-        while self._is_wanted:
-            sum(range(200))
-
-    def stop(self) -> None:
-        self._is_wanted = False
-        self._thread.join()
-
-
 def _contender(name: str, run: Callable, prepare: Callable, verify: Callable) -> Contender:
     if not name.endswith(_BESIDE):
         return Contender(name, run, prepare, verify)
-    busy = _BusyThread()
+    busy = BusyThread()
     return Contender(name, run, lambda: (prepare(), busy.start()), verify, busy.stop)
 
 

@@ -18,11 +18,12 @@ import torch
 from blake3 import blake3
 
 from bench import gpu_peers
+from bench.busy_thread import BusyThread
 from bench.gpu_peers import GPU
 from bench.gpu_workload import Trainer, drifted, language_model, measure_size
 from bench.harness import Contender, Rates, Session, evict, may_be_cached, warm
 from bench.tensors import Tensors, durable_savers, require_equal, size_of
-from casstore import Store
+from casstore import ENGINE, Store
 from casstore._gpu import diagnosis, routes
 from casstore._gpu.kernels import Kernels
 from casstore._gpu.streams import copy_stream
@@ -41,12 +42,19 @@ Loaders = dict[str, tuple[Callable[[], Tensors], Path]]
 
 
 def run(session: Session, folder: Path) -> None:
+    if ENGINE == "python" and os.environ.get("CASSTORE_ENGINE") != "python":
+        raise RuntimeError(
+            "the native engine is missing, so these figures would be the Python engine's: put the "
+            "wheel from `make wheel` in dist/, or set CASSTORE_ENGINE=python to measure that one"
+        )
     session.note(**{finding.topic: finding.state for finding in diagnosis.examine()})
     session.note_versions(*PACKAGES)
     races = _Races(session, folder, language_model(measure_size(session, folder)))
     for race in (
         races.saves,
         races.loads,
+        races.compressed_loads,
+        races.beside_a_busy_thread,
         races.background_saves,
         races.kernel,
         races.follower,
@@ -93,7 +101,7 @@ class _Races:
             rows.append({"name": name, "ms": middle, "min": min(times), "max": max(times)})
         self._session.report(title, rows, unit="ms")
 
-    def _race_loads(self, title: str, loaders: Loaders, *, cold: bool) -> Rates:
+    def _race_loads(self, title: str, loaders: Loaders, *, cold: bool, seconds: int = 0) -> Rates:
         still_cached: set[str] = set()
         untried = {} if cold else dict(loaders)
 
@@ -116,7 +124,7 @@ class _Races:
             for name, (load, path) in loaders.items()
         ]
         title += f", {'cold' if cold else 'warm'} page cache"
-        seconds = RACE_SECONDS if cold else WARM_LOAD_SECONDS
+        seconds = seconds or (RACE_SECONDS if cold else WARM_LOAD_SECONDS)
         return self._race(title, contenders, warm_up=False, seconds=seconds, columns=columns)
 
     def _loader(self, name: str = "raw", **options: Any) -> tuple[Callable[[], Tensors], Path]:
@@ -157,6 +165,38 @@ class _Races:
         device = torch.empty((16, host.numel()), dtype=torch.uint8, device=GPU)
         copy = partial(_finished, lambda: [row.copy_(host, non_blocking=True) for row in device])
         self._race("The link to the GPU", [Contender("limit: pinned copy", copy)])
+
+    def compressed_loads(self) -> None:
+        load, path = self._loader("zstd")
+        on_host = partial(Store(path).load, "model")
+        loaders = {
+            "casstore": (load, path),
+            "casstore, verify=False": self._loader("zstd", verify=False),
+            "casstore to the host, then to()": (
+                lambda: {key: tensor.to(GPU) for key, tensor in on_host().items()},
+                path,
+            ),
+        }
+        self._race_loads("Compressed load to the GPU", loaders, cold=False, seconds=RACE_SECONDS)
+
+    def beside_a_busy_thread(self) -> None:
+        """Each call that releases the GIL then waits 5 ms to get it back."""
+        load, path = self._loader()
+        loaders = {
+            "casstore": (load, path),
+            "casstore, own streams": (partial(_by_route, "streams", load), path),
+            "casstore, zstd": self._loader("zstd"),
+        }
+        name = "safetensors, mmap"
+        loaders[name] = gpu_peers.plain_loaders(self._plain)[name], self._plain
+        for _, path in loaders.values():
+            warm(path)
+        busy = BusyThread()
+        contenders = [
+            Contender(name, partial(_finished, load), busy.start, self._is_model, busy.stop)
+            for name, (load, _) in loaders.items()
+        ]
+        self._race("Load to the GPU, beside a busy Python thread", contenders, warm_up=False)
 
     def background_saves(self) -> None:
         def each_tensor(copy: Callable[[torch.Tensor], Any]) -> Callable[[], Any]:

@@ -34,7 +34,7 @@ def test_every_race_gives_figures(tmp_path, torch, monkeypatch):
     assert (found["failures"], found["unfinished"]) == ([], {})
     races = {race["title"]: race for race in found["results"]}
     rows = [len(race["rows"]) for race in races.values()]
-    assert rows == [4, 9, 9, 1, 3, 2, 1, 5, 3, 4, 5, 5, 3, 3]
+    assert rows == [4, 9, 9, 1, 3, 4, 3, 2, 1, 5, 3, 4, 5, 5, 3, 3]
     assert all(row[race["unit"]] > 0 for race in races.values() for row in race["rows"])
     cold = races["Load to the GPU, cold page cache"]["rows"]
     assert [row["name"] for row in cold if row["cache"] != "dropped"] == ["torch.load, mmap"]
@@ -42,6 +42,15 @@ def test_every_race_gives_figures(tmp_path, torch, monkeypatch):
     assert all(row["training's speed, %"] > 0 for row in beside)
     assert [each["target"].split()[-1] for each in found["targets"]] == ["2", "0.9", "1"]
     assert setting("files_registered").value > registered
+
+
+def test_the_python_engine_is_measured_only_on_request(tmp_path, torch, monkeypatch):
+    from bench.suites import gpu
+
+    monkeypatch.setattr(gpu, "ENGINE", "python")
+    monkeypatch.delenv("CASSTORE_ENGINE", raising=False)
+    with pytest.raises(RuntimeError, match="set CASSTORE_ENGINE=python"):
+        gpu.run(None, tmp_path)
 
 
 def test_the_checkpoint_fits_the_disks_rate_and_room(torch):
