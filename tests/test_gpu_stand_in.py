@@ -1,15 +1,18 @@
 """The GPU path on a machine with no GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from casstore._gpu import capture
 from tests.gpu import stand_in
 from tests.gpu.test_values import NUMPY_DTYPES
 from tests.helpers import ROOT, run_python
@@ -21,7 +24,7 @@ from tests.helpers import ROOT, run_python
     [
         "kernels loading saving values datasets client buckets",
         "driver_faults routes",
-        "torch jax benchmark",
+        "torch training jax benchmark",
     ],
 )
 def test_the_gpu_tests_pass_on_the_stand_in(modules):
@@ -73,6 +76,14 @@ def test_the_imitation_refuses_the_dtypes_that_cupy_refuses():
     dtypes = {np.dtype(getattr(ml_dtypes, name, name)) for name in NUMPY_DTYPES}
     assert set(filter(is_taken, dtypes)) == set(filter(takes, dtypes))
     assert is_taken(np.dtype(ml_dtypes.float8_e4m3b11fnuz))
+
+
+def test_the_capture_mode_is_set_as_cudas_header_says():
+    import nvidia.cu13
+
+    header = Path(nvidia.cu13.__path__[0], "include/cuda.h").read_text()
+    assert "cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode);" in header
+    assert re.search(rf"CU_STREAM_CAPTURE_MODE_RELAXED += {capture._RELAXED}\n", header)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

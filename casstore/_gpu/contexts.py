@@ -12,6 +12,7 @@ from functools import cache
 
 import cupy
 
+from casstore._gpu.capture import relaxed_capture
 from casstore._runtime.threads import on_own_thread
 from casstore.errors import DeviceError
 
@@ -37,8 +38,9 @@ def using_device(gpu: int) -> Iterator[None]:
     may_stay = cupy.cuda.runtime.getDevice() == gpu or on_own_thread()
     previous = cupy.cuda.driver.ctxGetCurrent()
     try:
-        cupy.cuda.driver.ctxSetCurrent(_primary_context(gpu))
-        yield
+        with relaxed_capture():
+            cupy.cuda.driver.ctxSetCurrent(_primary_context(gpu))
+            yield
     finally:
         if previous or not may_stay:
             cupy.cuda.driver.ctxSetCurrent(previous)

@@ -70,7 +70,7 @@ def cupy_runs_on(gpu: int) -> bool:
             # Warn once, though many threads may get here.
             if _warned.setdefault(None, error) is error:
                 warnings.warn(
-                    f"CuPy cannot use cuda:{gpu} ({error}). Arrays are saved through their own "
+                    f"CuPy cannot use cuda:{gpu} ({error}). Arrays are copied by their own "
                     f"framework instead, which is slower: {INSTALL_HINT}",
                     RuntimeWarning,
                     stacklevel=1,
@@ -82,7 +82,7 @@ def _try_cupy(gpu: int) -> None:
     require_gpu(gpu)
     from casstore._gpu.contexts import using_device
 
-    with as_device_errors(gpu), using_device(gpu):
+    with as_device_errors(gpu), using_device(gpu), unless_out_of_memory():
         sys.modules["cupy"].cuda.Stream(non_blocking=True).synchronize()
 
 
@@ -116,6 +116,24 @@ def _current_gpu() -> int:
     return int(sys.modules["cupy"].cuda.runtime.getDevice())
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CuPy's pool raises `MemoryError`. The runtime and the driver raise `RuntimeError`."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Leave the block if the driver has no memory for it.
+
+    That is normal in training, where the framework's allocator has reserved nearly all of it.
+    """
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+
+
 @contextmanager
 def as_device_errors(gpu: int) -> Iterator[None]:
     """Convert the built-in exceptions that CuPy, kvikio and torch raise to `DeviceError`."""
@@ -123,7 +141,7 @@ def as_device_errors(gpu: int) -> Iterator[None]:
         yield
     except CasStoreError:
         raise
-    except MemoryError as error:
-        raise DeviceError(f"cuda:{gpu} is out of memory: {error}") from None
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise DeviceError(f"cuda:{gpu} is out of memory: {error}") from None
         raise DeviceError(f"cuda:{gpu} failed: {error}") from error

@@ -67,7 +67,10 @@ def _examine_gpus() -> Iterator[Finding]:
         with warnings.catch_warnings(record=True) as caught, copy_stream(gpu) as stream:
             warnings.simplefilter("always")
             works = kernels_for(stream) is not None
-        advice = None if works else " ".join(str(warning.message) for warning in caught)
+        problems = " ".join(str(warning.message) for warning in caught)
+        advice = (
+            None if works else problems or "hashing on the device needs a few MiB of free memory"
+        )
         yield Finding(
             f"cuda:{gpu}", f"{name}, hashing on the {'device' if works else 'host'}", advice
         )
@@ -97,9 +100,10 @@ def _examine_reads() -> Finding:
 
 
 def _examine_pinned_memory() -> Finding:
-    from casstore._gpu.streams import COPY_STREAMS, LOAD_STREAMS
+    from casstore._gpu.streams import BATCH_STREAMS, COPY_STREAMS, LOAD_STREAMS, STAGING_BYTES
 
-    state = f"up to {(COPY_STREAMS + LOAD_STREAMS) * BUFFER_BYTES >> 20} MiB for each GPU"
+    own = (COPY_STREAMS + LOAD_STREAMS) * BUFFER_BYTES + BATCH_STREAMS * STAGING_BYTES
+    state = f"up to {own >> 20} MiB for each GPU"
     if usable_kvikio() is not None:
         from kvikio import defaults
 

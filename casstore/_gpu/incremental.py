@@ -1,15 +1,15 @@
 """Updates arrays on a GPU in place, reading only the chunks and patches that they lack."""
 
-from casstore._format.chunks import Chunk
+from itertools import chain, compress
+
+from casstore._gpu.batches import Staged, map_batches
 from casstore._gpu.kernels import hash_spans
-from casstore._gpu.streams import COPY_STREAMS, Stream, copy_stream
+from casstore._gpu.streams import Stream, batch_stream
 from casstore._gpu.uploads import BATCH_BYTES, Checker, ChunkRead, Upload
 from casstore._repository.objects.reading import ChunkReader
 from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.cancellation import check_cancelled
-from casstore._runtime.memory import DeviceSpan
 from casstore._runtime.progress import advance
-from casstore._runtime.threads import parallel_map
 
 
 def catch_up(
@@ -20,19 +20,23 @@ def catch_up(
     Return the reads that could not be updated in place.
     """
 
-    def update(read: ChunkRead) -> bool:
-        chunk, _, span = read
-        if done := _patch(reader, chunk, span):
+    def update(batch: list[ChunkRead], size: int) -> list[ChunkRead]:
+        # On the host, checksums identify which version of each chunk the memory holds.
+        with batch_stream(stream.gpu, size) as staging:
+            staged = Staged(staging, [read.span for read in batch])
+            held = zip((read.chunk for read in batch), staged.download(), strict=True)
+            if any(updated := reader.catch_up(list(held))):
+                staged.upload()
+        for chunk, _, span in compress(batch, updated):
             checker.add(Upload(span, chunk.digest, f"the patched chunk {chunk.digest}"))
-        return done
+        return [read for read, is_done in zip(batch, updated, strict=True) if not is_done]
 
     stale = _stale(stream, [read for read in reads if read.piece.is_whole])
     patched = [read for read in stale if read.chunk.recipe is not None]
-    updated = parallel_map(update, patched, COPY_STREAMS)
     return [
         *(read for read in reads if not read.piece.is_whole),
         *(read for read in stale if read.chunk.recipe is None),
-        *(read for read, done in zip(patched, updated, strict=True) if not done),
+        *chain.from_iterable(map_batches(update, patched, lambda read: read.span.size)),
     ]
 
 
@@ -48,15 +52,3 @@ def _stale(stream: Stream, reads: list[ChunkRead]) -> list[ChunkRead]:
             else:
                 stale.append(read)
     return stale
-
-
-def _patch(reader: ChunkReader, chunk: Chunk, span: DeviceSpan) -> bool:
-    """Patch a chunk through host memory, and return whether that was possible.
-
-    On the host, checksums identify which version of the chunk the memory holds.
-    """
-    with copy_stream(span.device) as stream:
-        stream.download(held := stream.host(span.size), span.address)
-        if done := reader.catch_up([(chunk, held)])[0]:
-            stream.upload(span.address, held)
-        return done

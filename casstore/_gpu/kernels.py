@@ -3,6 +3,7 @@
 import threading
 import warnings
 from importlib import resources
+from itertools import chain
 from typing import Any
 
 import cupy
@@ -10,10 +11,12 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import ArrayLike, NDArray
 
+from casstore._engine import engine
 from casstore._format.digests import DIGEST_BYTES
-from casstore._gpu.streams import Stream
-from casstore._runtime.buffers import BUFFER_BYTES
-from casstore._runtime.memory import DeviceSpan
+from casstore._gpu.batches import Staged, map_batches
+from casstore._gpu.devices import is_out_of_memory, unless_out_of_memory
+from casstore._gpu.streams import Stream, batch_stream
+from casstore._runtime.memory import DeviceSpan, Memory
 
 Digests = NDArray[np.uint8]
 """An array with one digest in each row."""
@@ -23,6 +26,7 @@ _LEAF_BYTES = 1024
 _HASH_THREADS = 128
 _JOIN_THREADS = 512
 _SELF_TEST_SIZES = (0, 1, 63, 64, 65, 1023, 1024, 1025, 2048, 3073, 31744, 102400, (1 << 20) + 7)
+_SELF_TEST_BYTES = max(_SELF_TEST_SIZES) + 16
 
 
 def source() -> str:
@@ -88,15 +92,19 @@ _testing = threading.Lock()
 
 
 def kernels_for(stream: Stream) -> Kernels | None:
-    """Return the kernels for a stream's GPU, or None if compiling or the self-test fails."""
+    """Return the kernels for a stream's GPU, or None if compiling or the self-test fails.
+
+    A lack of memory does not mean that they are broken. It gives None only for this call.
+    """
     with _testing:
         if stream.gpu not in _tested:
             try:
+                stream.scratch("self-test", _SELF_TEST_BYTES)  # on a full GPU, fail quickly
                 kernels = Kernels()
                 problem = _self_test(kernels, stream)
             except Exception as error:
-                if isinstance(error, MemoryError) or "MemoryAllocation" in str(error):
-                    raise  # a lack of memory does not mean that the kernels are broken
+                if is_out_of_memory(error):
+                    return None
                 problem = f"{type(error).__name__}: {error}"
             _tested[stream.gpu] = None if problem else kernels
             if problem:
@@ -110,7 +118,7 @@ def kernels_for(stream: Stream) -> Kernels | None:
 
 
 def _self_test(kernels: Kernels, stream: Stream) -> str | None:
-    pattern = (np.arange(max(_SELF_TEST_SIZES) + 16) % 251).astype(np.uint8)
+    pattern = (np.arange(_SELF_TEST_BYTES) % 251).astype(np.uint8)
     base = stream.upload_table("self-test", pattern)
     cases = [(offset, size) for offset in (0, 1, 2, 3, 4) for size in _SELF_TEST_SIZES]
     found = kernels.hash(
@@ -127,16 +135,29 @@ def _self_test(kernels: Kernels, stream: Stream) -> str | None:
     return None
 
 
-def hash_spans(stream: Stream, spans: list[DeviceSpan]) -> list[str]:
-    """Hash device memory on the GPU if the kernels work, and otherwise on the host."""
+def hash_on_device(stream: Stream, spans: list[DeviceSpan]) -> list[str] | None:
+    """Return the digest of each span, or None if the kernels do not work or have no memory."""
     addresses, sizes = [span.address for span in spans], [span.size for span in spans]
     if (kernels := kernels_for(stream)) is not None:
-        return [digest.tobytes().hex() for digest in kernels.hash(stream, addresses, sizes)]
-    digests = []
-    for address, size in zip(addresses, sizes, strict=True):
-        hasher = blake3()
-        for start in range(0, size, BUFFER_BYTES):
-            stream.download(piece := stream.host(min(BUFFER_BYTES, size - start)), address + start)
-            hasher.update(piece.data)
-        digests.append(hasher.hexdigest())
-    return digests
+        with unless_out_of_memory():
+            return [digest.tobytes().hex() for digest in kernels.hash(stream, addresses, sizes)]
+    return None
+
+
+def hash_on_host(buffers: list[Memory]) -> list[str]:
+    return [chunk.digest for chunk in engine.hash([buffer.data for buffer in buffers])]
+
+
+def hash_spans(stream: Stream, spans: list[DeviceSpan]) -> list[str]:
+    """Hash device memory on the GPU if possible, and otherwise copy it back to hash it.
+
+    `stream` must be a load's stream, because this borrows streams of the other kinds.
+    """
+
+    def copy_back(batch: list[DeviceSpan], size: int) -> list[str]:
+        with batch_stream(stream.gpu, size) as staging:
+            return hash_on_host(Staged(staging, batch).download())
+
+    if (digests := hash_on_device(stream, spans)) is not None:
+        return digests
+    return list(chain.from_iterable(map_batches(copy_back, spans, lambda span: span.size)))

@@ -73,12 +73,17 @@ def chosen_route() -> str | None:
     return route
 
 
-def kvikio_for_load(*, beside_work: bool) -> ModuleType | None:
-    """Return kvikio, or None if the load should use casstore's own streams.
+def must_avoid_kvikio(*, beside_work: bool) -> bool:
+    """Return whether a load should use casstore's own streams.
 
     `beside_work` means that the default stream is busy. In compat mode, kvikio copies on blocking
-    streams, so its copies and the work on the default stream would wait for each other.
+    streams, so its copies and that work would wait for each other. With cuFile, it waits for the
+    default stream before every read.
     """
-    if (route := chosen_route()) == "streams" or (kvikio := usable_kvikio()) is None:
-        return None
-    return kvikio if route == "kvikio" or not beside_work or uses_cufile() else None
+    route = chosen_route()
+    return route == "streams" or (beside_work and route != "kvikio")
+
+
+def kvikio_for_load(*, beside_work: bool) -> ModuleType | None:
+    """Return kvikio, or None if the load should use casstore's own streams."""
+    return None if must_avoid_kvikio(beside_work=beside_work) else usable_kvikio()

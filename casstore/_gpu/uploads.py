@@ -4,16 +4,18 @@ import threading
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from casstore._engine.jobs import Check
 from casstore._format.chunks import Chunk
 from casstore._format.digests import digest_of
 from casstore._format.slices import Piece
+from casstore._gpu.batches import Staged, map_batches
 from casstore._gpu.contexts import using_device
-from casstore._gpu.kernels import hash_spans, kernels_for
-from casstore._gpu.streams import Stream, copy_stream
+from casstore._gpu.devices import unless_out_of_memory
+from casstore._gpu.kernels import hash_on_host, hash_spans, kernels_for
+from casstore._gpu.streams import Stream, batch_stream
 from casstore._repository.objects.base import Objects
-from casstore._repository.objects.content import Content
 from casstore._repository.objects.reading import ChunkReader, read_of
 from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.cancellation import check_cancelled
@@ -74,29 +76,30 @@ class Checker:
                 raise error
 
 
-def upload_chunk(
-    chunks: Objects, reader: ChunkReader, chunk: Chunk, piece: Piece, span: DeviceSpan
-) -> Upload:
-    """Read a piece on the host and upload it. Many threads overlap decoding with uploading."""
-    with copy_stream(span.device) as stream:
-        job = read_of(chunk, piece, staged := stream.host(piece.size))
+def upload_chunks(chunks: Objects, checker: Checker, reads: list[ChunkRead]) -> None:
+    """Have the engine read and decode pieces into pinned memory, and upload them, in batches."""
+    checked, unchecked = ChunkReader(chunks), ChunkReader(chunks, Check.NOTHING)
 
-        def read_unchecked(content: Content) -> str:
-            content.run(job, Check.NOTHING)
-            return content.file.label
+    def upload(batch: list[ChunkRead], size: int) -> None:
+        # A whole chunk is checked on the device, so the host can skip its check. But only a check
+        # on the host fetches a damaged cached copy again, or finds the damaged file of a recipe.
+        is_plain = all(read.piece.is_whole and read.chunk.recipe is None for read in batch)
+        reader = unchecked if is_plain and not chunks.is_cached else checked
+        with batch_stream(batch[0].span.device, size) as stream:
+            staged = Staged(stream, [read.span for read in batch])
+            pairs = list(zip(batch, staged.buffers, strict=True))
+            reader.read_all([read_of(read.chunk, read.piece, out) for read, out in pairs])
+            staged.upload()
+            slices = [out for read, out in pairs if not read.piece.is_whole]
+            digests = iter(hash_on_host(slices) if slices and chunks.verify else [])
+        for chunk, piece, span in batch:
+            label = f"the {'patched chunk' if chunk.recipe else 'chunk'} {chunk.digest}"
+            if piece.is_whole:
+                checker.add(Upload(span, chunk.digest, label))
+            else:
+                checker.add(Upload(span, next(digests, ""), f"a slice of {label}"))
 
-        # A whole raw chunk is checked on the device, so the host can skip its check. A cached copy
-        # is the exception, because only a check on the host fetches a damaged copy again.
-        if piece.is_whole and chunk.recipe is None and not chunks.is_cached:
-            label = chunks.read(chunk.digest, chunk.size, read_unchecked)
-        else:
-            reader.read(job)
-            kind = "patched chunk" if chunk.recipe else "chunk"
-            label = f"the {kind} {chunk.digest}"
-        stream.upload(span.address, staged)
-        if piece.is_whole:
-            return Upload(span, chunk.digest, label)
-        return Upload(span, digest_of(staged.data), f"a slice of {label}")
+    map_batches(upload, reads, lambda read: read.span.size)
 
 
 def upload_small(stream: Stream, checker: Checker, small: list[tuple[Memory, DeviceSpan]]) -> None:
@@ -119,12 +122,23 @@ def _upload_batch(
     staged = np.concatenate([data for data, _ in batch], out=stream.host(size))
     sizes = np.array([span.size for _, span in batch])
     starts = np.cumsum(sizes) - sizes
-    if size >= len(batch) * _OWN_COPY_BYTES or (kernels := kernels_for(stream)) is None:
-        for (_, span), start in zip(batch, starts, strict=True):
+    spans = [span for _, span in batch]
+    if size >= len(batch) * _OWN_COPY_BYTES or not _deal_out(stream, staged, spans, starts):
+        for span, start in zip(spans, starts, strict=True):
             stream.upload(span.address, staged[start : start + span.size])
-    else:
-        sources = stream.upload_table("chunk", staged) + starts
-        kernels.join(stream, [span.address for _, span in batch], sizes, 1, sources)
     stream.wait()
     for data, span in batch:
         checker.add(Upload(span, digest_of(data.data), "a small tensor"))
+
+
+def _deal_out(
+    stream: Stream, staged: Memory, spans: list[DeviceSpan], starts: NDArray[np.int64]
+) -> bool:
+    """Queue one upload, and a kernel that fills the spans. Return whether that was possible."""
+    if (kernels := kernels_for(stream)) is not None:
+        with unless_out_of_memory():
+            sources = stream.upload_table("chunk", staged) + starts
+            targets, sizes = [span.address for span in spans], [span.size for span in spans]
+            kernels.join(stream, targets, sizes, 1, sources)
+            return True
+    return False

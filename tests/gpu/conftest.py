@@ -2,11 +2,13 @@
 
 import gc
 import os
-from functools import cache
+from collections import defaultdict
+from functools import cache, partial
 
 import pytest
 
 from casstore import DeviceError
+from casstore._engine import engine
 from casstore._gpu.devices import require_gpu
 from tests.gpu import stand_in
 
@@ -67,6 +69,27 @@ def kvikio_reads(monkeypatch):
 
     monkeypatch.setattr(kvikio, "CuFile", Spy)
     return Spy
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Chunks of 32 KiB, of which a batch has eight."""
+    monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 32 << 10)
+    monkeypatch.setattr("casstore._gpu.batches.STAGING_BYTES", 256 << 10)
+
+
+@pytest.fixture
+def engine_calls(monkeypatch):
+    """The number of jobs in each of the engine's batches, by the kind of batch."""
+    calls = defaultdict(list)
+
+    def spy(name, real, jobs, *arguments, **options):
+        calls[name].append(len(jobs))
+        return real(jobs, *arguments, **options)
+
+    for name in ("read", "write", "hash"):
+        monkeypatch.setattr(engine, name, partial(spy, name, getattr(engine, name)))
+    return calls
 
 
 @pytest.fixture

@@ -1,15 +1,19 @@
 import asyncio
 import gc
+import itertools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from casstore import AsyncStore, CorruptError, DeviceError, MismatchError, Store
+from casstore._repository.objects.reading import ChunkReader
+from casstore._runtime.progress import begin_stage, showing_progress
 from tests.gpu.conftest import only_on_stand_in
 from tests.gpu.stand_in import setting
-from tests.helpers import MIB, assert_same, files_in, flip, open_descriptors, weights
+from tests.helpers import MIB, assert_same, drifted, files_in, flip, open_descriptors, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -48,6 +52,55 @@ def test_compressed_chunks(tmp_path, cupy):
     store.save("m", model())
     assert {path.suffix for path in files_in(store, "chunks")} == {"", ".zst", ".planes"}
     assert_same(on_host(store.load("m", device=GPU), cupy), model())
+
+
+@pytest.mark.parametrize("kind", ["compressed", "patched", "incremental", "sliced"])
+def test_the_engine_decodes_in_batches(tmp_path, cupy, small_batches, engine_calls, kind):
+    store, value = Store(tmp_path, compression="zstd"), weights(24 * 8192).reshape(24, -1)
+    store.save("0", value)
+    store.save("1", newer := drifted(value), base="0")
+    name, expected, options = ("0", value, {}) if kind == "compressed" else ("1", newer, {})
+    if kind == "incremental":
+        options = {"into": cupy.asarray(value), "incremental": True}
+    elif kind == "sliced":
+        expected, options = newer[:, 1:].copy(), {"slices": {(): np.s_[:, 1:]}}
+    engine_calls.clear()
+    assert_same(store.load(name, device=GPU, **options).get(), expected)
+    assert engine_calls["read"] == [8, 8, 8]
+
+
+def test_a_batch_is_decoded_while_another_is_uploaded(tmp_path, small_batches, monkeypatch):
+    from casstore._gpu.batches import Staged
+
+    uploading, decoded, numbers = threading.Event(), threading.Event(), itertools.count()
+
+    def read_all(*arguments, real=ChunkReader.read_all, **options):
+        is_later = arguments[1] and next(numbers)
+        assert not is_later or uploading.wait(60)
+        real(*arguments, **options)
+        if is_later:
+            decoded.set()
+
+    def upload(staged, real=Staged.upload):
+        uploading.set()
+        assert decoded.wait(60)
+        real(staged)
+
+    (store := Store(tmp_path, compression="zstd")).save("m", value := weights(16 * 8192))
+    monkeypatch.setattr(ChunkReader, "read_all", read_all)
+    monkeypatch.setattr(Staged, "upload", upload)
+    assert_same(store.load("m", device=GPU).get(), value)
+
+
+def test_progress_counts_each_byte_once(any_store, cupy, small_batches):
+    value, counts = [weights(20 * 8192), weights(5)], []
+    size = sum(array.nbytes for array in value)
+    with showing_progress(lambda stage, done, total: counts.append(done)):
+        any_store.save("m", list(map(cupy.asarray, value)))
+        assert counts[-1] == size
+        begin_stage("loading", size)
+        any_store.load("m", device=GPU)
+        assert counts[-1] == size
 
 
 def test_loads_work_without_kvikio(store, cupy, monkeypatch):
@@ -239,16 +292,17 @@ def test_running_out_of_memory_is_a_device_error_and_starts_no_read(
     assert_same(on_host(store.load("m", device=GPU), cupy), model())
 
 
-def test_running_out_of_memory_in_mid_read_leaves_nothing_in_flight(
-    store, cupy, kvikio_reads, monkeypatch
-):
+def test_a_failure_in_mid_read_leaves_nothing_in_flight(store, cupy, kvikio_reads, monkeypatch):
     from casstore._gpu.streams import Stream
+
+    def fail(*_, **__):
+        raise RuntimeError("cudaErrorLaunchFailure: unspecified launch failure")
 
     store.save("m", model())
     store.load("m", device=GPU)
     with monkeypatch.context() as patch:
-        patch.setattr(Stream, "scratch", lambda *_, **__: cupy.cuda.Memory(1 << 42))
-        with pytest.raises(DeviceError, match="out of memory"):
+        patch.setattr(Stream, "scratch", fail)
+        with pytest.raises(DeviceError, match="cuda:0 failed"):
             store.load("m", device=GPU)
     assert all(file.closed for file in kvikio_reads.files)
     assert_same(on_host(store.load("m", device=GPU), cupy), model())

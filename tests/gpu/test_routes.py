@@ -28,7 +28,7 @@ def kvikio(store, cupy, monkeypatch):
     monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", 32 << 10)
     monkeypatch.setattr(routes, "_NVIDIA_FS", os.path.join(store.location, "no such device"))
     store.save("v", VALUE)
-    for name in ("copies_started", "files_registered", "cufile_reads", "stalls"):
+    for name in ("copies_started", "files_registered", "cufile_reads", "stalls", "default_waits"):
         setting(name).value = 0
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.AUTO):
         yield kvikio
@@ -114,10 +114,30 @@ def test_a_prefetch_keeps_off_kvikio_though_the_step_ends_while_it_waits(store, 
     assert route_of(store) == "compat mode"  # the main thread's own work is no training step
 
 
-def test_gpudirect_is_kept_beside_a_training_step(store, monkeypatch):
+def test_cufile_is_not_used_beside_a_training_step(store, monkeypatch):
     monkeypatch.setattr(routes, "_NVIDIA_FS", os.devnull)
     setting("training").value = 1
+    store.load("v", device=GPU)
+    assert setting("default_waits").value == 1  # for the caller's stream, before the first read
+    assert route_of(store) == "casstore's own streams"
+    assert setting("stalls").value == 0
+    monkeypatch.setenv(routes.SETTING, "kvikio")
     assert route_of(store) == "cuFile"
+    assert setting("default_waits").value > CHUNKS  # kvikio really does wait before each read
+
+
+def test_a_prefetch_leaves_kvikio_when_training_begins(store, kvikio_reads, monkeypatch):
+    from casstore._gpu.window import Window
+
+    def read_then_train(*arguments, read=Window.read):
+        read(*arguments)
+        setting("training").value = 1
+
+    monkeypatch.setattr(Window, "read", read_then_train)
+    store.save("long", value := weights(100 * 8192))
+    with ThreadPoolExecutor(1) as prefetcher:
+        assert_same(prefetcher.submit(store.load, "long", device=GPU).result().get(), value)
+    assert 0 < len(kvikio_reads.addresses) <= 64
 
 
 @pytest.mark.parametrize("is_cold", [True, False])

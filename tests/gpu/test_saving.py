@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -46,6 +47,62 @@ def test_bytes_that_change_on_their_way_from_the_device_are_not_stored(store, cu
     with pytest.raises(DeviceError, match="corrupted while it was copied"):
         store.save("gpu", cupy.asarray(weights(MIB)))
     assert store.names() == files_in(store, "chunks") == []
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_the_engine_writes_in_batches(any_store, cupy, small_batches, engine_calls, in_background):
+    value = [weights(20 * 8192), weights(4 * 8192, 1)]
+    resident = list(map(cupy.asarray, value))
+    if in_background:
+        any_store.save_in_background("v", resident).result()
+    else:
+        any_store.save("v", resident)
+    assert engine_calls == {"write": [8, 8, 8]}  # and the host hashes nothing twice
+    assert_same(any_store.load("v"), value)
+
+
+def test_chunks_that_repeat_across_batches(any_store, cupy, small_batches):
+    any_store.save("0", cupy.asarray(value := np.tile(weights(3 * 8192), 10)))
+    assert len(files_in(any_store, "chunks")) == 3
+    any_store.save("1", cupy.asarray(newer := np.tile(drifted(value[: 3 * 8192]), 10)), base="0")
+    assert_same(any_store.load_many(["0", "1"]), [value, newer])
+    assert any_store.check().ok
+
+
+def damage_copies(monkeypatch, which):
+    """Flip a bit in the copies of chunks to the host whose numbers are in `which`."""
+    from casstore._gpu.streams import Stream
+
+    numbers = itertools.count()
+
+    def copy(stream, target, source, size, real=Stream.copy):
+        real(stream, target, source, size)
+        if size >= 32 << 10 and target == stream.host(1).ctypes.data and next(numbers) in which:
+            stream.wait()
+            stream.host(size)[5] ^= 1
+
+    monkeypatch.setattr(Stream, "copy", copy)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_damaged_copy_in_a_batch_is_made_again(
+    store, cupy, small_batches, monkeypatch, has_kernels
+):
+    if not has_kernels:
+        monkeypatch.setattr("casstore._gpu.kernels._tested", {0: None})
+    # Without kernels, the first copy is only for comparison. Then damage the one that is stored.
+    damage_copies(monkeypatch, range(1) if has_kernels else range(1, 3))
+    store.save("v", cupy.asarray(value := weights(8 * 8192)))
+    assert_same(store.load("v"), value)
+
+
+def test_a_batch_whose_copies_are_always_damaged_is_refused(
+    store, cupy, small_batches, monkeypatch
+):
+    damage_copies(monkeypatch, range(99))
+    with pytest.raises(DeviceError, match="corrupted while it was copied"):
+        store.save("v", cupy.asarray(weights(8 * 8192)))
+    assert store.names() == []
 
 
 def test_a_save_may_be_the_first_use_of_the_kernels(store, cupy, monkeypatch):

@@ -93,6 +93,25 @@ def test_saves_go_on_with_one_warning_if_cupy_cannot_run(store, torch, cupy, mon
     assert_same(store.load_many(["v", "w"]), [value, value])
 
 
+@pytest.mark.filterwarnings("ignore:CuPy cannot use", "ignore:torch.distributed is")
+@pytest.mark.parametrize("cupy_runs", [True, False])
+def test_dcp_saves_and_loads_whether_or_not_cupy_runs(store, torch, cupy, monkeypatch, cupy_runs):
+    import torch.distributed.checkpoint as dcp
+
+    from casstore.integrations.torch import StorageReader, StorageWriter
+
+    def fail():
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    monkeypatch.setattr("casstore._gpu.devices._cupy_runs", {})
+    if not cupy_runs:
+        monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", fail)
+    value, state = torch.rand(50_000), {"w": torch.empty(50_000, device=GPU)}
+    dcp.save({"w": value.to(GPU)}, storage_writer=StorageWriter(store, "c"), no_dist=True)
+    dcp.load(state, storage_reader=StorageReader(store, "c"), no_dist=True)
+    assert_same(state["w"].cpu(), value)
+
+
 @only_on_stand_in
 def test_tensors_on_the_second_gpu_open_no_context_on_the_first(store, torch, no_contexts):
     store.save("v", value := [torch.randn(300, 200), torch.randn(5)])

@@ -98,7 +98,7 @@ def test_an_incremental_load_notices_damage(store, cupy, small_chunks, monkeypat
     from casstore._gpu.streams import Stream
 
     def upload(stream, target, data, real=Stream.upload):
-        if data.nbytes == 4096:
+        if data.nbytes % 4096 == 0:  # whole chunks, and not a kernel's table
             data[0] ^= 1
         real(stream, target, data)
 

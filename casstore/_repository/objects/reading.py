@@ -62,12 +62,23 @@ class ChunkReader:
                 jobs.append(read_of(piece.content, piece, out))
             else:
                 out.data[:] = piece.extract(piece.content).data  # NumPy would release the GIL
+        self.read_all(jobs, destination, counted=True)
+
+    def read_all(
+        self,
+        jobs: Sequence[Read],
+        destination: Destination = Destination.EXISTING,
+        *,
+        counted: bool = False,
+    ) -> None:
+        """Run reads, and raise the first failure. With `counted`, they count as progress."""
 
         def read(job: Read) -> None:
             self.read(job, destination)
-            advance(job.out.size)
+            if counted:
+                advance(job.out.size)
 
-        left = list(compress(jobs, self._run_batch(jobs, destination, counted=True)))
+        left = list(compress(jobs, self._run_batch(jobs, destination, counted=counted)))
         parallel_map(read, left, self._concurrency)
 
     def try_reading(self, jobs: Sequence[Read]) -> list[bool]:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
+from casstore._gpu.capture import relaxed_capture
 from casstore._repository.objects.sources import MemorySource, Source, Traits
 from casstore._runtime.memory import DeviceSpan, Memory
 from casstore._values.adapters.base import Adapter, Layout, Placement, Target
@@ -49,7 +50,7 @@ def _on_stream(placement: Placement) -> Iterator[None]:
     if placement.gpu is None:
         yield
         return
-    with torch.cuda.device(placement.gpu), torch.cuda.stream(placement.stream):
+    with relaxed_capture(), torch.cuda.device(placement.gpu), torch.cuda.stream(placement.stream):
         yield
 
 

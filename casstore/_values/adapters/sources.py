@@ -11,7 +11,7 @@ from casstore._format.chunks import Chunk
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec
 from casstore._format.slices import boxes
 from casstore._gpu.devices import DeviceSource, cupy_runs_on
-from casstore._repository.objects.sources import MemorySource, Source, Traits
+from casstore._repository.objects.sources import MemorySource, Source, Stager, Traits
 from casstore._runtime.memory import DeviceSpan, Memory
 
 
@@ -79,6 +79,13 @@ class GpuSource(StridedSource, DeviceSource):
         super().__init__(kind, spec, traits, array, to_host)
         self.device = device
         self._memory = memory
+
+    def stager(self) -> Stager | None:
+        if not (isinstance(self._memory, DeviceSpan) and reachable_on_device(self)):
+            return None
+        from casstore._gpu.save import store_staged
+
+        return store_staged
 
     def chunk(self, start: int, size: int) -> AbstractContextManager[tuple[Chunk, Memory]]:
         if not reachable_on_device(self):

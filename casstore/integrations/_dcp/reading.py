@@ -25,10 +25,10 @@ from casstore._core import (
     Snapshot,
     Tensor,
     load_tree,
-    optional_module,
     rebuild,
     tensors_in,
 )
+from casstore._gpu.devices import cupy_runs_on
 from casstore.errors import (
     CasStoreError,
     ConflictError,
@@ -238,7 +238,8 @@ class Reader:
     def _prepare(self, item: ReadItem, stored: Tensor) -> _TensorRead:
         target, lengths = self._target(item).detach(), item.lengths
         dtype = _TORCH_DTYPES[stored.spec.dtype]
-        is_supported = target.is_cpu or (target.is_cuda and optional_module("cupy") is not None)
+        on_cuda = target.is_cuda and torch.version.hip is None
+        is_supported = target.is_cpu or (on_cuda and cupy_runs_on(target.device.index))
         is_plain = type(target) is torch.Tensor and target.layout == torch.strided
         if is_supported and is_plain and target.dtype == dtype and target.is_contiguous():
             return _TensorRead(item, stored, target, target)

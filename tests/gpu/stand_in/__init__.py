@@ -26,7 +26,7 @@ def _build(*command):
 @cache
 def driver():
     """Once it is loaded, it is the `libcuda.so.1` that kvikio finds."""
-    return _build("gcc", HERE / "driver.c", "-Wl,-soname,libcuda.so.1")
+    return _build("gcc", HERE / "driver.c", HERE / "waits.c", "-Wl,-soname,libcuda.so.1")
 
 
 @cache

@@ -2,7 +2,8 @@
 
 A stream does nothing until it is waited for, and fresh memory holds junk, so a missing wait gives
 wrong data here as it can on a GPU. As in CUDA 12, choosing a device opens a context on it, and so
-does any call on a thread that has none.
+does any call on a thread that has none. While a graph is captured, an allocation or a wait fails
+unless its thread is in relaxed mode.
 """
 
 import ctypes
@@ -20,6 +21,8 @@ __version__ = "stand-in"
 
 GPUS = 2
 MEMORY_BYTES = 8 << 30
+exhausted = set()
+"""What the driver has no memory for: any of "memory", "modules", "streams" and "pinned"."""
 
 
 class _Current(threading.local):
@@ -54,6 +57,16 @@ def _enter_runtime():
     return get_device()
 
 
+def unsafe_call():
+    if driver().unsafe_call():
+        raise RuntimeError("cudaErrorStreamCaptureUnsupported: operation not permitted")
+
+
+def _take_from_driver(kind, error="cudaErrorMemoryAllocation"):
+    if kind in exhausted:
+        raise RuntimeError(f"{error}: out of memory")
+
+
 @contextmanager
 def Device(gpu):
     previous = get_device()
@@ -70,7 +83,10 @@ class Queue(list):
     def __init__(self):
         self._running = threading.RLock()
 
-    def run(self):
+    def synchronize(self):
+        is_default = any(self is queue for queue in default_queues)
+        if driver().cuStreamSynchronize(ctypes.c_long(not is_default)):
+            unsafe_call()
         with self._running:
             while self:
                 self.pop(0)()
@@ -81,6 +97,8 @@ default_queues = [Queue() for _ in range(GPUS)]
 
 class Stream:
     def __init__(self, non_blocking=False, *, null=False, ptds=False):
+        if not (null or ptds):
+            _take_from_driver("streams")
         self.ptr = 0 if null else 2 if ptds else id(self)
         self.device_id = -1 if null or ptds else _enter_runtime()
         self.is_non_blocking = non_blocking
@@ -94,6 +112,7 @@ class Stream:
 
     @property
     def done(self):
+        unsafe_call()
         return not self.queue and not (self.ptr == 0 and setting("training").value)
 
     def __enter__(self):
@@ -106,7 +125,7 @@ class Stream:
         _current.streams[get_device()].pop()
 
     def synchronize(self):
-        self.queue.run()
+        self.queue.synchronize()
 
 
 Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
@@ -121,12 +140,14 @@ class Memory:
     def __init__(self, size):
         if size > MEMORY_BYTES:
             raise MemoryError(f"out of memory allocating {size:,} bytes")
+        unsafe_call()
         self.device_id = _enter_runtime()
         self.bytes = np.full(size, 0xA5, np.uint8)
         self.ptr, self.size = self.bytes.ctypes.data, size
 
 
 def alloc_pinned_memory(size):
+    _take_from_driver("pinned")
     _pinned.append(memory := Memory(size))
     return memory.bytes
 
@@ -135,10 +156,13 @@ _pinned = []
 _device_memory = weakref.WeakValueDictionary()
 
 
-def _is_pageable(address):
+def _is_pageable(address, size):
     alive = (ref() for ref in _device_memory.valuerefs())  # `copy` is not safe among threads
     known = [*_pinned, *(memory for memory in alive if memory is not None)]
-    return not any(each.ptr <= address < each.ptr + each.size for each in known)
+    ends = [each.ptr + each.size for each in known if each.ptr <= address < each.ptr + each.size]
+    if ends and address + size > max(ends):
+        raise RuntimeError("cudaErrorInvalidValue: the copy leaves its allocation")
+    return not ends
 
 
 def device_memory(size):
@@ -148,14 +172,23 @@ def device_memory(size):
 
 def driver_memory(size):
     """Unlike a pool's memory, it is freed by a call of the runtime."""
-    weakref.finalize(memory := device_memory(size), _enter_runtime).atexit = False
+    _take_from_driver("memory")
+    if size > MEMORY_BYTES:
+        raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
+    weakref.finalize(memory := device_memory(size), _free).atexit = False
     return memory
+
+
+def _free():
+    _enter_runtime()
+    driver().unsafe_call()
 
 
 def memcpy_async(target, source, size, kind, stream):
     if setting("training").value and not _streams[stream].is_non_blocking:
         setting("stalls").value += 1
-    if _is_pageable(source):
+    _is_pageable(target, size)
+    if _is_pageable(source, size):
         source = ctypes.string_at(source, size)
     _streams[stream].queue.append(partial(ctypes.memmove, target, source, size))
 
@@ -250,6 +283,8 @@ ascontiguousarray = asarray
 
 class RawModule:
     def __init__(self, code, options):
+        _take_from_driver("modules", "CUDA_ERROR_OUT_OF_MEMORY")
+        unsafe_call()
         self._library, self._gpu = host_kernels(), _enter_runtime()
 
     def get_function(self, name):
@@ -280,7 +315,7 @@ cuda = SimpleNamespace(
         getDeviceProperties=lambda gpu: {"name": b"stand-in", "totalGlobalMem": MEMORY_BYTES},
         memcpyAsync=memcpy_async,
         memcpyDefault=4,
-        memGetInfo=lambda: (MEMORY_BYTES, MEMORY_BYTES),
+        memGetInfo=lambda: (0 if "memory" in exhausted else MEMORY_BYTES, MEMORY_BYTES),
         memsetAsync=memset_async,
         runtimeGetVersion=lambda: 12000,
         setDevice=set_device,

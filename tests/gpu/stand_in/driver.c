@@ -1,4 +1,5 @@
-// The part of the CUDA driver that kvikio calls. Every pointer counts as device memory.
+// The part of the CUDA driver that kvikio and casstore call, except for the waits in `waits.c`.
+// Every pointer counts as device memory.
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,6 +9,16 @@ long copies_started, copies_running, copy_delay_us, copy_to_fail, copy_to_damage
 long pinned_bytes;
 long contexts;          // a bit for each GPU that has one
 long training, stalls;  // whether the default stream is kept busy, and the copies that wait for it
+long capturing, captures_broken;  // whether a graph is captured in global mode, and calls that break it
+
+static __thread int capture_mode;
+
+// Called by all that allocates, frees or waits. Returns CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED or 0.
+int unsafe_call(void) {
+    if (!capturing || capture_mode) return 0;
+    __sync_add_and_fetch(&captures_broken, 1);
+    return 900;
+}
 
 enum { BLOCKING = 1, NON_BLOCKING };  // the only two streams
 
@@ -38,6 +49,8 @@ COPY(cuMemcpyAsync) COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyDtoHAsync)
 HANDLE(cuCtxGetCurrent) HANDLE(cuEventCreate)
 TEXT(cuGetErrorName) TEXT(cuGetErrorString)
 CALL(cuStreamCreate, (long *out, unsigned flags), *out = flags & 1 ? NON_BLOCKING : BLOCKING)
+CALL(cuThreadExchangeStreamCaptureMode, (int *mode),
+     int before = capture_mode; capture_mode = *mode; *mode = before)
 CALL(cuDriverGetVersion, (int *out), *out = 12000)
 CALL(cuCtxGetDevice, (int *out), *out = 0)
 CALL(cuDeviceGet, (int *out, int gpu), *out = gpu)
@@ -56,4 +69,4 @@ NOTHING(cuInit) NOTHING(cuCtxCreate) NOTHING(cuCtxDestroy) NOTHING(cuCtxPopCurre
 NOTHING(cuCtxPushCurrent) NOTHING(cuDeviceGetAttribute) NOTHING(cuDevicePrimaryCtxRelease)
 NOTHING(cuEventDestroy) NOTHING(cuEventQuery) NOTHING(cuEventRecord) NOTHING(cuEventSynchronize)
 NOTHING(cuLaunchHostFunc) NOTHING(cuMemHostUnregister)
-NOTHING(cuStreamDestroy) NOTHING(cuStreamSynchronize)
+NOTHING(cuStreamDestroy)

@@ -61,7 +61,7 @@ class Stream:
         return id(self.queue)
 
     def synchronize(self):
-        self.queue.run()
+        self.queue.synchronize()
 
 
 def current_stream(gpu=None):
@@ -147,6 +147,7 @@ class _Mode(TorchFunctionMode):
         for each in filter(torch.is_tensor, tree_leaves(result)):
             _mark(_storage_of(each), target)
         if name == "empty" and target is not None:
+            cupy.unsafe_call()  # the allocator may have to ask the driver
             result.untyped_storage().fill_(0xA5)
         return result
 
