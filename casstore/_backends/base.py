@@ -5,7 +5,7 @@ this contract.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias, TypeVar
@@ -15,7 +15,7 @@ from casstore._backends.staging import StagedFile, Staging
 from casstore._engine.jobs import Folder
 from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data, Memory, as_memory
-from casstore._runtime.threads import io_concurrency, parallel_map
+from casstore._runtime.threads import parallel_map
 from casstore.errors import CorruptError
 
 T = TypeVar("T")
@@ -41,6 +41,8 @@ ABSENT = "absent"
 
 No collector can stop such an attempt.
 """
+ANY = "any"
+"""The token of an attempt that has no condition, because the service supports none."""
 
 
 class Fence(NamedTuple):
@@ -98,6 +100,8 @@ class Writer(ABC):
 
     def __init__(self, staging: Staging) -> None:
         self.staging = staging
+        self.unanswered: set[str] = set()
+        """The paths for which a request of this writer got no answer, and may still take effect."""
 
     @property
     def threads_for_small_files(self) -> int:
@@ -130,7 +134,7 @@ class Writer(ABC):
 
     @abstractmethod
     def fence_off(self, fence: Fence) -> bool:
-        """Stop another writer's attempt if possible. Return whether it is now harmless."""
+        """Stop another writer's attempt if possible. Return whether its pin may be removed."""
 
     @abstractmethod
     def delete(self, path: str, check: Check | None = None) -> None:
@@ -139,6 +143,20 @@ class Writer(ABC):
     @abstractmethod
     def discard(self, path: str) -> None:
         """Remove garbage, or an empty folder if `path` ends in `/`. This need not be durable."""
+
+    def retire(self, path: str) -> None:
+        """Like `discard`, for an object that no sweep names, and that a writer may store again."""
+        self.discard(path)
+
+    def may_vanish(self, path: str) -> bool:
+        """Return whether a late `retire` may remove an object. List its folder before asking."""
+        return False
+
+    def clear_tombstones(self, is_old: Callable[[float], bool], *, offline: bool) -> None:
+        """Remove the tombstones that listings have shown, where that is safe.
+
+        `is_old` tells whether every request that was sent before a time has ended.
+        """
 
     def prepare(self, pieces: Sequence[Data]) -> Payload:
         """Do the part of `replace` that needs no lock. The caller must flush before `replace`."""
@@ -212,7 +230,7 @@ class Backend(ABC):
 
     def parallel_map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply a function that mostly waits for this back end, such as one that moves a chunk."""
-        return parallel_map(function, items, max(self.concurrency, io_concurrency()))
+        return parallel_map(function, items, self.concurrency if self.concurrency > 1 else 0)
 
     @abstractmethod
     def needs_leases(self) -> bool:
@@ -267,6 +285,9 @@ class Backend(ABC):
     ) -> Readable | None:
         """Like `open_first`, but a cache may serve a copy, or keep one that passes `check`."""
         return self.open_first(paths, first_bytes)
+
+    def drop_cached_except(self, digests: Collection[str]) -> None:
+        """Remove this machine's copies of the store's chunks, apart from these."""
 
     def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
         """Return a small file's content if that needs no waiting, or else None."""

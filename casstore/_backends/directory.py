@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from casstore._backends import verified_files
 from casstore._backends.base import (
@@ -22,7 +23,7 @@ from casstore._engine import engine
 from casstore._engine.jobs import Folder
 from casstore._format.names import SUFFIX
 from casstore._runtime.cancellation import check_cancelled
-from casstore._runtime.files import File
+from casstore._runtime.files import File, again_if_stale
 
 
 class _StoredFile(File):
@@ -50,7 +51,7 @@ class Directory(Backend):
 
     def open(self, path: str, first_bytes: int | None = None) -> File | None:
         try:
-            file = _StoredFile(f"{self.root}/{path}", path)
+            file = again_if_stale(partial(_StoredFile, f"{self.root}/{path}", path))
         except FileNotFoundError:
             if first_bytes is None and self._is_link(path):
                 raise DanglingLinkError(path) from None
@@ -66,7 +67,8 @@ class Directory(Backend):
         found = {}
         for entry in self.local.entries(folder):
             # `open` makes NFS ask the server, while `stat` may answer from the client's cache.
-            with suppress(FileNotFoundError), File(entry.path, entry.path) as file:
+            opening = partial(File, entry.path, entry.path)
+            with suppress(FileNotFoundError), again_if_stale(opening) as file:
                 found[f"{folder}/{entry.name}"] = file.status.st_mtime
         return found
 

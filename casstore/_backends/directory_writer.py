@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from casstore._backends import verified_files
+from casstore._backends import commit_locks, verified_files
 from casstore._backends.base import Check, Fence, Guard, Payload, SyncError, Writer
+from casstore._backends.commit_locks import CommitLock
 from casstore._backends.local import LocalFolder, parent_of
 from casstore._backends.staging import StagedFile, Staging, is_temporary
 from casstore._engine import engine
@@ -21,11 +22,13 @@ from casstore._engine.jobs import (
     Written,
     raise_errors,
 )
+from casstore._format.names import SUFFIX
 from casstore._runtime import files
 from casstore._runtime.cancellation import check_cancelled, uncancellable
 from casstore._runtime.files import Descriptor, File, Readable
 from casstore._runtime.memory import Data
 from casstore._runtime.threads import parallel_map
+from casstore.errors import ConflictError
 
 _BULK_FILES = 8
 _DIRECT_FROM_BYTES = 128 << 10
@@ -193,10 +196,81 @@ class DirectoryWriter(Writer):
         self, payload: Payload, path: str, check: Check | None, guard: Guard | None = None
     ) -> None:
         file = self._sealed(payload, sync=self.syncs)
-        with self._all_or_nothing(path, check):
-            if guard is not None:
-                guard(Fence(path, file.location.removeprefix(f"{self._local.root}/")))
-            self.staging.move(file, path)
+
+        def replace(_: str | None) -> None:
+            with self._all_or_nothing(path, check):
+                if guard is not None:
+                    guard(Fence(path, self._path_of(file)))
+                if check is None or not self._create(file, path, check):
+                    self.staging.move(file, path)
+
+        self._excluding_other_hosts(path, file, replace, is_required=check is not None)
+
+    def _path_of(self, file: StagedFile) -> str:
+        return file.location.removeprefix(f"{self._local.root}/")
+
+    def _create(self, file: StagedFile, path: str, check: Check) -> bool:
+        """Publish by a hard link if `path` seems free, since a cached lookup may be out of date.
+
+        Return whether that was possible and necessary.
+        """
+        if self._local.mount.is_local or os.path.lexists(location := self._local.locate(path)):
+            return False
+        try:
+            self.staging.place(os.link, file.location, path)
+        except FileExistsError:
+            self._local.refresh(parent_of(path))
+            if not os.path.samefile(file.location, location):  # NFS may have sent the call twice
+                check()
+                raise ConflictError(f"another host has just written {location}") from None
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            return False
+        return True
+
+    def _excluding_other_hosts(
+        self,
+        path: str,
+        file: StagedFile | None,
+        change: Callable[[str | None], None],
+        *,
+        is_required: bool,
+    ) -> None:
+        """Call `change` under a `CommitLock` where one is needed, with the lock's `trash`."""
+        if not (path.endswith(SUFFIX) and self._misses_other_hosts()):
+            return change(None)
+        patience = commit_locks.PATIENCE_SECONDS
+        while True:
+            lock = CommitLock(self._local, path, None if file is None else self._path_of(file))
+            try:
+                try:
+                    lock.take(patience)
+                except OSError as error:
+                    if is_required or not (error.errno == errno.ENOTSUP or files.is_full(error)):
+                        raise
+                    return change(None)  # no conditional write can succeed either
+                try:
+                    return change(lock.trash)
+                except OSError as error:
+                    is_gone = error.errno in (errno.ENOENT, errno.ESTALE)
+                    if not (is_gone and (self._find_again(file) if file else lock.is_broken())):
+                        raise
+            finally:
+                lock.release()
+            patience *= 2  # so that slow writers do not break each other's locks for ever
+
+    def _misses_other_hosts(self) -> bool:
+        """Return whether the lock of a name may not exclude the writers on other hosts."""
+        mount = self._local.mount
+        return not mount.is_local and bool(mount.lock_hazard or self._local.needs_leases())
+
+    def _find_again(self, file: StagedFile) -> bool:
+        """Follow a temporary file that a waiter has moved aside, and return whether one has."""
+        self._local.refresh(parent_of(self._path_of(file)))
+        if was_moved := os.path.exists(location := commit_locks.moved_aside(file.location)):
+            self.staging.follow(file, location)
+        return was_moved
 
     def fence_off(self, fence: Fence) -> bool:
         """Remove the attempt's temporary file, so that its rename fails."""
@@ -205,8 +279,12 @@ class DirectoryWriter(Writer):
         return True
 
     def delete(self, path: str, check: Check | None = None) -> None:
-        with self._all_or_nothing(path, check):
-            os.unlink(self._local.locate(path))
+        def delete(trash: str | None) -> None:
+            with self._all_or_nothing(path, check):
+                location = self._local.locate(path)
+                os.unlink(location) if trash is None else os.rename(location, trash)
+
+        self._excluding_other_hosts(path, None, delete, is_required=check is not None)
 
     def discard(self, path: str) -> None:
         if path.endswith("/"):
@@ -219,6 +297,8 @@ class DirectoryWriter(Writer):
     def _all_or_nothing(self, path: str, check: Check | None) -> Iterator[None]:
         """Sync the change of a file, and restore the old file if the sync fails."""
         if check is not None:
+            if self._local.mount.cache_hazard:
+                self._local.refresh(parent_of(path))
             check()
         if not self.syncs:
             yield
@@ -245,7 +325,10 @@ class DirectoryWriter(Writer):
                 self.sync({parent_of(path) for path, _ in changes})
         except OSError:
             # Under leases, a collector may have removed the old version's chunks by now.
-            for _, undo in () if self._local.needs_leases() else changes:
+            # Without shared locks, another host may have written the name since.
+            mount = self._local.mount
+            is_shared = mount.lock_hazard and mount.kind != "unknown"
+            for _, undo in () if is_shared or self._local.needs_leases() else changes:
                 with suppress(OSError):
                     undo()
             raise

@@ -15,11 +15,15 @@ from casstore._backends.base import Backend, Fence, Writer
 from casstore._backends.local import LEASES
 from casstore._format import digests
 from casstore._runtime.cancellation import POLL_SECONDS, cancellation
+from casstore._runtime.files import again_if_stale
 
 WRITERS, COLLECTORS = f"{LEASES}/writers", f"{LEASES}/collectors"
 
 LEASE, BEAT, PIN = "lease", "beat", "pin"
 PROPOSAL, AWAITED, SWEEP = "proposal", "awaited", "sweep"
+
+ENDED = "ended"
+"""The first line of a sweep whose collector has ended, but has left unanswered requests."""
 
 _FOLDERS = dict.fromkeys([LEASE, BEAT, PIN], WRITERS)
 _FOLDERS |= dict.fromkeys([PROPOSAL, AWAITED, SWEEP], COLLECTORS)
@@ -43,10 +47,13 @@ class LeaseFile(NamedTuple):
         writer.replace(["".join(f"{line}\n" for line in lines).encode()], self.path, None)
 
     def read(self, backend: Backend) -> list[str] | None:
-        if (file := backend.open(self.path)) is None:
-            return None
-        with file:
-            return file.read(0, file.size).decode(errors="replace").splitlines()
+        def read() -> list[str] | None:
+            if (file := backend.open(self.path)) is None:
+                return None
+            with file:
+                return file.read(0, file.size).decode(errors="replace").splitlines()
+
+        return again_if_stale(read)
 
     def exists(self, backend: Backend) -> bool:
         if (file := backend.open(self.path, 0)) is not None:  # not `stat`, which NFS caches

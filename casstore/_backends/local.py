@@ -96,11 +96,19 @@ class LocalFolder:
             return None
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
-        try:
+        def scan() -> list[os.DirEntry[str]]:
             with os.scandir(self.locate(folder)) as entries:
                 return list(entries)
+
+        try:
+            return files.again_if_stale(scan)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def refresh(self, folder: str) -> None:
+        """Make NFS drop its cached lookups in a folder, if another host has changed that."""
+        with suppress(OSError):
+            Descriptor(self.locate(folder), os.O_RDONLY).close()
 
     def usage(self) -> tuple[int, int]:
         """Return the disk space and the number of inodes below the root. Do not follow links."""
@@ -207,6 +215,16 @@ class LocalFolder:
 
     def _make_single_folder(self, folder: str) -> None:
         engine.require([("make_folder", self.locate(folder), self.is_group_shared)])
+        if self._cache is not None and folder != "locks":
+            self.make_private(folder)
+
+    def make_private(self, folder: str) -> None:
+        """Keep other users out of a folder, apart from the group of a group-shared root."""
+        with suppress(FileNotFoundError, PermissionError):  # another user's folder
+            others = stat.S_IRWXO if self.is_group_shared else stat.S_IRWXO | stat.S_IRWXG
+            status = os.stat(location := self.locate(folder))
+            if stat.S_ISDIR(status.st_mode) and status.st_mode & others:
+                os.chmod(location, stat.S_IMODE(status.st_mode) & ~others)
 
     def calls_to_make(self, folders: Iterable[str]) -> list[list[FileCall]]:
         """Return the engine's stages that create these folders and their parents, top down."""

@@ -113,6 +113,12 @@ class Staging:
             self._local.make_folder(parent_of(path))
         return place(source, self._local.locate(path))
 
+    def follow(self, file: StagedFile, location: str) -> None:
+        """Record that another writer has moved a temporary file."""
+        self.forget(file.location)
+        self._leftovers.add(location)
+        file.location = location
+
     def forget(self, location: str) -> None:
         self._leftovers.discard(location)
 

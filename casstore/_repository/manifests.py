@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from casstore._backends import tombstones
 from casstore._backends.base import Backend, Damage, InMemory
 from casstore._engine import engine
 from casstore._format import limits, manifest, names
 from casstore._format.manifest import Manifest
-from casstore._runtime.files import Readable
+from casstore._runtime.files import Readable, again_if_stale
 from casstore.errors import ConflictError, CorruptError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
@@ -57,7 +58,7 @@ class Manifests:
     def read_at(
         self, path: str, name: str | None = None, *, inline: bool = False
     ) -> ManifestFile | None:
-        try:
+        def read() -> ManifestFile | None:
             most = _CACHED_INLINE_BYTES if inline else _FIRST_READ_BYTES
             if (data := self.backend.read_if_cached(path, most)) is not None:
                 return _read(InMemory(data, path), name, inline)
@@ -65,6 +66,9 @@ class Manifests:
                 return None
             with file:
                 return _read(file, name, inline)
+
+        try:
+            return again_if_stale(read)
         except CorruptError as error:
             error.path, error.name = path, names.name_at(path)
             raise
@@ -109,12 +113,16 @@ class Manifests:
         A long name is stored only inside its file, so the result is None if that is missing or
         damaged.
         """
+
+        def read() -> str | None:
+            if (file := self.backend.open(path)) is None:
+                return None
+            with file:
+                return manifest.name_in(file.read(0, min(file.size, 2 * limits.NAME_BYTES)), path)
+
         if (name := names.name_at(path)) is None and names.is_hashed(path):
             with suppress(CorruptError):
-                if (file := self.backend.open(path)) is not None:
-                    with file:
-                        start = file.read(0, min(file.size, 2 * limits.NAME_BYTES))
-                    return manifest.name_in(start, path)
+                return again_if_stale(read)
         return name
 
     def check_condition(self, name: str, overwrite: bool, if_version: str | None = None) -> None:
@@ -129,8 +137,10 @@ class Manifests:
         return NotFoundError(f"there is no value named {name!r} in {self.backend.root}")
 
 
-def _read(file: Readable, name: str | None, with_inline: bool) -> ManifestFile:
+def _read(file: Readable, name: str | None, with_inline: bool) -> ManifestFile | None:
     start = file.read(0, min(file.size, _FIRST_READ_BYTES))
+    if tombstones.is_one(start):  # another tool has copied it from a bucket
+        return None
     size = manifest.head_size(start, file.size, file.label)
     head = start[:size] if size <= len(start) else file.read(0, size)
     decoded = manifest.decode_head(head, file.size, file.label, name)

@@ -8,12 +8,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from casstore._runtime import page_cache
 from casstore._runtime.memory import HUGE_PAGE, Data, Memory, as_memory, blank_bytes, libc
 from casstore.errors import CorruptError
 
+R = TypeVar("R")
+
+_STALE_TRIES = 100
 _WRITEV_BUFFERS = 512
 _ONE_READ_BYTES = 1 << 20
 _CLOCK_TICK_NS = 20_000_000
@@ -245,6 +248,20 @@ def identity_of(folder: str) -> bytes | None:
         if ctypes.get_errno() == errno.ENOENT:
             return b""
     return None
+
+
+def again_if_stale(read: Callable[[], R]) -> R:
+    """Call `read`, which opens a file, again if another host replaces or removes it meanwhile.
+
+    An NFS server does not keep an open file, so the next read of it fails with `ESTALE`.
+    """
+    for _ in range(_STALE_TRIES):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
 
 
 def is_full(error: OSError) -> bool:

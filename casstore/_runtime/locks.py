@@ -1,5 +1,6 @@
 """File locks. Lock files are never removed, and a process's locks end when it dies."""
 
+import errno
 import fcntl
 import os
 import struct
@@ -11,6 +12,7 @@ from functools import partial
 
 from casstore._runtime.cancellation import Backoff
 from casstore._runtime.files import Descriptor
+from casstore._runtime.finalisers import may_wait_for_itself
 
 _F_OFD_SETLK = 37  # Linux's value, which is missing in a Python built with old headers
 _BYTE_RANGE = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -45,7 +47,7 @@ def try_lock(fd: int, *, shared: bool = False) -> bool:
     """
     try:
         fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
+    except (BlockingIOError, PermissionError):  # SMB reports a busy lock as EACCES
         return False
     return True
 
@@ -92,10 +94,19 @@ class Lock(Descriptor):
 
     def take_blocking(self) -> None:
         """Block in the kernel's fair queue. Use this only for locks that are held briefly."""
-        fcntl.flock(self.fd, fcntl.LOCK_EX)
+        if may_wait_for_itself():
+            self.take()
+            return
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX)
+        except PermissionError:  # SMB may refuse a busy lock instead of waiting
+            self.take()
 
     def set_byte(self, offset: int, *, locked: bool) -> None:
         """Lock or unlock one byte, on Linux. Raise `BlockingIOError` if it has another holder."""
         if sys.platform == "linux":
             kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
-            fcntl.fcntl(self.fd, _F_OFD_SETLK, _BYTE_RANGE.pack(kind, 0, offset, 1, 0))
+            try:
+                fcntl.fcntl(self.fd, _F_OFD_SETLK, _BYTE_RANGE.pack(kind, 0, offset, 1, 0))
+            except PermissionError:  # SMB's answer to a busy lock
+                raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None

@@ -1,6 +1,5 @@
 """A tree of objects, which are files named by their content's digest: `blobs/` or `chunks/`."""
 
-import copy
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from casstore._format.chunks import Chunk
 from casstore._repository.objects.content import Content
 from casstore._repository.objects.ranges import RangeReader
 from casstore._runtime.buffers import BUFFER_BYTES
-from casstore._runtime.files import Readable
+from casstore._runtime.files import Readable, again_if_stale
 from casstore._runtime.jobs import shielded
 from casstore._runtime.memory import Data, Memory
 from casstore.errors import CorruptError, LimitError
@@ -78,14 +77,25 @@ class Objects:
 
     def checking(self, at_least: Check = Check.CHECKSUMS) -> Self:
         """Return a view of this tree whose reads are verified, whatever the store's option is."""
-        other = copy.copy(self)
+        # `copy.copy` imports a module, which fails in a finaliser at exit.
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other.check = max(self.check, at_least)
         return other
 
     def present(self, digest: str) -> list[ObjectFile]:
+        """Return the files of an object. In a directory, spares are not included."""
+        if self.backend.requests_may_arrive_late:
+            return self._listed(digest)
         stem = digests.path_of(self.tree, digest)
         paths = self.backend.existing([stem + suffix for suffix in digests.SUFFIXES])
         return [ObjectFile(path, digest, path[len(stem) :]) for path in paths]
+
+    def _listed(self, digest: str) -> list[ObjectFile]:
+        """Return all files of an object, including spares."""
+        listing = self.backend.walk(parent_of(digests.path_of(self.tree, digest)), None, [])
+        paths = sorted(path for _, found in listing for path in found if digest in path)
+        return [ObjectFile(path, *at) for path in paths if (at := digests.parse_path(path))]
 
     def exists(self, digest: str) -> bool:
         stem = digests.path_of(self.tree, digest)
@@ -149,7 +159,12 @@ class Objects:
         self, digest: str, opening: Callable[[list[str]], Readable | None]
     ) -> Readable | None:
         stem = digests.path_of(self.tree, digest)
-        return opening([stem + suffix for suffix in self._suffixes])
+        usual = [stem + suffix for suffix in self._suffixes]
+        if (file := opening(usual)) is not None:
+            return file
+        if not (paths := [at.path for at in self._listed(digest)]):
+            return None
+        return opening(paths) or opening(usual)  # a collector may have moved a spare back
 
     def open_raw(self, chunk: Chunk) -> Readable | None:
         """Open an uncompressed object as a local file, if possible. The caller must verify it."""
@@ -185,22 +200,24 @@ class Objects:
         Data from a network or a cache is read a second time. The first failure has dropped the
         cached copy, or has marked the object for the next writer to repair.
         """
-        may_retry = self.backend.directory is None
-        while True:
+
+        def attempt() -> R:
+            content = self.open(digest, size, whole=whole)
             try:
-                content = self.open(digest, size, whole=whole)
-                try:
-                    result = use(content)
-                except BaseException as error:
-                    content.__exit__(None, error)
-                    raise
-                if not keep_open:
-                    content.file.release()
-                return result
-            except CorruptError as error:
-                if not may_retry or isinstance(error, MissingObjectError):
-                    raise
-                may_retry = False
+                result = use(content)
+            except BaseException as error:
+                content.__exit__(None, error)
+                raise
+            if not keep_open:
+                content.file.release()
+            return result
+
+        try:
+            return again_if_stale(attempt)
+        except CorruptError as error:
+            if self.backend.directory is not None or isinstance(error, MissingObjectError):
+                raise
+        return attempt()
 
     def read_range(self, digest: str, size: int, start: int, stop: int) -> Memory:
         """Return the verified bytes from `start` to `stop` of an object that has no checksums."""
@@ -259,7 +276,7 @@ class Objects:
             writer.overwrite_durably(payload, at.path)
             for other in self._adopt(writer, at.digest, size)[1]:
                 if other != at.path:
-                    writer.discard(other)
+                    writer.retire(other)
             writer.sync([parent_of(at.path)])
 
     def adopt(self, writer: Writer, chunk: Chunk, *, checked: bool = False) -> None:
@@ -284,8 +301,8 @@ class Objects:
         valid, damaged = False, []
         for at in self.present(digest) if listed is None else listed:
             try:
-                if self._adopt_file(writer, at, size, data):
-                    valid = True
+                if again_if_stale(partial(self._adopt_file, writer, at, size, data)):
+                    valid |= not writer.may_vanish(at.path)
                 else:
                     # The file was removed, or is a dangling link. A link needs repair, because
                     # `add` could mistake it for a stored file.
