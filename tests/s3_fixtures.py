@@ -66,6 +66,13 @@ def no_retries(monkeypatch):
 
 
 @pytest.fixture
+def no_pauses(monkeypatch):
+    """Every retry is casstore's own, and follows at once."""
+    monkeypatch.setattr("casstore._backends.bucket.client._OBSTORE_RETRIES", 0)
+    monkeypatch.setattr("casstore._backends.bucket.failures._FIRST_PAUSE_SECONDS", 0)
+
+
+@pytest.fixture
 def another_host(tmp_path, monkeypatch):
     """After a call, new stores on a bucket share neither locks nor a cache with earlier ones."""
     return lambda: monkeypatch.setenv("CASSTORE_CACHE_DIR", str(tmp_path / f"host{next(_numbers)}"))

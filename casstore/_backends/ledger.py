@@ -57,6 +57,12 @@ class LocalLruFolder(LruFolder):
     def remove(self, key: str) -> bool:
         return self._remove(lambda ledger: ledger.remove(key))
 
+    def remove_where(self, is_unwanted: Callable[[str], bool]) -> None:
+        names = (entry.name for entry in self.local.entries(self.folder))
+        keys = (name.removesuffix(self.suffix) for name in names if name.endswith(self.suffix))
+        if unwanted := list(filter(is_unwanted, keys)):
+            self._remove(lambda ledger: sum(map(ledger.remove, unwanted)) > 0)
+
     def clear(self) -> None:
         self._remove(_Ledger.remove_all)
 

@@ -76,7 +76,7 @@ def _open_directory(root: str, create: bool) -> Backend:
 def _open_bucket(root: str, create: bool) -> Backend:
     from casstore._backends.bucket import settings
     from casstore._backends.bucket.caching import CachedBucket
-    from casstore._backends.bucket.client import NoBucketError
+    from casstore._backends.bucket.failures import NoBucketError
 
     cache_bytes, cache = settings.cache_bytes(), settings.cache_folder()
     bucket = CachedBucket(root, cache, cache_bytes)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from casstore._backends.base import ABSENT, Check, Fence, Payload, Writer
+from casstore._backends.base import ABSENT, ANY, Check, Fence, Payload, Writer
 from casstore._backends.lease_files import LeaseFile
 from casstore._format import datasets
 from casstore._format.chunks import Chunk
@@ -50,46 +50,59 @@ class LeasedCommit(NamedTuple):
 
     def make(self, payload: Payload, path: str, check: Check | None) -> None:
         """Pin the dependencies and replace the manifest."""
-        keys = sorted({chunk.digest for chunk in self.needs.chunks}) + self.needs.generations
-        pins: list[LeaseFile] = []
-        fences: list[Fence] = []
+        pins: list[tuple[LeaseFile, Fence]] = []
 
         def pin(fence: Fence) -> None:
-            self.lease.settle(pins)  # earlier attempts were refused
-            if (note := self.lease.pin(keys, fence)) is None:
+            note = self.lease.pin(self._keys(), fence)
+            if note is not None:
+                pins.append((note, fence))
+            if note is None or (self.lease.may_reappear and not self._will_stay()):
                 raise lapsed(self.manifest.name)
-            pins.append(note)
-            fences.append(fence)
 
         try:
             self.writer.replace(payload, path, check, pin)
-        except ConflictError:
-            self.lease.settle(pins)
-            raise
         except FileNotFoundError:
             if self.lease.holds():
                 raise
             raise lapsed(self.manifest.name) from None  # a collector stopped this commit
-        self.lease.settle(pins)
+        finally:
+            if path not in self.writer.unanswered:
+                self.lease.settle(note for note, _ in pins)
         if self.tree.backend.requests_may_arrive_late:
-            self._confirm(pins[-1], keys if fences[-1].token == ABSENT else [])
+            note, fence = pins[-1]
+            self._confirm(note, is_fenced=fence.token not in (ABSENT, ANY))
 
-    def _confirm(self, pin: LeaseFile, unfenced: list[str]) -> None:
+    def _keys(self) -> list[str]:
+        return sorted({chunk.digest for chunk in self.needs.chunks}) + self.needs.generations
+
+    def _confirm(self, pin: LeaseFile, *, is_fenced: bool) -> None:
         """Raise if the commit may have taken effect after a collector removed its pin.
 
-        `unfenced` has the keys of a commit that created a new name, which no collector could stop.
+        A fenced commit cannot have done so, unless an offline collector removed the pin.
         """
         if pin.exists(self.tree.backend):
             return
-        name, digests = self.manifest.name, [chunk.digest for chunk in self.needs.chunks]
-        # Read the sweeps before looking for the chunks. A later sweep will see the manifest.
-        is_announced = self.lease.is_being_swept(unfenced)
-        if not is_announced and self._has_children() and all(map(self.chunks.present, digests)):
+        name = self.manifest.name
+        if self._will_stay(may_be_announced=is_fenced):
             raise lapsed(name, "may not be saved")
         with suppress(ConflictError, OSError):
             is_ours = partial(self.tree.check_condition, name, True, self.manifest.version)
             self.writer.delete(self.tree.path_of(name), is_ours)
         raise lapsed(name)
+
+    def _will_stay(self, *, may_be_announced: bool = False) -> bool:
+        """Return whether all dependencies exist outside any sweep, without relying on the lease.
+
+        A pin or the manifest must reference them already, so that a later sweep keeps them.
+        """
+        # Read the sweeps before looking at the files.
+        announced = self.lease.being_swept([] if may_be_announced else self._keys())
+
+        def has_file(chunk: Chunk) -> bool:
+            return any(at.path not in announced for at in self.chunks.present(chunk.digest))
+
+        has_chunks = all(self.tree.backend.parallel_map(has_file, self.needs.chunks))
+        return has_chunks and announced.isdisjoint(self.needs.generations) and self._has_children()
 
     def _has_children(self) -> bool:
         children = Manifests(backend := self.tree.backend, datasets.TREE)

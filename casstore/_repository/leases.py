@@ -18,6 +18,7 @@ from casstore._backends.lease_files import BEAT, COLLECTORS, LEASE, PIN, PROPOSA
 from casstore._runtime.threads import parallel_map
 
 BEAT_SECONDS = 20
+_LEASE_TRIES = 3
 
 Lines = dict[str, set[str]]
 """The lines of a proposal or a sweep, grouped by key."""
@@ -95,7 +96,11 @@ class Lease(Pins):
         self._claiming = threading.Lock()
 
     def begin(self) -> None:
-        self._write(self._file)
+        for number in range(_LEASE_TRIES):
+            self._file = LeaseFile(LEASE, self._id, number)
+            self._write(self._file)
+            if not self.may_reappear:
+                break
         while True:
             proposals = self._read(files := self._list(), PROPOSAL)
             # A proposal that has gone may have become a sweep since the listing.
@@ -143,9 +148,10 @@ class Lease(Pins):
     def _sweeps_by_now(self) -> list[Lines]:
         return self._read_sweeps(lease_files.list_files(self._backend, COLLECTORS))
 
-    def is_being_swept(self, keys: Iterable[str]) -> bool:
+    def being_swept(self, keys: Iterable[str]) -> set[str]:
+        """Like `announced`, for many keys, but read the sweeps again."""
         sweeps = self._sweeps_by_now()
-        return any(key in each for key in keys for each in sweeps)
+        return {line for key in keys for each in sweeps for line in each.get(key, ())}
 
     def announced(self, key: str) -> set[str]:
         """Return the chunk's files, or the generation, that are announced for removal."""
@@ -168,5 +174,10 @@ class Lease(Pins):
         self._files.update(pins)
 
     def holds(self) -> bool:
-        """Return whether the lease has not been revoked."""
+        """Return whether the lease's file exists. A collector removes it to revoke the lease."""
         return self._file.exists(self._backend)
+
+    @property
+    def may_reappear(self) -> bool:
+        """Whether a late request may write the lease's file again after it has been revoked."""
+        return self._file.path in self._writer.unanswered

@@ -1,6 +1,9 @@
 """Stands between a client and the tests' S3 server, to count requests and to spoil them."""
 
 import http.client
+import os
+import socket
+import struct
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +25,10 @@ def error(status, code):
 
 
 class Proxy:
-    """`meddle(exchange)` may give `(status, headers, body)` in place of `exchange.forward()`."""
+    """`meddle(exchange)` may give `(status, headers, body)` in place of `exchange.forward()`.
+
+    It may also give "close" or "reset", to end the connection without an answer.
+    """
 
     def __init__(self, upstream):
         self.log, self.meddle = [], lambda exchange: None
@@ -33,9 +39,9 @@ class Proxy:
                 sent = self.rfile.read(int(self.headers.get("content-length", 0)))
                 headers = {name.lower(): value for name, value in self.headers.items()}
 
-                def forward():
+                def forward(query=""):
                     connection = http.client.HTTPConnection(upstream.removeprefix("http://"))
-                    connection.request(self.command, self.path, exchange.sent, headers)
+                    connection.request(self.command, self.path + query, exchange.sent, headers)
                     with connection.getresponse() as response:
                         found = {name.lower(): value for name, value in response.getheaders()}
                         answer = response.status, found, response.read()
@@ -44,7 +50,14 @@ class Proxy:
 
                 exchange = Exchange(self.command, unquote(self.path), headers, sent, forward)
                 proxy.log.append(exchange)
-                status, answered, body = proxy.meddle(exchange) or forward()
+                answer = proxy.meddle(exchange) or forward()
+                if answer == "reset":
+                    abruptly = struct.pack("ii", 1, 0)
+                    self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, abruptly)
+                    os.close(self.connection.detach())
+                if isinstance(answer, str):
+                    return
+                status, answered, body = answer
                 exchange.received = len(body)
                 self.send_response(status)
                 for name, value in ({"content-length": len(body)} | answered).items():

@@ -233,7 +233,7 @@ def test_a_writer_on_another_host_takes_a_shard_over(bucket, another_host, small
     old = DatasetWriter(Store(bucket.location), "d")
     write(old, [0, 1])
     another_host()
-    with DatasetWriter(store := Store(bucket.location), "d") as new:
+    with DatasetWriter(store := Store(bucket.location), "d", resume=True) as new:
         write(new, [2, 3])
         with pytest.raises(ConflictError):
             write(old, [-1])  # it would fill the segment that the new writer has just written
@@ -458,6 +458,39 @@ def test_the_default_cache_is_private(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("CASSTORE_CACHE_BYTES", "10G")
     with pytest.raises(ValueError, match="CASSTORE_CACHE_BYTES"):
         Store(bucket.location)
+
+
+@pytest.mark.parametrize(("mode", "allowed"), [(0o755, 0), (0o2775, 0o070)])
+def test_a_cache_in_an_open_folder_is_private_or_its_groups(bucket, mode, allowed):
+    (cache := Path(os.environ["CASSTORE_CACHE_DIR"])).mkdir()
+    cache.chmod(mode)
+    (store := Store(bucket.location)).save("v", model(1))
+    store.load("v")
+    store.put_stream([bytes(4 * MIB)])
+    [copy], [temporary] = cached_files(), cache.glob("buckets/*/tmp")
+    assert copy.stat().st_mode & 0o077 == allowed & 0o060
+    assert copy.parent.stat().st_mode & 0o077 == allowed and temporary.stat().st_mode & 0o007 == 0
+    copy.parent.chmod(0o755)  # as an earlier release made it
+    Store(bucket.location)
+    assert copy.parent.stat().st_mode & 0o007 == 0
+
+
+@pytest.mark.parametrize("collected", ["here", "on another host first"])
+def test_gc_removes_the_copies_of_deleted_chunks(bucket, new_place, another_host, collected):
+    store, neighbour = Store(bucket.location), Store(new_place("bucket").location)
+    for each, name, seed in [(store, "kept", 0), (neighbour, "v", 1)]:
+        each.save(name, model(1, seed))
+        each.load(name)
+    kept, folder = cached_files(), cached_files()[0].parent
+    store.save("v", model(2, 1))
+    store.load("v")
+    store.delete("v")
+    assert len(cached_files()) == 4
+    if collected == "on another host first":
+        another_host()
+        Store(bucket.location).gc()
+    store.gc(offline=collected == "offline")
+    assert sorted(folder.iterdir()) == kept
 
 
 def test_the_default_cache_is_in_the_home_folder(bucket, monkeypatch, tmp_path):

@@ -109,6 +109,19 @@ def test_ctrl_c_ends_every_kind_of_call(bucket, stall, tmp_path, no_handlers):
     assert_same(remote.load("v"), model())
 
 
+def test_ctrl_c_ends_the_pause_between_retries(bucket, proxy, stall, monkeypatch, no_pauses):
+    def throttle(exchange):
+        if exchange.method != "PUT" or "/chunks/" not in exchange.path:
+            return None
+        stall.begun.set()
+        return error(503, "SlowDown")
+
+    monkeypatch.setattr("casstore._backends.bucket.failures._FIRST_PAUSE_SECONDS", 1000)
+    store, proxy.meddle = Store(bucket.location), throttle
+    stall.interrupt(lambda: store.save("v", model()))
+    assert store.names() == []
+
+
 def test_ctrl_c_behind_a_stalled_writer(bucket, proxy, stall):
     store = Store(bucket.location)
     stall.on("PUT", "v.manifest")

@@ -1,4 +1,7 @@
-"""Pauses and kills writers and collectors that share no lock, as on separate hosts."""
+"""Pauses and kills writers and collectors that share no lock, as on separate hosts.
+
+On a bucket, a proxy also cuts their requests, and delivers those late or twice.
+"""
 
 import itertools
 import multiprocessing
@@ -8,7 +11,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from casstore import Store
 from casstore._backends.local import LocalFolder
 from casstore._repository.gc import leasing
 from casstore._runtime.mounts import Mount
+from tests.storage.proxy import Exchange, Proxy, error
 from tests.trials import workload
 from tests.trials.workload import as_content, as_value, content
 
@@ -91,7 +95,9 @@ def _require_whole(store: Store, name: str, started: Any, acknowledged: Any) -> 
     assert found in map(_version, range(oldest, started.value + 1)), f"{name} is wrong"
 
 
-def _torture(location: str, folder: Path, repeats: int, seed: int) -> str:
+def _torture(
+    location: str, folder: Path, repeats: int, seed: int, settle: Callable[[], str] = str
+) -> str:
     chance, kills, pauses = random.Random(seed), 0, 0
     removed, lapses = _FORK.RawValue("q"), _FORK.RawValue("q")
     counts = {name: (_FORK.RawValue("q"), _FORK.RawValue("q")) for name in _NAMES}
@@ -120,11 +126,14 @@ def _torture(location: str, folder: Path, repeats: int, seed: int) -> str:
                     pauses += host.is_paused
                 for name in _NAMES:
                     _require_whole(store, name, *counts[name])
+        remark = settle()
+        for name in _NAMES:
+            _require_whole(store, name, *counts[name])
         _require_recovery(store)
     writes = sum(acknowledged.value for _, acknowledged in counts.values())
     return (
         f"{kills:,} kills and {pauses:,} pauses, over {writes:,} writes, {lapses.value:,} lapsed "
-        f"leases and {removed.value:,} collected chunks"
+        f"leases and {removed.value:,} collected chunks{remark}"
     )
 
 
@@ -142,9 +151,46 @@ def shared_folder(folder: Path, repeats: int, seed: int) -> str:
     return _torture(str(folder / "store"), folder, repeats, seed)
 
 
+def _be_unreliable(endpoint: str, seed: int, connection: Any) -> None:
+    """Run a proxy that withholds some answers, and delivers those requests during later ones."""
+    chance, late, cuts = random.Random(seed), list[Exchange](), itertools.count()
+
+    def meddle(exchange: Exchange) -> Any:
+        proxy.log.clear()
+        if chance.random() < 0.02:
+            with suppress(IndexError):
+                late.pop(0).forward()
+        if exchange.method not in ("PUT", "DELETE") or chance.random() > 0.05:
+            return None
+        if chance.random() < 0.5:
+            exchange.forward()
+        late.append(exchange)
+        next(cuts)
+        return chance.choice(["close", "reset", error(504, "GatewayTimeout")])
+
+    with closing(proxy := Proxy(endpoint)):
+        proxy.meddle = meddle
+        connection.send(proxy.endpoint)
+        connection.recv()
+        proxy.meddle = lambda _: None
+        while late:
+            late.pop(0).forward()
+        connection.send(next(cuts))
+        connection.recv()
+
+
 def bucket(folder: Path, repeats: int, seed: int) -> str:
-    with s3.running(folder) as endpoint, patch.dict(os.environ):
+    with s3.running(folder) as endpoint, patch.dict(os.environ), ExitStack() as running:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
-        os.environ.update(s3.environment(endpoint))
-        return _torture("s3://stores/torture", folder, repeats, seed)
+        ours, theirs = _FORK.Pipe()
+        (proxy := _FORK.Process(target=_be_unreliable, args=(endpoint, seed, theirs))).start()
+        running.callback(proxy.join)
+        running.callback(proxy.kill)
+        os.environ.update(s3.environment(ours.recv()))
+
+        def deliver_the_rest() -> str:
+            ours.send(None)
+            return f", with {ours.recv():,} requests delivered late or twice"
+
+        return _torture("s3://stores/torture", folder, repeats, seed, deliver_the_rest)

@@ -3,43 +3,43 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from casstore._backends import tombstones
 from casstore._backends.base import (
-    ABSENT,
     Backend,
     Check,
     Damage,
     Fence,
     Filter,
     Guard,
+    InMemory,
     Listing,
     LruFolder,
     Payload,
     Writer,
 )
-from casstore._backends.bucket.client import CONCURRENCY, Client, Entry, RefusedError
+from casstore._backends.bucket.changes import ManifestChange
+from casstore._backends.bucket.client import CONCURRENCY, Client, Entry
 from casstore._backends.bucket.conditions import Conditions
 from casstore._backends.bucket.downloads import Ranged, Streamed
 from casstore._backends.bucket.lru import BucketLruFolder
 from casstore._backends.bucket.settings import Service
 from casstore._backends.bucket.spilling import SpillingFolder, SpillingStaging
-from casstore._backends.local import parent_of
+from casstore._backends.lease_files import new_id
+from casstore._backends.local import LEASES, parent_of
 from casstore._backends.staging import StagedFile
+from casstore._format import digests
 from casstore._format.digests import digest_of
-from casstore._format.manifest import PREAMBLE_BYTES
 from casstore._format.names import SUFFIX, encode_text
 from casstore._runtime import files
-from casstore._runtime.cancellation import Backoff
 from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data
 
-_CONDITIONAL_TRIES = 10
-_FENCED_TRIES = 3
-_ANY = "any"
+_DOOMED = ".doomed-"
 
 
 class Bucket(Backend):
@@ -54,6 +54,10 @@ class Bucket(Backend):
         self.conditions = Conditions(self.client, root)
         self.id = digest_of(encode_text(f"{service.endpoint} {root}"))[:32]
         self.local = SpillingFolder(f"{cache}/buckets/{self.id}", cache)
+        self.doomed: set[str] = set()
+        """The objects that a listing has shown to be the target of an unanswered DELETE."""
+        self.tombstones: dict[str, float] = {}
+        """The tombstones that listings have shown, with their times."""
 
     def needs_leases(self) -> bool:
         return True
@@ -62,11 +66,17 @@ class Bucket(Backend):
         return _BucketWriter(self)
 
     def lru_folder(self, folder: str, lock: str, max_bytes: int | None, durable: bool) -> LruFolder:
-        return BucketLruFolder(self.local, folder, SUFFIX, lock, max_bytes, durable, self.client)
+        options = lock, max_bytes, durable
+        return BucketLruFolder(self.local, folder, SUFFIX, *options, self.client, self.conditions)
 
     def open(self, path: str, first_bytes: int | None = None) -> Readable | None:
         if first_bytes is None:
-            return None if (response := self.client.get(path)) is None else Streamed(response)
+            if (response := self.client.get(path)) is None:
+                return None
+            if not tombstones.has_size_of_one(path, response.entry.size):
+                return Streamed(response)
+            content = b"".join(response.body)
+            return None if tombstones.is_one(content) else InMemory(content, path)
         try:
             options = {"range": (0, first_bytes)} if first_bytes else {"head": True}
             response = self.client.get(path, **options)
@@ -98,7 +108,8 @@ class Bucket(Backend):
             files.Descriptor(self.damage_flag_of(path), os.O_WRONLY | os.O_CREAT).close()
 
     def size(self, path: str) -> int | None:
-        return None if (entry := self.client.head(path)) is None else entry.size
+        entry = self.client.head(path)
+        return None if entry is None or tombstones.has_size_of_one(path, entry.size) else entry.size
 
     def times(self, folder: str) -> dict[str, float]:
         return {entry.path: entry.written_at for entry in self.client.children(folder)}
@@ -106,14 +117,31 @@ class Bucket(Backend):
     def existing(self, paths: Sequence[str]) -> list[str]:
         if len(paths) == 1:
             return [path for path in paths if self.size(path) is not None]
-        listed = {entry.path for entry in self.client.children(parent_of(paths[0]))}
+        listed = {entry.path for entry in self._files(self.client.children(parent_of(paths[0])))}
         return [path for path in paths if path in listed]
 
     def walk(self, top: str, enter: Filter | None, damage: Damage | None = None) -> Listing:
         entries = self.client.children(top) if enter is None else self._below(top, enter)
         yield top, {}  # a bucket does not distinguish an empty folder from a missing one
-        for folder, group in itertools.groupby(entries, lambda entry: parent_of(entry.path)):
+        for folder, group in itertools.groupby(
+            self._files(entries), lambda entry: parent_of(entry.path)
+        ):
             yield folder, {entry.path: entry.size for entry in group}
+
+    def entries(self, folder: str) -> Iterator[Entry]:
+        """Yield the files below a folder, with their ETags and times."""
+        return self._files(self.client.entries(folder))
+
+    def _files(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield the files in a listing, and take note of its warnings and tombstones."""
+        for entry in entries:
+            target, is_warning, _ = entry.path.partition(_DOOMED)
+            if is_warning and digests.parse_path(target):
+                self.doomed.add(target)
+            elif tombstones.has_size_of_one(entry.path, entry.size):
+                self.tombstones[entry.path] = entry.written_at
+            else:
+                yield entry
 
     def _below(self, top: str, enter: Filter) -> Iterator[Entry]:
         for entry in self.client.entries(top):
@@ -131,11 +159,18 @@ class _BucketWriter(Writer):
         self._client = bucket.client
 
     def add(self, payload: Payload, path: str) -> None:
-        self._client.put(path, _content_of(payload))
+        content = _content_of(payload)
+        if self.may_vanish(path):
+            folder, _, name = path.rpartition("/")
+            self._client.add(f"{folder}/{new_id()}-{name.rpartition('-')[2]}", content)
+        self._client.add(path, content)  # readers look here first
         files.discard(self._bucket.damage_flag_of(path))
 
     def overwrite_durably(self, payload: Payload, path: str) -> None:
         self.add(payload, path)
+
+    def may_vanish(self, path: str) -> bool:
+        return path in self._bucket.doomed
 
     def adopt(self, file: Readable, *, checked: bool = False) -> None:
         if file.is_intact is False:  # it was flagged, but has since passed a check
@@ -145,82 +180,46 @@ class _BucketWriter(Writer):
         self, payload: Payload, path: str, check: Check | None, guard: Guard | None = None
     ) -> None:
         content = _content_of(payload)
-        if check is None and guard is None:
-            return self._client.put(path, content)
         data = content.read_bytes() if isinstance(content, Path) else content
-        guard = guard or (lambda _: None)
-
-        def try_put(current: Entry | None) -> bool:
-            guard(Fence(path, _token_of(current)))
-            try:
-                self._client.put_if(path, data, current)
-            except RefusedError:
-                # If the response to a successful PUT is lost, its retry is refused.
-                return self._is_stored(path, data)
-            return True
-
-        if check is not None:
-            self._bucket.conditions.require_on_puts()
-            for current in self._attempts(path, check):
-                if try_put(current):
-                    break
-            return None
-        # The caller needs no condition, but with one, a collector can tell when the PUT can no
-        # longer take effect. After losing several races, write without a condition.
-        for _ in range(_FENCED_TRIES):
-            if try_put(self._client.head(path)):
-                return None
-        guard(Fence(path, _ANY))
-        return self._client.put(path, data)
+        if path.startswith(f"{LEASES}/"):  # that protocol allows for late requests
+            return self._client.put(path, data, self.unanswered)
+        return self._change(path).replace(data, check, guard)
 
     def fence_off(self, fence: Fence) -> bool:
-        """Return whether another writer's PUT can no longer replace an object.
-
-        A PUT cannot be stopped, but its condition may no longer hold.
-        """
-        if fence.token in (ABSENT, _ANY):
-            return fence.token == ABSENT
-        return fence.token != _token_of(self._client.head(fence.path))
-
-    def _is_stored(self, path: str, manifest: Data) -> bool:
-        """Return whether `path` holds this manifest, by comparing the checksums at their starts."""
-        if (file := self._bucket.open(path)) is None:
-            return False
-        with file:
-            return file.read(0, min(file.size, PREAMBLE_BYTES)) == manifest[:PREAMBLE_BYTES]
+        return self._change(fence.path).fence_off(fence.token)
 
     def delete(self, path: str, check: Check | None = None) -> None:
-        if check is None:
-            return self.discard(path)
-        self._bucket.conditions.require_on_deletes()
-        for current in self._attempts(path, check):
-            if current is not None:
-                with suppress(RefusedError):
-                    return self._client.delete_if(current)
-        return None
+        if digests.parse_path(path):
+            self.retire(path)
+        else:
+            self._change(path).delete(check)
+
+    def _change(self, path: str) -> ManifestChange:
+        return ManifestChange(self._client, self._bucket.conditions, path, self.unanswered)
+
+    def retire(self, path: str) -> None:
+        # No condition can stop a late DELETE here, since the same content gets the same ETag. So
+        # leave a warning beside the object for as long as the request may arrive.
+        self._client.add(warning := f"{path}{_DOOMED}{new_id()}", b"")
+        self.discard(path)
+        if path not in self.unanswered:
+            with suppress(OSError):
+                self.discard(warning)
 
     def discard(self, path: str) -> None:
         if not path.endswith("/"):  # a folder disappears with its last object
-            self._client.delete(path)
+            self._client.delete(path, self.unanswered)
             files.discard(self._bucket.damage_flag_of(path))
 
-    def _attempts(self, path: str, check: Check) -> Iterator[Entry | None]:
-        """Yield the object at `path` for each attempt, once `check` passes. Raise after the last.
+    def clear_tombstones(self, is_old: Callable[[float], bool], *, offline: bool) -> None:
+        def clear(path: str) -> None:
+            self._change(path).clear_tombstone(is_old)
+            listed.pop(path, None)
 
-        S3 may refuse a request whose condition holds, if a competing request is in flight.
-        """
-        backoff = Backoff(0.005, 2)
-        for _ in range(_CONDITIONAL_TRIES):
-            current = self._client.head(path)
-            check()
-            yield current
-            backoff.sleep()
-        problem = "The service keeps refusing a request whose condition holds. Try again later"
-        raise OSError(errno.EBUSY, problem, f"{self._bucket.root}/{path}")
-
-
-def _token_of(current: Entry | None) -> str:
-    return ABSENT if current is None else current.e_tag or _ANY
+        listed = self._bucket.tombstones
+        if listed and (offline or self._bucket.conditions.hold_on_deletes()):
+            paths = [path for path, at in listed.copy().items() if offline or is_old(at)]
+            self._bucket.parallel_map(clear, paths)
 
 
 def _content_of(payload: Payload) -> Data | Path:

@@ -9,22 +9,25 @@ on its copy, and eviction skips locked copies. A chunk that does not fit is serv
 
 import errno
 import os
+import stat
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 
 from casstore._backends import base
 from casstore._backends.base import InMemory, LruFolder
 from casstore._backends.bucket.backend import Bucket
 from casstore._backends.ledger import LocalLruFolder
 from casstore._backends.local import LocalFolder
-from casstore._format.digests import digest_of
+from casstore._format.digests import SUFFIXES, digest_of, parse_path
 from casstore._runtime import files
 from casstore._runtime.files import Descriptor, File, Readable
 from casstore._runtime.jobs import shielded
 from casstore._runtime.locks import try_lock
 
+_ID_DIGITS = 8
 _PATIENCE_SECONDS = 30  # how long to wait for another process's download, in case it is suspended
 
 
@@ -66,6 +69,8 @@ class _ChunkCache(LocalLruFolder):
                     return None
                 file = on_failure.enter_context(Descriptor(draft, os.O_RDWR | os.O_CREAT))
                 on_failure.callback(files.discard, draft)
+                with suppress(OSError):  # in case the folder is another user's, and open to all
+                    os.fchmod(file.fd, stat.S_IRUSR | stat.S_IWUSR)
                 try_lock(file.fd, shared=True)  # shared, since a forked child may inherit the lock
                 os.ftruncate(file.fd, len(data))
             self.local.share(file)
@@ -90,6 +95,21 @@ class CachedBucket(Bucket):
         self.cache_bytes = max_bytes
         local = LocalFolder(folder, cache=folder)
         self._copies = _ChunkCache(local, "chunks", ".chunk", "chunks", max_bytes, False)
+        with suppress(OSError):  # an earlier release may have left these open to all
+            local.make_private("chunks")
+            self.local.make_private("tmp")
+
+    def drop_cached_except(self, digests: Collection[str]) -> None:
+        wanted = cache(lambda: set(map(self._stem, digests)))  # most caches have nothing of ours
+
+        def is_unwanted(key: str) -> bool:
+            return key.startswith(self.id[:_ID_DIGITS]) and key[:-1] not in wanted()
+
+        try:
+            self._copies.remove_where(is_unwanted)
+        except OSError as error:
+            message = f"casstore cannot remove deleted chunks from {self._copies.local.root}"
+            warnings.warn(f"{message}: {error}", RuntimeWarning, stacklevel=1)
 
     def open_cached(
         self, paths: Sequence[str], first_bytes: int, check: Callable[[Readable], None] | None
@@ -104,7 +124,7 @@ class CachedBucket(Bucket):
         with ExitStack() as stack:
             if first_bytes <= self.cache_bytes:
                 with suppress(OSError):  # the threads and processes of a host share one download
-                    name = f"download-{self._key(min(paths))[:3]}"
+                    name = f"download-{self._key(min(paths))[-4:-1]}"
                     lock = stack.enter_context(self._copies.local.lock(name))
                     lock.take(time.monotonic() + _PATIENCE_SECONDS)
             if (copy := self._open_copy(paths)) is not None:
@@ -135,4 +155,10 @@ class CachedBucket(Bucket):
         return None
 
     def _key(self, path: str) -> str:
-        return digest_of(f"{self.id}/{path}".encode())[: 2 * base.KEY_BYTES]
+        """Return a copy's key. It shows the store, the chunk and the encoding, in this order."""
+        digest, suffix = parse_path(path) or (path, "")
+        return f"{self._stem(digest)}{SUFFIXES.index(suffix)}"
+
+    def _stem(self, digest: str) -> str:
+        stem = self.id[:_ID_DIGITS] + digest_of(f"{self.id}/{digest}".encode())
+        return stem[: 2 * base.KEY_BYTES - 1]

@@ -1,8 +1,12 @@
-"""Sends single requests to a bucket through obstore, and turns failures into `OSError`."""
+"""Sends requests to a bucket through obstore.
+
+A request that gets no answer may still take effect at any later time. obstore would hide that by
+sending it again, so its retries are switched off wherever a late copy could do harm. Callers then
+either retry by themselves, or pass a set, `unanswered`, to which the path is added in that case.
+"""
 
 import errno
 import io
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from casstore._backends.bucket.failures import Retries, explain, may_still_arrive
 from casstore._backends.bucket.library import obstore
-from casstore._backends.bucket.profiles import no_credentials
 from casstore._backends.bucket.settings import Service
 from casstore._runtime.cancellation import check_cancelled
 from casstore._runtime.jobs import interruptible
@@ -23,13 +27,16 @@ T = TypeVar("T")
 
 CONCURRENCY = 16
 """The number of concurrent requests that is needed to hide their latency."""
-RETRIES = 10
+RETRIES = 40
 STALL_SECONDS = 30.0
 _RETRY_SECONDS = 180.0
+# obstore's own retries last seconds. Unlike ours, they can resume a download or repeat one part.
+_OBSTORE_RETRIES = 10
 # The slowest speed to allow for each of several concurrent uploads.
 _SLOWEST_BYTES_PER_SECOND = 20_000
 
 _MARK = "casstore"
+_AWAITED = "casstore-awaited"
 _PAGE_OBJECTS = 1000
 _STREAM_BYTES = 256 << 10
 _ONE_REQUEST_BYTES = 64 << 20
@@ -38,20 +45,14 @@ _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT_BYTES = 96 << 20
 
 
-class NoBucketError(OSError):
-    pass
-
-
-class RefusedError(Exception):
-    """A request's condition does not hold, or a competing conditional write was in progress."""
-
-
 class Entry(NamedTuple):
     path: str
     size: int
     written_at: float
     e_tag: str | None
     version: str | None
+    awaited: tuple[str, ...] = ()
+    """The states of this path that late requests may require. A listing does not include them."""
 
 
 class Response(NamedTuple):
@@ -92,6 +93,7 @@ class Client:
         self._service = service
         self._connections = PerProcess(dict[tuple[float, ...], Any])
         self._seconds_per_byte = 0.0  # the duration of the last large upload, by its size
+        self._has_worked = False
 
     # Reading
 
@@ -104,7 +106,9 @@ class Client:
 
         def get() -> Response:
             result = obstore().get(self._reader(), path, options=options)
-            entry, is_marked = _entry(result.meta), result.attributes.get(_MARK) == _mark_of(path)
+            awaited = tuple(result.attributes.get(_AWAITED, "").split())
+            entry = _entry(result.meta)._replace(awaited=awaited)
+            is_marked = result.attributes.get(_MARK) == _mark_of(path)
             if options.get("head"):
                 return Response(entry, is_marked, iter(()))
             if "range" in options or entry.size <= _STREAM_BYTES:
@@ -112,7 +116,7 @@ class Client:
             return Response(entry, is_marked, self._iterate(path, result.stream(_STREAM_BYTES)))
 
         with suppress(FileNotFoundError):
-            return self._request(path, get)
+            return self._read(path, get)
         return None
 
     def head(self, path: str) -> Entry | None:
@@ -120,84 +124,148 @@ class Client:
 
     def entries(self, folder: str) -> Iterator[Entry]:
         """Yield all objects below a folder, fetching them page by page."""
+        pages: list[Iterator[Any]] = []
 
-        def pages() -> Iterator[Any]:
-            yield from obstore().list(self._reader(), folder, chunk_size=_PAGE_OBJECTS)
+        def next_page() -> Any:
+            # A failed listing cannot go on, so a retry starts a new one where that one ended.
+            if not pages:
+                pages.append(obstore().list(self._reader(), folder, **options))
+            page = next(listing := pages.pop(), None)
+            pages.append(listing)
+            return page
 
-        for page in self._iterate(folder, pages()):
+        options: dict[str, object] = {"chunk_size": _PAGE_OBJECTS}
+        while page := self._read(folder, next_page):
+            options["offset"] = page[-1]["path"]
             yield from map(_entry, page)
 
     def children(self, folder: str) -> list[Entry]:
         """Return the objects that are directly in a folder."""
-        found = self._request(folder, lambda: obstore().list_with_delimiter(self._reader(), folder))
+        found = self._read(folder, lambda: obstore().list_with_delimiter(self._reader(), folder))
         entries = map(_entry, found["objects"])
         return [entry for entry in entries if entry.path.rpartition("/")[0] == folder]
+
+    def _read(self, path: str, send: Callable[[], T]) -> T:
+        # obstore has retried a stall for minutes already.
+        return self.retrying(lambda _: self._request(path, send), if_stalled=False)
 
     def _iterate(self, path: str, stream: Iterator[T]) -> Iterator[T]:
         while (item := self._request(path, partial(next, stream, None))) is not None:
             yield item
 
-    # Writing
+    # Writing, with retries
 
-    def put(self, path: str, content: Data | Path) -> None:
+    def add(self, path: str, content: Data | Path) -> None:
+        """Upload content that never differs for this path, so that a late copy does no harm."""
         size = content.stat().st_size if isinstance(content, Path) else len(content)
+        options: dict[str, Any] = {"use_multipart": False}
+        body: Callable[[], object]
         if size <= (_PART_BYTES if isinstance(content, Path) else _ONE_REQUEST_BYTES):
             data = content.read_bytes() if isinstance(content, Path) else _immutable_copy(content)
-            return self._upload(path, lambda: data, size, use_multipart=False)
-        part = max(_PART_BYTES, -(-size // _MAX_PARTS))
-        return self._upload(
-            path,
-            partial(_parts, content, part),
-            part,
-            use_multipart=True,
-            chunk_size=part,
-            max_concurrency=max(2, _PARTS_IN_FLIGHT_BYTES // part),
-        )
+            body = lambda: data  # noqa: E731
+        else:
+            size = max(_PART_BYTES, -(-size // _MAX_PARTS))
+            body, at_once = partial(_parts, content, size), max(2, _PARTS_IN_FLIGHT_BYTES // size)
+            options = {"use_multipart": True, "chunk_size": size, "max_concurrency": at_once}
+        self.retrying(partial(self._upload, path, body, size, is_repeatable=True, **options))
 
-    def put_if(self, path: str, content: Data, current: Entry | None) -> None:
+    def put(self, path: str, content: Data, unanswered: set[str]) -> None:
+        self.retrying(partial(self.put_once, path, content), partial(unanswered.add, path))
+
+    def delete(self, path: str, unanswered: set[str]) -> None:
+        """Delete an object. A stall is not retried, so that cleaning up does not take minutes."""
+        on_unanswered = partial(unanswered.add, path)
+        self.retrying(lambda _: self.delete_once(path), on_unanswered, if_stalled=False)
+
+    def retrying(
+        self,
+        send: Callable[[Retries], T],
+        on_unanswered: Callable[[], None] = lambda: None,
+        *,
+        if_stalled: bool = True,
+    ) -> T:
+        """Call `send` until it succeeds, fails for good, or has failed for minutes."""
+        retries = self.new_retries()
+        while True:
+            try:
+                return send(retries)
+            except OSError as error:
+                if may_still_arrive(error):
+                    on_unanswered()
+                is_wrong_address = error.errno == errno.EHOSTUNREACH and not self._has_worked
+                if is_wrong_address or (isinstance(error, TimeoutError) and not if_stalled):
+                    raise
+                retries.wait_or_raise(error)
+
+    def new_retries(self) -> Retries:
+        return Retries(RETRIES, _RETRY_SECONDS)
+
+    # Writing, with one request
+
+    def put_once(self, path: str, content: Data, retries: Retries | None = None) -> None:
+        self._put(path, content, retries)
+
+    def put_if(
+        self,
+        path: str,
+        content: Data,
+        current: Entry | None,
+        retries: Retries,
+        awaited: tuple[str, ...] = (),
+    ) -> Entry:
         """Upload if the object is still `current` (None means absent), or raise `RefusedError`."""
         mode: object = "create"
         if current is not None:
             tags = {"e_tag": current.e_tag, "version": current.version}
             mode = {kind: tag for kind, tag in tags.items() if tag is not None}
-        data = _immutable_copy(content)
-        self._upload(path, lambda: data, len(data), use_multipart=False, mode=mode)
+        result = self._put(path, content, retries, mode=mode, awaited=" ".join(awaited))
+        return Entry(path, len(content), 0, result["e_tag"], result["version"], awaited)
 
-    def _upload(self, path: str, body: Callable[[], object], size: int, **options: Any) -> None:
-        """Upload in requests of `size` bytes, and retry after a timeout.
+    def _put(self, path: str, content: Data, retries: Retries | None, **options: Any) -> Any:
+        data, retries = _immutable_copy(content), retries or self.new_retries()
+        return self._upload(path, lambda: data, len(data), retries, use_multipart=False, **options)
+
+    def _upload(
+        self,
+        path: str,
+        body: Callable[[], object],
+        size: int,
+        retries: Retries,
+        *,
+        is_repeatable: bool = False,
+        awaited: str = "",
+        **options: Any,
+    ) -> Any:
+        """Upload in requests of `size` bytes.
 
         obstore does not report an upload's progress, so a stall looks like a slow connection. A
         large upload therefore gets more time on each try. Its first timeout depends on the speed of
         the previous large upload.
         """
-        in_parts, waited = options["use_multipart"], 0.0
-        took = self._seconds_per_byte * size
+        in_parts, seconds, began = options["use_multipart"], STALL_SECONDS, time.monotonic()
+        took = retries.exceeded_timeout or self._seconds_per_byte * size
+        while seconds < min(2 * took, size / _SLOWEST_BYTES_PER_SECOND):
+            seconds *= 4
+        # This limit lets obstore retry errors, but not timeouts. In a multipart upload it can also
+        # retry a stalled part once, which is cheaper than starting again.
+        retry_seconds = seconds * (1.5 if in_parts else 0.9) if is_repeatable else 0
+        attributes = {_MARK: _mark_of(path)} | ({_AWAITED: awaited} if awaited else {})
 
-        def put(seconds: float) -> None:
-            # This limit lets obstore retry errors, but not timeouts. In a multipart upload it can
-            # also retry a stalled part once, which is cheaper than starting again.
-            writer = self._connection(seconds * (1.5 if in_parts else 0.9), timeout=seconds)
-            obstore().put(writer, path, body(), attributes={_MARK: _mark_of(path)}, **options)
+        def put() -> Any:
+            writer = self._connection(retry_seconds, timeout=seconds)
+            return obstore().put(writer, path, body(), attributes=attributes, **options)
 
-        while True:
-            seconds, began = STALL_SECONDS, time.monotonic()
-            while seconds < min(2 * took, size / _SLOWEST_BYTES_PER_SECOND):
-                seconds *= 4
-            try:
-                self._request(path, partial(put, seconds), changes=True)
-            except TimeoutError:
-                took = seconds
-                waited += seconds
-                if waited >= _RETRY_SECONDS:
-                    raise
-                continue
-            if size > STALL_SECONDS * _SLOWEST_BYTES_PER_SECOND and not in_parts:
-                self._seconds_per_byte = (time.monotonic() - began) / size
-            return
+        try:
+            result = self._request(path, put, changes=True)
+        except TimeoutError:
+            retries.exceeded_timeout = seconds
+            raise
+        if size > STALL_SECONDS * _SLOWEST_BYTES_PER_SECOND and not in_parts:
+            self._seconds_per_byte = (time.monotonic() - began) / size
+        return result
 
-    def delete(self, path: str) -> None:
-        """Delete an object. Do not retry a timeout: a late first try could delete a later write."""
-        self._delete(path, lambda: self._connection(0.9 * STALL_SECONDS, timeout=STALL_SECONDS))
+    def delete_once(self, path: str) -> None:
+        self._delete(path, lambda: self._connection(0, timeout=STALL_SECONDS))
 
     def delete_if(self, current: Entry) -> None:
         """Delete the object if it is still `current`, or raise `RefusedError`.
@@ -205,7 +273,8 @@ class Client:
         obstore has no conditional delete, so this opens a connection that adds the header.
         """
         headers = self._service.only_if(current.e_tag, current.version)
-        self._delete(current.path, partial(self._connect, _RETRY_SECONDS, default_headers=headers))
+        options = {"default_headers": headers, "timeout": timedelta(seconds=STALL_SECONDS)}
+        self._delete(current.path, partial(self._connect, 0, **options))
 
     def _delete(self, path: str, connection: Callable[[], Any]) -> None:
         with suppress(FileNotFoundError):
@@ -222,46 +291,17 @@ class Client:
         return connections[key]
 
     def _connect(self, retry_seconds: float, **options: Any) -> Any:
-        retries = {"max_retries": RETRIES, "retry_timeout": timedelta(seconds=retry_seconds)}
+        """Open a connection on which obstore retries for at most `retry_seconds`."""
+        count = min(RETRIES, _OBSTORE_RETRIES) if retry_seconds else 0
+        retries = {"max_retries": count, "retry_timeout": timedelta(seconds=retry_seconds)}
         return self._service.connect(retries, options)
 
     def _request(self, path: str, send: Callable[[], T], *, changes: bool = False) -> T:
-        errors, service = obstore().exceptions, self._service
+        service = self._service
         changed = f"{service.endpoint} {service.location}/{path}" if changes else None
         try:
-            return interruptible(send, changed)
-        except (errors.AlreadyExistsError, errors.PreconditionError):
-            raise RefusedError from None
-        except (errors.BaseError, FileNotFoundError) as error:
-            raise self._explain(error, path) from None
-
-    def _explain(self, error: Exception, path: str) -> OSError:
-        """Convert obstore's error to an `OSError`. The status and code are only in its text."""
-        service, text = self._service, str(error)
-        url = f"{service.location}/{path}"
-        summary = " ".join(text.partition("Debug source:")[0].split())
-        status, code, message = (
-            match[1] if (match := re.search(pattern, summary)) else ""
-            for pattern in (r"status code: (\d+)", "<Code>(.*?)<", "<Message>(.*?)<")
-        )
-        reason = f"{code}: {message}" if code else summary
-        if code == "NoSuchBucket":
-            return NoBucketError(errno.ENXIO, f"There is no bucket {service.bucket!r}", url)
-        if isinstance(error, FileNotFoundError):
-            return FileNotFoundError(errno.ENOENT, "No such object", url)
-        if re.search("/latest/api/token|/computeMetadata/", summary):
-            advice = "none are in the environment or on the instance, and a profile needs boto3"
-            return no_credentials(service.location, advice)
-        if "External AWS credential provider" in summary:
-            return no_credentials(service.location, summary.partition("provider: ")[2] or summary)
-        if status in ("401", "403") or code in ("ExpiredToken", "InvalidToken"):
-            reason = reason if code else f"status {status}"
-            return PermissionError(errno.EACCES, f"The credentials were refused ({reason})", url)
-        if status == "416":
-            return OSError(errno.ERANGE, "The requested range is beyond the object's end", url)
-        if "kind: Timeout" in text or code == "RequestTimeout":
-            return TimeoutError(errno.ETIMEDOUT, f"The service does not answer ({reason})", url)
-        if "kind: Connect" in text:
-            return ConnectionError(errno.EHOSTUNREACH, f"Cannot reach the service ({reason})", url)
-        # Not EIO, which callers treat as damaged data.
-        return OSError(errno.EPROTO, f"The service failed ({reason})", url)
+            result = interruptible(send, changed)
+        except (obstore().exceptions.BaseError, FileNotFoundError) as error:
+            raise explain(error, service, path, has_worked=self._has_worked) from None
+        self._has_worked = True
+        return result

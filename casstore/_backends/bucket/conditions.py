@@ -2,55 +2,75 @@
 
 import errno
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
-from casstore._backends.bucket.client import Client, Entry, RefusedError
-from casstore._format import marker
+from casstore._backends.bucket.client import Client, Entry
+from casstore._backends.bucket.failures import RefusedError, Retries
+from casstore._runtime.cancellation import Backoff
+from casstore._runtime.process import PerProcess
 
 
 def _nonexistent_version(path: str) -> Entry:
     return Entry(path, 0, 0.0, f'"{"0" * 32}"', "1")
 
 
-def _is_refused(request: Callable[[], None]) -> bool:
-    try:
-        request()
-    except RefusedError:
-        return True
-    return False
-
-
 class Conditions:
     def __init__(self, client: Client, location: str) -> None:
         self._client = client
-        self._location = location
-        self._on_puts = self._on_deletes = False
+        self.location = location
+        self._results: dict[str, bool] = {}
+        self._testing = PerProcess(threading.Lock)
 
-    def require_on_puts(self) -> None:
-        """Raise if the service ignores the conditions of a PUT.
+    def hold_on_puts(self) -> bool:
+        return self._tested("PUT", self._test_puts)
 
-        The test rewrites the store's marker, which is harmless if the write does go through.
-        """
-        put, path = self._client.put_if, marker.PATH
-        self._on_puts = self._on_puts or (
-            _is_refused(lambda: put(path, marker.CONTENT, None))
-            and _is_refused(lambda: put(path, marker.CONTENT, _nonexistent_version(path)))
-        )
-        if not self._on_puts:
-            raise self._unsupported("PUT", "overwrite=False, if_version=, datasets and push")
+    def hold_on_deletes(self) -> bool:
+        return self._tested("DELETE", self._test_deletes)
 
-    def require_on_deletes(self) -> None:
-        """Raise if the service ignores the conditions of a DELETE."""
-        if not self._on_deletes:
-            self._client.put(path := f"tmp/{os.urandom(16).hex()}", b"")
-            try:
-                version = _nonexistent_version(path)
-                self._on_deletes = _is_refused(lambda: self._client.delete_if(version))
-            finally:
-                self._client.delete(path)
-        if not self._on_deletes:
-            raise self._unsupported("DELETE", "deletes with if_version=")
-
-    def _unsupported(self, method: str, features: str) -> OSError:
+    def unsupported(self, method: str, features: str) -> OSError:
         problem = f"The service ignores the conditions of a {method}, which {features} need"
-        return OSError(errno.ENOTSUP, problem, self._location)
+        return OSError(errno.ENOTSUP, problem, self.location)
+
+    def _tested(self, method: str, test: Callable[[str], bool]) -> bool:
+        """Run a test once, however many threads ask."""
+        backoff = Backoff()
+        while method not in self._results:
+            if not self._testing().acquire(blocking=False):
+                backoff.sleep()
+                continue
+            try:
+                if method not in self._results:
+                    self._results[method] = self._on_temporary_object(test)
+            finally:
+                self._testing().release()
+        return self._results[method]
+
+    def _test_puts(self, path: str) -> bool:
+        def is_refused(current: Entry | None) -> bool:
+            return self._is_refused(partial(self._client.put_if, path, b"", current))
+
+        return is_refused(None) and is_refused(_nonexistent_version(path))
+
+    def _test_deletes(self, path: str) -> bool:
+        return self._is_refused(lambda _: self._client.delete_if(_nonexistent_version(path)))
+
+    def _on_temporary_object(self, test: Callable[[str], bool]) -> bool:
+        self._client.add(path := f"tmp/{os.urandom(16).hex()}", b"")
+        try:
+            return test(path)
+        finally:
+            with suppress(OSError):
+                self._client.delete(path, set())
+
+    def _is_refused(self, send: Callable[[Retries], object]) -> bool:
+        try:
+            self._client.retrying(send)
+        except RefusedError:
+            return True
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+        return False

@@ -4,7 +4,8 @@ import errno
 import threading
 from collections.abc import Callable, Iterator
 
-from casstore._backends.bucket.client import Client, RefusedError, Response
+from casstore._backends.bucket.client import Client, Response
+from casstore._backends.bucket.failures import RefusedError
 from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data, Memory, as_memory
 from casstore._runtime.process import PerProcess

@@ -12,8 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from casstore._backends import tombstones
 from casstore._backends.base import KEY_BYTES, LruFolder
-from casstore._backends.bucket.client import CONCURRENCY, Client
+from casstore._backends.bucket.changes import ManifestChange
+from casstore._backends.bucket.client import CONCURRENCY, Client, Entry
+from casstore._backends.bucket.conditions import Conditions
 from casstore._runtime.memory import Data
 from casstore._runtime.process import PerProcess
 from casstore._runtime.threads import parallel_map
@@ -27,6 +30,7 @@ _SECONDS_BETWEEN_LONG_LISTINGS = 30
 @dataclass(eq=False)
 class BucketLruFolder(LruFolder):
     client: Client
+    conditions: Conditions
 
     def __post_init__(self) -> None:
         endings = f"{re.escape(self.suffix)}|{re.escape(_USED)}"
@@ -46,14 +50,14 @@ class BucketLruFolder(LruFolder):
         if key not in self._marks or now - self._marks[key] > _SECONDS_BETWEEN_MARKS:
             self._marks[key] = now
             with suppress(OSError):
-                self.client.put(self._mark_path(key), b"")
+                self.client.put_once(self._mark_path(key), b"")  # a hit must not wait for retries
 
     def put(self, key: str, pieces: Sequence[Data]) -> None:
         content = b"".join(pieces)
         if self.max_bytes is not None:
             self._make_room(key, len(content), self.max_bytes)
         with self.local.exclusively(f"name-{key[:2]}"):
-            self.client.put(self.path_of(key), content)
+            self._change(self.path_of(key)).replace(content, None, None)
 
     def _make_room(self, key: str, size: int, max_bytes: int) -> None:
         with self._evicting():
@@ -76,7 +80,7 @@ class BucketLruFolder(LruFolder):
         sizes: dict[str, int] = {}
         used_at: dict[str, float] = {}
         self._listed_at = time.monotonic()
-        for entry in self.client.children(self.folder):
+        for entry in self._listing():
             if match := self._file_pattern.fullmatch(entry.path):
                 used_at[match[1]] = max(used_at.get(match[1], 0), entry.written_at)
                 if match[2] == self.suffix:
@@ -92,14 +96,23 @@ class BucketLruFolder(LruFolder):
     def remove(self, key: str) -> bool:
         self._listed_at = 0.0
         with self.local.exclusively(f"name-{key[:2]}"):
-            if exists := self.client.head(self.path_of(key)) is not None:
-                self._discard(list(self._files_of(key)))
+            if exists := self._change(self.path_of(key)).delete(None):
+                self._discard([self._mark_path(key)])
         return exists
 
     def clear(self) -> None:
         self._listed_at = 0.0
-        paths = (entry.path for entry in self.client.children(self.folder))
-        self._discard(list(filter(self._file_pattern.fullmatch, paths)))
+        paths = [at.path for at in self._listing() if self._file_pattern.fullmatch(at.path)]
+        entries = [path for path in paths if path.endswith(self.suffix)]
+        parallel_map(lambda path: self._change(path).delete(None), entries, CONCURRENCY)
+        self._discard([path for path in paths if path.endswith(_USED)])
+
+    def _listing(self) -> list[Entry]:
+        entries = self.client.children(self.folder)
+        return [at for at in entries if not tombstones.has_size_of_one(at.path, at.size)]
+
+    def _change(self, path: str) -> ManifestChange:
+        return ManifestChange(self.client, self.conditions, path, set())
 
     def _mark_path(self, key: str) -> str:
         return f"{self.folder}/{key}{_USED}"
@@ -108,4 +121,5 @@ class BucketLruFolder(LruFolder):
         return self.path_of(key), self._mark_path(key)
 
     def _discard(self, paths: list[str]) -> None:
-        parallel_map(self.client.delete, paths, CONCURRENCY)
+        """Delete marks, or evict entries. If a request arrives late, that is one more eviction."""
+        parallel_map(lambda path: self.client.delete(path, set()), paths, CONCURRENCY)

@@ -11,6 +11,7 @@ from casstore._backends.lease_files import (
     AWAITED,
     BEAT,
     COLLECTORS,
+    ENDED,
     LEASE,
     PIN,
     PROPOSAL,
@@ -29,10 +30,14 @@ QUIET_SECONDS = 60
 LEASE_SECONDS = 600
 """A writer that has had no heartbeat for this long counts as dead."""
 UNFENCED_SECONDS = 86_400
-"""A dead writer's files stay this long if nothing shows that its last request has ended."""
+"""How long after it was sent a request that got no answer may still take effect."""
 
 
 _ROUND_ITEMS = 1 << 16  # if the collector dies, writers must read a sweep of this length
+
+
+def _rounds(items: list[str]) -> Iterator[list[str]]:
+    return (items[start : start + _ROUND_ITEMS] for start in range(0, len(items), _ROUND_ITEMS))
 
 
 class LeaseCollector:
@@ -44,6 +49,9 @@ class LeaseCollector:
         self._proposals: dict[str, set[str]] = {}
         self._quiet: set[str] = set()
         self._has_met_writers = False
+        self._unconfirmed: dict[str, set[str]] = {}  # others' proposals that may reappear
+        self._has_seen_sweeps = False
+        self._now: float | None = None
 
     def collect(self, garbage: Garbage, timeout: float) -> list[int]:
         """Propose, wait, announce and sweep. Return the sizes of the dead temporary files."""
@@ -51,21 +59,64 @@ class LeaseCollector:
         with locks.blocking_gc(self._repository.local):
             self._revoke_dead_writers()
             garbage.find(self.read_pins)
-            self._propose(set(garbage.candidates.values()))
+            self._propose(set(garbage.candidates.values()), garbage.scope)
             ready = self._await_writers(timeout)
             if self._has_met_writers and ready:  # avoid announcing chunks that are now in use
                 garbage.mark(self.read_pins())
             items = garbage.unreferenced(
                 garbage.candidates, among=set[str]().union(*ready.values())
             )
-            for start in range(0, len(items), _ROUND_ITEMS):
-                with self._announcing(announced := items[start : start + _ROUND_ITEMS]) as remove:
-                    proposed = set[str]().union(*(ready.get(p, ()) for p in self._open_proposals()))
+            for announced in _rounds(items):
+                with self._announcing(announced) as remove:
+                    proposed = set[str]().union(*(ready[p] for p in self._still_open(set(ready))))
                     garbage.confirm(self._read_pins_twice())
                     garbage.sweep(garbage.unreferenced(announced, among=proposed), remove)
-            for proposal in ready:
+            swept = set[str]().union(*ready.values())
+            for proposal in [
+                *ready,
+                *(p for p, keys in self._unconfirmed.items() if keys <= swept),
+            ]:
                 self._withdraw(proposal)
+            if self._has_seen_sweeps:
+                self._clear_ended_sweeps()
+            self._writer.clear_tombstones(self._is_old, offline=False)
+            self._backend.drop_cached_except(garbage.live)
             return self._clear_temporary_files()
+
+    def sweep_offline(self, garbage: Garbage, items: list[str]) -> None:
+        """Sweep while nothing else runs, and clear what dead writers and collectors have left."""
+        if self._backend.requests_may_arrive_late:
+            self.read_pins()
+            for fence in filter(None, map(lease_files.fence_in, self._pins.values())):
+                self._writer.fence_off(fence)
+        for folder in (WRITERS, COLLECTORS):
+            files = lease_files.list_files(self._backend, folder)
+            paths = [file.path for file in files if not self._has_ended(file)]
+            self._repository.parallel_map(self._writer.discard, paths)
+        self._clear_ended_sweeps()
+        for announced in _rounds(items):
+            if self._backend.requests_may_arrive_late:
+                with self._announcing(announced) as remove:
+                    garbage.sweep(announced, remove)
+            else:
+                garbage.sweep(announced, lambda _, path: self._writer.discard(path))
+        self._writer.clear_tombstones(self._is_old, offline=True)
+        self._backend.drop_cached_except(garbage.live)
+
+    def _has_ended(self, file: LeaseFile) -> bool:
+        return file.kind == SWEEP and (file.read(self._backend) or [])[:1] == [ENDED]
+
+    def _clear_ended_sweeps(self) -> None:
+        for path, written_at in self._backend.times(COLLECTORS).items():
+            file = lease_files.parse_path(path)
+            if file is not None and self._is_old(written_at) and self._has_ended(file):
+                self._writer.discard(path)
+
+    def _is_old(self, written_at: float) -> bool:
+        """Return whether every request that was sent before this time has ended."""
+        if self._now is None:
+            self._now = self._write_times()[0]
+        return self._now - written_at > UNFENCED_SECONDS
 
     def _clear_temporary_files(self) -> list[int]:
         local, before = self._repository.local, None
@@ -96,9 +147,11 @@ class LeaseCollector:
             owners[file.owner].append(file)
         for owner, files in owners.items():
             if (silence := now - max(map(times.__getitem__, files))) > LEASE_SECONDS:
-                self._writer.discard(
-                    LeaseFile(LEASE, owner).path
-                )  # first, so that it cannot commit
+                # Remove the lease first, so that its writer cannot commit.
+                for file in sorted(
+                    {LeaseFile(LEASE, owner), *(n for n in files if n.kind == LEASE)}
+                ):
+                    self._writer.discard(file.path)
                 spent = [n.path for n in files if n.kind != LEASE and self._is_spent(n, silence)]
                 self._repository.parallel_map(self._writer.discard, spent)
             elif silence > QUIET_SECONDS:
@@ -119,14 +172,20 @@ class LeaseCollector:
         self._pins.update(zip(new, found, strict=True))
         return {line for lines in self._pins.values() for line in lines}
 
-    def _propose(self, garbage: set[str]) -> None:
+    def _propose(self, garbage: set[str], scope: set[str] | None) -> None:
         """Take over the proposals of earlier calls, and write a new one for the remaining keys."""
         files = lease_files.list_files(self._backend, COLLECTORS)
+        self._has_seen_sweeps = any(file.kind == SWEEP for file in files)
         for owner in sorted({file.owner for file in files if file.kind != SWEEP}):
-            keys = LeaseFile(PROPOSAL, owner).read(self._backend) or ()
-            self._proposals[owner] = garbage.intersection(keys)
-            if not self._proposals[owner]:
+            proposed = LeaseFile(PROPOSAL, owner).read(self._backend) or []
+            if scope is not None and not scope.issuperset(proposed):
+                continue  # this collector has not looked at those chunks
+            if not (keys := garbage.intersection(proposed)):
                 self._withdraw(owner)
+            elif LeaseFile(AWAITED, owner) in files:  # its author was answered at the first try
+                self._proposals[owner] = keys
+            else:
+                self._unconfirmed[owner] = keys
         if rest := garbage.difference(*self._proposals.values()):
             LeaseFile(PROPOSAL, owner := lease_files.new_id()).write(self._writer, sorted(rest))
             self._proposals[owner] = rest
@@ -134,7 +193,10 @@ class LeaseCollector:
     def _withdraw(self, proposal: str) -> None:
         self._writer.discard(LeaseFile(PROPOSAL, proposal).path)
         self._writer.discard(LeaseFile(AWAITED, proposal).path)
-        del self._proposals[proposal]
+
+    def _may_reappear(self, proposal: str) -> bool:
+        """Return whether a late request may write a proposal again after it has been withdrawn."""
+        return LeaseFile(PROPOSAL, proposal).path in self._writer.unanswered
 
     def _await_writers(self, timeout: float) -> dict[str, set[str]]:
         """Wait for the writers that may not have seen the proposals.
@@ -148,7 +210,7 @@ class LeaseCollector:
         for proposal in self._proposals:
             earlier = LeaseFile(AWAITED, proposal).read(self._backend) if live else []
             awaited[proposal] = live if earlier is None else live.intersection(earlier)
-            if earlier is None:
+            if earlier is None and not self._may_reappear(proposal):
                 LeaseFile(AWAITED, proposal).write(self._writer, sorted(live))
         hopeful = [each for each in awaited.values() if not each & self._quiet]
         while any(live & each for each in hopeful) and time.monotonic() < deadline:
@@ -167,12 +229,13 @@ class LeaseCollector:
         def remove(line: str, path: str) -> None:
             unanswered.add(f"{line} {path}")
             self._writer.discard(path)
-            unanswered.remove(f"{line} {path}")
+            if path not in self._writer.unanswered:
+                unanswered.remove(f"{line} {path}")
 
         def end() -> None:
             with self._backend.writer(durable=False) as writer:
                 if unanswered:  # an unanswered request may still take effect
-                    file.write(writer, sorted({each.split()[0] for each in unanswered}))
+                    file.write(writer, [ENDED, *sorted({each.split()[0] for each in unanswered})])
                 else:
                     writer.discard(file.path)
 
@@ -183,6 +246,13 @@ class LeaseCollector:
             lease_files.remove_best_effort(end, hurried=True)
             raise
         lease_files.remove_best_effort(end, hurried=False)
+
+    def _still_open(self, proposals: set[str]) -> set[str]:
+        """Return the proposals that every running writer has seen. Write the sweep first."""
+        # A writer may have begun while a proposal was missing. Later writers see the sweep.
+        if any(map(self._may_reappear, proposals)) and self._live_leases():
+            proposals = {each for each in proposals if not self._may_reappear(each)}
+        return proposals & self._open_proposals()
 
     def _open_proposals(self) -> set[str]:
         """Return the proposals that nobody has withdrawn."""

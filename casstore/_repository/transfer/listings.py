@@ -35,7 +35,7 @@ class Listing:
         self.entries: dict[str, Entry] = {}
         self.complete = False
         if isinstance(backend, Bucket) and (budget := lookups * _LISTED_PER_LOOKUP):
-            listed = itertools.islice(backend.client.entries(folder), budget)
+            listed = itertools.islice(backend.entries(folder), budget)
             self.entries = {entry.path: entry for entry in listed}
             self.complete = len(self.entries) < budget
 
@@ -48,9 +48,11 @@ class Listing:
         return found
 
     def is_suspect(self, path: str) -> bool:
-        """Return whether a read on this host has found the object damaged."""
+        """Return whether a read on this host has found the object damaged, or it may vanish."""
         backend = self._backend
-        return isinstance(backend, Bucket) and os.path.exists(backend.damage_flag_of(path))
+        return isinstance(backend, Bucket) and (
+            path in backend.doomed or os.path.exists(backend.damage_flag_of(path))
+        )
 
     def holds(self, path: str, pieces: Iterable[Data]) -> bool:
         """Return whether the listing shows an object with this content."""
