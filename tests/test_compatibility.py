@@ -18,7 +18,7 @@ from casstore._format.manifest import inline_checksum_in
 from casstore._repository.objects.reading import ChunkReader
 from casstore.cache import Cache, TuneCache
 from casstore.cli import main
-from casstore.datasets import Dataset, DatasetWriter
+from casstore.datasets import Dataset, DatasetError, DatasetWriter
 from casstore.integrations.torch import StorageReader
 from tests.helpers import ROOT, assert_same, files_in, weights
 
@@ -129,7 +129,9 @@ def layers(tmp_path):
 def test_format_1_datasets(layers):
     assert_same(list(Dataset(layers, "sealed")), [format_1_element(n) for n in range(9)])
     assert Dataset(layers, "sealed").complete and not Dataset(layers, "unfinished").complete
-    with DatasetWriter(layers, "unfinished") as writer:
+    with pytest.raises(DatasetError, match="earlier release.*resume=True"):
+        DatasetWriter(layers, "unfinished")
+    with DatasetWriter(layers, "unfinished", resume=True) as writer:
         writer.append(format_1_element(writer.count))
     assert_same(list(Dataset(layers, "unfinished")), [format_1_element(n) for n in range(3)])
 

@@ -50,7 +50,9 @@ PATCHES = 2
 """The checksums are followed by recipes, which list the patches for chunks in the table."""
 DATASET_PARTS = 4
 """A dataset has been appended to, or has metadata."""
-_KNOWN_FEATURES = DATASET | PATCHES | DATASET_PARTS
+DATASET_JOBS = 8
+"""A dataset's generations belong to jobs, and only those that are marked as complete count."""
+_KNOWN_FEATURES = DATASET | PATCHES | DATASET_PARTS | DATASET_JOBS
 
 _to_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 

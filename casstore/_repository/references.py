@@ -20,7 +20,7 @@ from casstore._runtime.threads import parallel_map
 class References:
     chunks: list[Chunk]
     children: list[Manifest] = field(default_factory=list)
-    """For each shard of a dataset, its segments and then its head."""
+    """For each shard of a dataset, its segments and then its head, after any history."""
     generations: list[tuple[Generation, list[Shard]]] = field(default_factory=list)
 
 
@@ -30,19 +30,23 @@ def references(
     """Return the chunks and child manifests that a manifest needs.
 
     Raises `CorruptError` if a child is missing. With `visible`, only the generations that a reader
-    would open are included.
+    would open are included, and the pages of history that list them are left out.
     """
     found, name = References([*manifest.chunks]), manifest.name
-    listed = generations.listed_in(manifest)
-    if visible and len(listed) > 1:
+    if not manifest.is_dataset:
+        return found
+    if visible:
         listed = [generation for generation, _ in generations.visible(manifest)]
+    else:
+        listed = generations.listed_in(manifest, found.children)
+        found.children += generations.job_nodes(manifest)
     for generation in listed:
         heads = generations.heads(name, generation)
         found.generations.append((generation, shards := [shard for shard, _ in heads]))
         if not (visible and generation.spec_given):
             generations.require_opened(name, generation, shards)
         for shard, head in heads:
-            found.children += [generations.segment(name, shard, n) for n in range(shard.segments)]
+            found.children += [generations.segment(name, shard, n) for n in shard.segment_numbers]
             found.children += filter(None, [head])
     found.chunks += [chunk for child in found.children for chunk in child.chunks]
     return found

@@ -56,6 +56,8 @@ class Batches(TorchDataset):
         self._dataset = dataset
         self._plan = plan
         self._limit = dataset._view.length if plan.limit is None else plan.limit
+        if dataset._view.complete or plan.limit is not None:
+            plan.check_start(self._length)
         self._collate = collate
         self._framework = framework
         self._request = partial(Request, device, framework)

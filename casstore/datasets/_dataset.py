@@ -178,7 +178,11 @@ class Dataset(TorchDataset):
     @contextmanager
     def _reading(self, view: View) -> Iterator[None]:
         with reporting_replacement(), self._generations.reading(view.name, view.generation.id):
-            yield
+            try:
+                yield
+            except CorruptError:
+                view.refreshed(self._generations)  # raises if a shard was written again
+                raise
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Return several elements, for torch's `DataLoader`. Requests run in parallel."""

@@ -39,31 +39,37 @@ class WritableGenerations(Generations):
         super().__init__(repository.manifests)
         self._repository = repository
 
-    def commit_shard(
+    def add_pack(
         self,
         transaction: Transaction,
-        generation: Generation,
         shard: Shard,
         records: Sequence[tuple[bytes, bytearray]],
         large: Sequence[Chunk],
     ) -> Shard:
-        """Store (layout, record) pairs as a pack, replace the head, and return the new shard.
+        """Store (layout, record) pairs as a pack, and return the shard with it, not yet committed.
 
-        `large` has the stored chunks of the records' large tensors. Raise `ConflictError` if the
-        head is no longer at `shard.version`.
+        `large` has the stored chunks of the records' large tensors.
         """
-        added, chunks = [], [*large]
-        if records:
-            data, index = encode_pack(records)
-            chunks.append(transaction.put_bytes(data, 1))
-            added.append(Pack(chunks[-1], len(records), len(index), short_hash(index).hex()))
-        shard = replace(
+        if not records:
+            return shard
+        data, index = encode_pack(records)
+        chunks = [*large, transaction.put_bytes(data, 1)]
+        pack = Pack(chunks[-1], len(records), len(index), short_hash(index).hex())
+        return replace(
             shard,
             count=shard.count + len(records),
             nbytes=shard.nbytes + sum(chunk.size for chunk in chunks),
-            packs=shard.packs + added,
+            packs=[*shard.packs, pack],
             chunks=shard.chunks + chunks,
         )
+
+    def commit_shard(
+        self, transaction: Transaction, generation: Generation, shard: Shard, chunks: list[Chunk]
+    ) -> Shard:
+        """Replace a head, which starts to reference `chunks`, and return the new shard.
+
+        Raise `ConflictError` if the head is no longer at `shard.version`.
+        """
         # With several shards, readers need segment 0 to tell a lost head from an unopened shard.
         needs_first_segment = generation.shards > 1 and shard.chunks and not shard.segments
         if needs_first_segment or len(shard.chunks) >= _CHUNKS_PER_SEGMENT:

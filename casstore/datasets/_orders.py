@@ -61,6 +61,14 @@ class EpochPlan:
     def key(self) -> bytes:
         return b"%d/%d" % (self.seed, self.epoch)
 
+    def check_start(self, length: int) -> None:
+        """Refuse a `start` that no run can have reached. A last step may overshoot the end."""
+        if self.start >= length + max(length, self.size * self.world_size):
+            raise ValueError(
+                f"start={self.start} is far past the end of an epoch of {length} elements: "
+                "pass the number of elements consumed in this epoch, not in the whole run"
+            )
+
     def steps(self, length: int) -> int:
         steps, rest = divmod(max(0, length - self.start), self.size * self.world_size)
         return steps + (rest > 0 and not self.drop_last)

@@ -124,7 +124,7 @@ class Part:
         """Read a part. The segments in `known` are not read again."""
         segments = []
         for shard, old in zip(shards, known or [[] for _ in shards], strict=True):
-            numbers = range(len(old), shard.segments)
+            numbers = shard.segment_numbers[len(old) :]
             new = [decode_packs(generations.segment(name, shard, number)) for number in numbers]
             segments.append(old + new)
         return cls(name, generation, shards, segments)
@@ -136,10 +136,14 @@ class Part:
             for old in self.shards
         ]
         generation = generations.require_listed(name, self.generation.id)
+        for old, new in zip(self.shards, shards, strict=True):
+            if old.count and new.restarts != old.restarts:
+                raise ReplacedError(f"shard {old.number} of {name!r} was written again")
         if [shard.version for shard in shards] == [shard.version for shard in self.shards]:
             return self
         # Take only the metadata from the root. Its `complete` may be newer than these heads.
-        generation = self.generation._replace(meta=generation.meta)
+        meta = self.generation.meta if generation.meta is None else generation.meta
+        generation = self.generation._replace(meta=meta)
         return self.read(generations, name, generation, shards, self.segments)
 
     def locate(self, index: int) -> tuple[Pack, int]:
@@ -184,10 +188,11 @@ class View:
     @classmethod
     def read(cls, generations: Generations, root: Manifest, known: Sequence[Part] = ()) -> "View":
         old = {part.generation.id: part for part in known}
+        visible = generations.visible(root, {id_: list(part.shards) for id_, part in old.items()})
         return cls(
             [
                 old.get(generation.id) or Part.read(generations, root.name, generation, shards)
-                for generation, shards in generations.visible(root)
+                for generation, shards in visible
             ]
         )
 
@@ -202,13 +207,14 @@ class View:
         if not (self._is_whole and self.complete):
             return self
         root = generations.find_root(self.name)
-        older_ids = [generation.id for generation in generations.listed_in(root)[:-1]]
-        if root is None or self.generation.id not in older_ids:
+        finished = generations.listing_of(root).finished
+        if root is None or not finished or finished[-1].id == self.generation.id:
             return self
-        with suppress(ReplacedError):
-            view = self.read(generations, root, self._parts)
-            if self._parts[-1] in view._parts:
-                return view
+        if finished[0].id == self._parts[0].generation.id:
+            with suppress(ReplacedError):
+                view = self.read(generations, root, self._parts)
+                if list(view._parts[: len(self._parts)]) == list(self._parts):
+                    return view
         return self
 
     def shard_views(self) -> list["View"]:

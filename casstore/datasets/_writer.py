@@ -1,50 +1,80 @@
-"""Writes one shard of a dataset, from blocking code or from an event loop."""
+"""Writes one shard of a dataset."""
 
 import threading
-import time
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
-
-import anyio
 
 from casstore import AsyncStore, Info, Store
 from casstore._core import (
     CHECKSUM_BYTES,
     ENTRY,
     MAX_SHARDS,
-    AsyncRunner,
+    Chunk,
     Generation,
+    PendingChunks,
     Repository,
+    Shard,
     Transaction,
     check_name,
 )
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._generations import WritableGenerations, lock_name
+from casstore.datasets._jobs import CHOICES, CODE, Job, is_named, named_key
+from casstore.datasets._program import Program
 from casstore.datasets._records import Element
 from casstore.datasets._roots import Root
-from casstore.datasets._view import encode_meta, widest_spec
+from casstore.datasets._tables import rows_of
+from casstore.datasets._view import decode_meta, encode_meta, widest_spec
 from casstore.errors import CasStoreError, ConflictError
 from casstore.store import blocking_of
 
 PACK_BYTES = Transaction.CHUNK_BYTES
 _INDEX_ENTRY_BYTES = ENTRY.size + CHECKSUM_BYTES
 _MAX_ERROR_CHARS = 4096
-_THREAD_CALL_SECONDS = 0.02
+
+
+def prepare_job(
+    name: str | None, shard: int, shards: int, resume: bool | None, append: bool, meta: Any
+) -> Callable[[], Job]:
+    """Check a writer's options on the caller's thread. The result may read files."""
+    shards = whole_number("shards", shards, least=1, below=MAX_SHARDS + 1)
+    shard = whole_number("shard", shard, below=shards)
+    if type(append) is not bool:
+        raise TypeError(f"append must be True or False, not {append!r}")
+    if resume is not None and type(resume) is not bool:
+        raise TypeError(f"resume must be True, False or None, not {resume!r}")
+    key = None if name is None else named_key(name, append=append)
+    job = Job(key, None, shard, shards, resume, append, encode_meta(meta))
+    if key is not None:
+        return lambda: job
+    program = Program()
+    arguments = program.arguments(shard) if shards > 1 else None
+    return lambda: replace(job, key=CODE + program.digest(), arguments=arguments)
+
+
+def prepare_whole(meta: Any) -> Job:
+    """Return the job of `save_dataset`, which no other writer joins or resumes by default."""
+    return Job(None, None, 0, 1, resume=False, append=False, meta=encode_meta(meta))
 
 
 class DatasetWriter:
     """Appends elements to shard `shard` of `shards`. Other processes may write the others.
 
-    With `resume=True`, the writer continues after the `count` elements that are already stored.
-    With `resume=False`, it rewrites the dataset. The old one stays until the new one is complete.
+    `job` names the job that the writers belong to. Any of its shards may be retried: an unfinished
+    one continues if the program reads `count` or `cursor` first, and otherwise starts again. A
+    finished one stays as it is. A different job replaces the dataset once all of its shards are
+    sealed.
+
+    Without `job`, the writer continues only what the same code wrote, and only if the program reads
+    `count` or `cursor` first. Otherwise it raises `DatasetError`. `resume=True` continues whatever
+    is there, and `resume=False` starts again.
 
     With `append=True`, the elements follow those of the finished dataset. Readers see them once the
-    writers of all shards have closed. `resume=False` then drops only an unfinished append or
-    rewrite. `meta` is plain data for `Dataset.meta`.
+    writers of all shards have closed. `meta` is plain data for `Dataset.meta`.
 
     Leaving the `with` block seals the shard. After an exception, the writer keeps the appended
     elements and marks the shard as failed. Readers see the failure until a writer resumes it.
@@ -55,53 +85,91 @@ class DatasetWriter:
         store: Store | AsyncStore,
         name: str,
         *,
+        job: str | None = None,
         shard: int = 0,
         shards: int = 1,
         spec: Any = None,
-        resume: bool = True,
+        resume: bool | None = None,
         append: bool = False,
         meta: Any = None,
     ) -> None:
-        shards = whole_number("shards", shards, least=1, below=MAX_SHARDS + 1)
-        shard = whole_number("shard", shard, below=shards)
-        given = None if spec is None else _specs.encode(spec)
-        if type(append) is not bool:
-            raise TypeError(f"append must be True or False, not {append!r}")
-        meta = encode_meta(meta)
+        self._start(store, name, prepare_job(job, shard, shards, resume, append, meta)(), spec)
+
+    @classmethod
+    def _of_job(cls, store: Store | AsyncStore, name: str, job: Job, spec: Any) -> Self:
+        writer = cls.__new__(cls)
+        writer._start(store, name, job, spec)
+        return writer
+
+    def _start(self, store: Store | AsyncStore, name: str, job: Job, spec: Any) -> None:
+        self._given = None if spec is None else _specs.encode(spec)
         self._repository = repository = Repository.of(store)
-        self._name = check_name(name)
+        self._name, self._job = check_name(name), job
         self._generations = WritableGenerations(repository)
-        self._root = Root(repository, name, shard)
+        self._root = Root(repository, name, job)
         self._records: list[tuple[bytes, bytearray]] = []  # the next pack's layouts and records
         self._layouts: set[bytes] = set()
         self._pack_bytes = 0
         self._committing = threading.Lock()  # a signal handler may flush during a commit
-        self._spec: Any = None
         self._failure: BaseException | None = None
+        self._has_begun = self._read_count = self._uses_cursor = False
+        self._to_ignore = 0.0
+        """How many more elements a retry of a finished shard may append, to no effect."""
+        self._waiting: list[Chunk] = []
+        """The stored chunks that wait for the next cursor. `_pins` keeps them from `gc()`."""
+        self._pins: PendingChunks | None = None
         repository.require_writable()
-        self._ownership = repository.lock(lock_name("shard", f"{shard}/{name}"))
+        self._ownership = repository.lock(lock_name("shard", f"{job.shard}/{name}"))
         try:
             if not self._ownership.try_take():
                 raise ConflictError(
-                    f"shard {shard} of the dataset {name!r} already has a live writer: "
+                    f"shard {job.shard} of the dataset {name!r} already has a live writer: "
                     "close that writer, or pass another shard="
                 )
-            with reporting_replacement():
-                parts = self._root.join(shards, resume=resume, append=append, meta=meta)
-                self._open(parts, shard, given)
+            self._open()
         except BaseException:
             self._ownership.release()
             raise
 
-    def _open(self, parts: list[Generation], number: int, given: Any) -> None:
-        self._generation = parts[-1]
-        self._shard = self._generations.shard(self._name, self._generation, number)
-        if len(parts) > 1 and not self._shard.sealed:
-            self._inherit_from(parts[-2])
+    @reporting_replacement()
+    def _open(self, abandoned: str | None = None) -> None:
+        self._spec: Any = None
+        self._required: Any = None
+        self._generation, last = self._root.join(abandoned)
+        shard = self._generations.shard(self._name, self._generation, self._job.shard)
+        # `_shard` also has the packs that wait for a cursor.
+        self._shard = self._committed = shard
+        if shard.sealed:
+            if self._given is not None:
+                stored = widest_spec(self._name, self._generation, [shard])
+                _specs.require_fit(stored or _specs.decode(self._given), _specs.decode(self._given))
+            return
+        # Commit the head first, because a spec with no head counts as damage.
+        if shard.version is None:
+            self._commit(start=self._inherited_count(last))
+        elif self._job.resume is False:
+            self._restart()
+        self._settle_spec(last)
+        if shard.version is not None:
+            self._commit(error=None)  # from now on, an earlier writer on another host fails
+
+    def _inherited_count(self, last: Generation | None) -> int:
+        own, number = self._generation, self._job.shard
+        if own.start is None or last is None or last.shards != own.shards:
+            return len(range(number, own.start or 0, own.shards))
+        previous = self._generations.shard(self._name, last, number)
+        return previous.start + previous.count
+
+    def _settle_spec(self, last: Generation | None) -> None:
+        """Find the shard's spec, from the dataset that it is appended to and from `spec=`."""
+        given, propose = self._given, self._root.propose_spec
+        if self._generation.spec is None and self._generation.start is not None and last:
+            spec = widest_spec(self._name, last, self._generations.shards(self._name, last))
+            if spec is not None:
+                encoded = _specs.encode(spec)
+                self._generation = propose(self._generation, encoded, given=last.spec_given)
         if given is not None:
-            if self._generation.spec is None and self._shard.version is None:
-                self._commit()  # the head comes first: a spec with no head counts as damage
-            self._generation = self._root.propose_spec(self._generation, given, given=True)
+            self._generation = propose(self._generation, given, given=True)
             if self._generation.spec_given:  # the two specs must be equal
                 _specs.require_fit(_specs.decode(given), _specs.decode(self._generation.spec))
                 _specs.require_fit(_specs.decode(self._generation.spec), _specs.decode(given))
@@ -111,50 +179,124 @@ class DatasetWriter:
         self._required = None if required is None else _specs.decode(required)
         if self._required is not None:
             _specs.require_fit(self._spec, self._required)
-        if not self._shard.sealed:
-            self._commit(error=None)
 
-    def _inherit_from(self, earlier: Generation) -> None:
-        """Start from the count and the spec of the generation that this one is appended to."""
-        generations, name, number = self._generations, self._name, self._shard.number
-        if self._shard.version is None:
-            start = len(range(number, self._generation.start or 0, self._generation.shards))
-            if earlier.shards == self._generation.shards:
-                previous = generations.shard(name, earlier, number)
-                start = previous.start + previous.count
-            self._commit(start=start)  # the head comes before the spec
-        if self._generation.spec is None:
-            spec = widest_spec(name, earlier, generations.shards(name, earlier))
-            if spec is not None:
-                self._generation = self._root.propose_spec(
-                    self._generation, _specs.encode(spec), given=earlier.spec_given
-                )
+    def _restart(self) -> None:
+        """Drop the shard's elements."""
+        old = self._shard
+        self._shard = replace(
+            Shard(old.generation, old.number, old.version, old.start),
+            segments=old.segments,
+            first_segment=old.segments,
+            restarts=old.restarts + 1,
+        )
+        self._commit()
+
+    def _begin(self, *, appending: bool) -> None:
+        """Decide what becomes of the stored elements, by what the program has read so far."""
+        if self._has_begun:
+            return
+        job, shard = self._job, self._shard
+        is_own = is_named(job.key) and self._generation.job == job.key
+        if shard.sealed and appending and not is_own and self._is_empty_retry():
+            self._open(abandoned=shard.generation)
+            if self._shard.start != shard.start or self._shard.count:
+                raise DatasetError(f"another writer has changed {self._name!r}: open it again")
+        elif shard.sealed:
+            after_cursor = shard.count - shard.cursor_count if self._uses_cursor else 0
+            self._to_ignore = float("inf") if is_own else after_cursor
+        elif self._uses_cursor and shard.cursor_count != shard.count:
+            self._restart_or_refuse(is_own and appending, "has no cursor for them")
+        elif shard.count and not (self._uses_cursor or self._read_count or job.resume):
+            self._restart_or_refuse(is_own and appending, "has not read count or cursor")
+        if self._read_count and not self._uses_cursor and self._generation.start is not None:
+            self._shard = replace(self._shard, uses_start=True)
+        self._has_begun = True
+
+    def _is_empty_retry(self) -> bool:
+        """Return whether this shard, sealed with no element, is all there is of an append."""
+        if self._generation.complete or self._generation.start is None or self._shard.count:
+            return False
+        shards = self._generations.shards(self._name, self._generation)
+        return sum(shard.version is not None for shard in shards) == 1
+
+    def _restart_or_refuse(self, may_restart: bool, reason: str) -> None:
+        if not may_restart or self._job.resume:
+            raise DatasetError(
+                f"shard {self._job.shard} of {self._name!r} has {self._shard.count:,} elements "
+                f"from an earlier run, and this program {reason}, so it cannot tell where to "
+                f"continue. Skip the first writer.count elements of the source. Or else: {CHOICES}"
+            )
+        self._spec = None if self._generation.spec is None else _specs.decode(self._generation.spec)
+        self._restart()
 
     @property
     def count(self) -> int:
-        """The number of elements in this shard, with those from before an append. Resume here."""
+        """The number of elements in this shard, with those from before an append.
+
+        Reading it before the first `append` tells the writer that the program resumes here.
+        """
+        self._read_count = True
         return self._shard.start + self._shard.count + len(self._records)
+
+    @property
+    def cursor(self) -> Any:
+        """The value of the last `flush(cursor=...)` in this shard and job, or None.
+
+        Reading it before the first `append` tells the writer that the program resumes here.
+        """
+        self._uses_cursor |= not self._has_begun
+        shard = self._committed
+        is_current = shard.sealed or shard.cursor_count == shard.count
+        return decode_meta(shard.cursor) if is_current else None
 
     def append(self, element: Any) -> None:
         """Add an element, which may be any value that `Store.save` takes. It is copied at once."""
         if not self._try_buffer(prepared := Element(element)):
             self._write(prepared)
 
-    def flush(self) -> None:
-        """Make all appended elements durable and visible to readers."""
+    def flush(self, *, cursor: Any = None) -> None:
+        """Make all appended elements durable and visible to readers.
+
+        `cursor` is plain data that says where the program is in its source. It is stored atomically
+        with the elements. A writer that uses cursors keeps no element that follows the last one,
+        unless it seals the shard.
+        """
         self._require_open()
-        if self._records:
+        if cursor is not None:
+            encoded = encode_meta(cursor)
+            self._begin(appending=True)
+            self._uses_cursor = True
+            if not self._shard.sealed:
+                self._commit(cursor=encoded)
+        elif self._uses_cursor and (self._records or self._waiting):
+            raise DatasetError(
+                f"this writer of {self._name!r} resumes by its cursor, so a flush without one "
+                "would double elements after a crash: pass cursor="
+            )
+        elif self._records:
             self._commit()
 
     def close(self) -> None:
         """Flush, and seal the shard. The dataset is complete once all of its shards are sealed."""
         if self._ownership.fd < 0:
             return
-        with self._ownership, reporting_replacement():
+        with self._closing(), reporting_replacement():
             if not self._shard.sealed:
                 self._require_open()
+                self._begin(appending=False)
                 self._commit(sealed=True)
             self._root.complete_if_sealed(self._generation)
+
+    def _closing(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(self._ownership)
+        stack.callback(self._unpin)
+        return stack
+
+    def _unpin(self) -> None:
+        pins, self._pins, self._waiting = self._pins, None, []
+        if pins is not None:
+            pins.close()
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +306,7 @@ class DatasetWriter:
             self.close()
         elif self._ownership.fd >= 0:
             # A failure to mark the shard must not hide the caller's error.
-            with self._ownership, suppress(OSError, CasStoreError):
+            with self._closing(), suppress(OSError, CasStoreError):
                 self._mark_failed(error)
 
     def _mark_failed(self, error: BaseException) -> None:
@@ -173,6 +315,10 @@ class DatasetWriter:
         if self._failure is not None:  # the failed commit may still have taken effect
             self._records.clear()
             self._shard = self._generations.shard(self._name, self._generation, self._shard.number)
+            self._waiting = []
+        elif self._uses_cursor:
+            self._records.clear()
+            self._shard, self._waiting = self._committed, []
         message = f"{type(error).__name__}: {error}"
         self._commit(error=message[:_MAX_ERROR_CHARS].removesuffix(": "))
 
@@ -190,12 +336,17 @@ class DatasetWriter:
     def _try_buffer(self, element: Element) -> bool:
         """Add an element to the next pack if that needs no I/O, and return whether it was added."""
         self._require_open()
+        if not self._has_begun:
+            return False
         if self._shard.sealed:
-            raise DatasetError(
-                f"shard {self._shard.number} of {self._name!r} is sealed: "
-                "pass append=True to add to the dataset once all shards are sealed, "
-                "or resume=False to write it again from the start"
-            )
+            if self._to_ignore <= 0:
+                raise DatasetError(
+                    f"shard {self._shard.number} of {self._name!r} is sealed: pass job= to allow "
+                    "retries, append=True to add to the dataset once all shards are sealed, "
+                    "or resume=False to write it again from the start"
+                )
+            self._to_ignore -= 1
+            return True
         if self._spec is None or element.large or self._is_full_with(element):
             return False
         self._spec = self._spec_with(element)
@@ -221,6 +372,9 @@ class DatasetWriter:
 
     def _write(self, element: Element) -> None:
         """Add an element that needs I/O: the first one, a large one, or one that starts a pack."""
+        self._begin(appending=True)
+        if self._try_buffer(element):
+            return
         if self._spec is None:
             first = _specs.encode(_specs.spec_of(element.root))
             with reporting_replacement():
@@ -230,24 +384,33 @@ class DatasetWriter:
                 self._required = self._spec
         spec = self._spec_with(element)
         if self._is_full_with(element):
-            self._commit()
+            self._commit(publish=not self._uses_cursor)
         self._spec = spec
-        if element.large:
-            self._commit(element)  # at once, because gc() removes chunks that no manifest lists
+        if element.large:  # at once, because gc() removes chunks that nothing references
+            self._commit(element, publish=not self._uses_cursor)
         else:
             self._add(element)
 
-    def _commit(self, large: Element | None = None, **changes: Any) -> None:
-        """Commit the buffered records and the element `large`, with `changes` to the shard."""
+    def _commit(
+        self, large: Element | None = None, *, publish: bool = True, **changes: Any
+    ) -> None:
+        """Store the buffered records and the element `large`.
+
+        With `publish`, commit them and `changes` to the shard's head. Otherwise only pin them.
+        """
         try:
             with reporting_replacement():
-                self._repository.write(None, partial(self._commit_in, large, changes))
+                self._repository.write(None, partial(self._commit_in, large, publish, changes))
         except BaseException as error:
             self._failure = error
             raise
 
     def _commit_in(
-        self, large: Element | None, changes: dict[str, Any], transaction: Transaction
+        self,
+        large: Element | None,
+        publish: bool,
+        changes: dict[str, Any],
+        transaction: Transaction,
     ) -> None:
         with self._committing:
             self._generations.require_listed(self._name, self._shard.generation)
@@ -256,13 +419,36 @@ class DatasetWriter:
             chunks = [] if large is None else transaction.put(large.large)
             if large is not None:
                 self._add(large)
-            spec = None if self._spec is None else _specs.encode(self._spec)
-            shard, records = replace(self._shard, spec=spec, **changes), self._records.copy()
-            self._shard = self._generations.commit_shard(
-                transaction, self._generation, shard, records, chunks
-            )
+            records = self._records.copy()
+            shard = self._generations.add_pack(transaction, self._shard, records, chunks)
+            chunks = shard.chunks[len(self._shard.chunks) :]
+            if publish:
+                shard = self._publish(transaction, replace(shard, **changes), chunks, changes)
+            else:
+                self._pins = self._pins or self._repository.pending_chunks()
+                self._pins.pin(transaction, chunks)
+                self._waiting += chunks
+            self._shard = shard
             del self._records[: len(records)]
             self._layouts, self._pack_bytes = set(), 0
+
+    def _publish(
+        self, transaction: Transaction, shard: Shard, chunks: list[Chunk], changes: dict[str, Any]
+    ) -> Shard:
+        if self._waiting and transaction.count_missing(self._waiting):
+            raise ConflictError(
+                f"gc has removed elements of {self._name!r} that were appended after the last "
+                "cursor: resume with a new writer"
+            )
+        if self._spec is not None:
+            shard = replace(shard, spec=_specs.encode(self._spec))
+        if "cursor" in changes:
+            shard = replace(shard, cursor_count=shard.count)
+        self._committed = self._generations.commit_shard(
+            transaction, self._generation, shard, self._waiting + chunks
+        )
+        self._unpin()
+        return self._committed
 
 
 def save_dataset(
@@ -273,105 +459,13 @@ def save_dataset(
     spec: Any = None,
     meta: Any = None,
 ) -> Info:
-    """Write a whole dataset. An old one stays until the end, so it may be the source."""
-    source = iter(elements)
-    with DatasetWriter(store, name, spec=spec, resume=False, meta=meta) as writer:
+    """Write a whole dataset. An old one stays until the end, so it may be the source.
+
+    `elements` is an iterable, or a table whose rows become dicts: a pandas DataFrame, an Arrow
+    table, or a dict of columns.
+    """
+    source, job = rows_of(elements), prepare_whole(meta)
+    with DatasetWriter._of_job(store, name, job, spec) as writer:
         for element in source:
             writer.append(element)
     return blocking_of(store).info(name)
-
-
-class AsyncDatasetWriter:
-    """The async form of `DatasetWriter`, for `async with`. Several tasks may append."""
-
-    def __init__(
-        self,
-        store: Store | AsyncStore,
-        name: str,
-        *,
-        shard: int = 0,
-        shards: int = 1,
-        spec: Any = None,
-        resume: bool = True,
-        append: bool = False,
-        meta: Any = None,
-    ) -> None:
-        opening = partial(DatasetWriter, store, name, shard=shard, shards=shards, spec=spec)
-        self._open = partial(opening, resume=resume, append=append, meta=meta)
-        self._opened: DatasetWriter | None = None
-        self._runner = AsyncRunner()
-        self._task_lock = anyio.Lock()
-        self._appending = threading.Lock()
-
-    @property
-    def _writer(self) -> DatasetWriter:
-        if self._opened is None:
-            raise DatasetError("this AsyncDatasetWriter is not open: enter it with `async with`")
-        return self._opened
-
-    @property
-    def count(self) -> int:
-        return self._writer.count
-
-    async def append(self, element: Any) -> None:
-        prepared = Element(element)
-        async with self._task_lock:
-            if not self._writer._try_buffer(prepared):
-                await self._run(partial(self._writer._write, prepared))
-
-    async def flush(self) -> None:
-        async with self._task_lock:
-            await self._run(self._writer.flush)
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self._run(lambda: setattr(self, "_opened", self._open()))
-        except BaseException as error:
-            if self._opened is not None:  # the task was cancelled after the writer had opened
-                await self.__aexit__(None, error, None)
-            raise
-        return self
-
-    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with anyio.CancelScope(shield=True):
-            async with self._task_lock:
-                await self._runner.clean_up(partial(self._exit, error))
-
-    def _exit(self, error: BaseException | None) -> None:
-        with self._appending:  # asyncio's own cancellation does not wait for anyio's threads
-            self._writer.__exit__(None, error, None)
-
-    def _append_briefly(self, source: Iterator[Any]) -> bool:
-        """Append for a short time, to allow cancellation. Return whether to continue."""
-        deadline = time.monotonic() + _THREAD_CALL_SECONDS
-        for element in source:
-            with self._appending:
-                self._writer.append(element)
-            if time.monotonic() > deadline:
-                return True
-        return False
-
-    async def _run(self, function: Callable[[], None]) -> None:
-        """Run `function` on a thread. Wait even if cancelled: the writer is not thread-safe."""
-        await self._runner.run(function, wait_if_cancelled=True)
-
-
-async def save_dataset_async(
-    store: Store | AsyncStore,
-    name: str,
-    elements: AsyncIterable[Any] | Iterable[Any],
-    *,
-    spec: Any = None,
-    meta: Any = None,
-) -> Info:
-    """Write a whole dataset, as `save_dataset` does. A blocking iterable is read on a thread."""
-    async with AsyncDatasetWriter(store, name, spec=spec, resume=False, meta=meta) as writer:
-        if isinstance(elements, AsyncIterable):
-            async for element in elements:
-                await writer.append(element)
-        else:
-            source = iter(elements)
-            while await anyio.to_thread.run_sync(writer._append_briefly, source):
-                pass
-    blocking = blocking_of(store)
-    return await AsyncRunner().run(partial(blocking.info, name))

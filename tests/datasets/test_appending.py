@@ -99,7 +99,7 @@ def test_count_says_where_to_go_on_in_a_source_that_has_grown(store, layouts):
 def test_an_unfinished_append_is_unseen_and_is_resumed_or_dropped(store):
     save_dataset(store, "d", [0, 1])
     abandon(store, [2], append=True)
-    with pytest.raises(KeyError), DatasetWriter(store, "d", append=True) as writer:
+    with pytest.raises(KeyError), DatasetWriter(store, "d", append=True, resume=True) as writer:
         writer.append(writer.count)
         raise KeyError
     store.gc()
@@ -107,8 +107,10 @@ def test_an_unfinished_append_is_unseen_and_is_resumed_or_dropped(store):
     for name in ("d", "copy"):
         assert (list(data := Dataset(store, name)), data.complete) == ([0, 1], True)
     with pytest.raises(DatasetError, match="unfinished append.*1 shards, not 2"):
-        append(store, [], shards=2)
-    append(store, [4])
+        append(store, [], shards=2, resume=True)
+    with pytest.raises(DatasetError, match="unfinished append.*other code.*job=.*resume=True"):
+        append(store, [4])
+    append(store, [4], resume=True)
     abandon(store, [-1], append=True)
     append(store, [5], resume=False)
     assert list(Dataset(store, "d")) == [0, 1, 2, 3, 4, 5]
@@ -264,7 +266,7 @@ def test_closing_reads_a_few_heads_for_each_shard(store, monkeypatch, order):
     for shard in numbers:
         DatasetWriter(store, "d", shard=shard, shards=count).close()
     assert next(reads) <= 6 * len(numbers)
-    [generation] = Generations.listed_in(store._repository.manifests.find("d"))
+    [generation] = Generations.listing_of(store._repository.find("d")).generations
     assert generation.complete
 
 

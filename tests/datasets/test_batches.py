@@ -96,6 +96,7 @@ def test_ranks_share_an_epoch_and_resume_with_another_world_size(
         options |= {"shuffle": True, "world_size": world}
         return [numbers.batches(size, rank=rank, **options) for rank in range(world)]
 
+    steps = min(steps, 49 // (size * world))
     seen = [n for each in ranks(size, world) for n in flat(itertools.islice(each, steps))]
     resumed = ranks(new_size, new_world, start=steps * size * world)
     batches = [list(each) for each in resumed]
@@ -107,6 +108,12 @@ def test_ranks_share_an_epoch_and_resume_with_another_world_size(
 
     whole = [n for each in ranks(size, world, drop_last=True) for n in flat(each)]
     assert len(whole) == len(set(whole)) == 50 - 50 % (size * world)
+
+
+def test_a_start_may_overshoot_by_a_step_but_not_by_epochs(numbers):
+    assert list(numbers.batches(4, start=64)) == list(numbers.batches(128, start=128)) == []
+    with pytest.raises(ValueError, match="start=100 is far past the end of an epoch of 50"):
+        numbers.batches(4, start=100)
 
 
 @pytest.mark.anyio

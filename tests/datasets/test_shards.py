@@ -230,6 +230,6 @@ async def test_a_cancelled_writer_keeps_the_old_dataset_and_frees_its_shard(stor
     with anyio.move_on_after(0.1):
         await save_dataset_async(store, "d", itertools.count())
     assert list(Dataset(store, "d")) == ["old"]
-    with DatasetWriter(store, "d") as writer:
+    with DatasetWriter(store, "d", resume=True) as writer:
         count = writer.count
     assert list(Dataset(store, "d")) == list(range(count))

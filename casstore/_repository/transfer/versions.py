@@ -3,6 +3,7 @@
 import os
 
 from casstore._format import datasets, manifest
+from casstore._format.datasets import Listing
 from casstore._format.digests import digest_of
 from casstore._format.manifest import Manifest
 from casstore._repository.committing import Dependencies
@@ -32,7 +33,8 @@ def copy(
     transaction.keep(needed.chunks)
     for child in needed.children:
         transaction.keep_manifest(child.name, generations.manifests)
-    if shared := [generation._replace(complete=True) for generation, _ in needed.generations]:
+    if needed.generations:
+        shared = Listing(tuple(part._replace(complete=True) for part, _ in needed.generations))
         needs = Dependencies(needed.chunks, [child.name for child in needed.children])
         return generations.commit_root(transaction, target, shared, overwrite, if_version, needs)
     _ = original.manifest.value  # raises if it is malformed
@@ -81,7 +83,8 @@ def deliver(
         children.append(name := f"{renewed[old_id].id}/{rest}")
         head = _renamed(child, name, b"", child.saved_at_ns)
         transaction.commit(name, head, tree=target.generations.manifests)
-    head = datasets.encode_root(snapshot.name, [*renewed.values()], snapshot.manifest.saved_at_ns)
+    listing = Listing(tuple(renewed.values()))
+    head = datasets.encode_root(snapshot.name, listing, snapshot.manifest.saved_at_ns)
     root = transaction.commit(snapshot.name, head, b"", overwrite, if_version, needs=needs)
     return sum(each.file_bytes for each in (root, *needed.children))
 
