@@ -22,7 +22,7 @@ BATCH = 256
 
 
 def run(session: Session, folder: Path) -> None:
-    for part in (samples, monai_hits, item_hits, growth, many_writers):
+    for part in (samples, monai_hits, item_hits, growth, many_writers, one_field):
         part(session, folder)
 
 
@@ -72,12 +72,13 @@ def _race_items(session: Session, store: Store, size: int, count: int) -> None:
 
 def many_writers(session: Session, folder: Path) -> None:
     store, rows = Store(folder / "writers", durable=False), []
-    for count in (3, 10) if session.quick else (50, 500):
+    for count in (3, 10) if session.quick else (200, 2000):
         row: dict[str, Any] = {"writers": f"{count:,}"}
-        for way, shards in (("a shard", count), ("an append", 1)):
+        for way, shards in (("a shard", count), ("an append", 1), ("a named append", 1)):
             name, start = f"{way} {count}", time.perf_counter()
             for number in range(count):
                 options: dict[str, Any] = {"shard": number % shards, "append": shards == 1}
+                options["job"] = str(number) if "named" in way else None
                 with DatasetWriter(store, name, shards=shards, **options) as writer:
                     writer.append(number)
             row[f"{way}, ms each"] = 1e3 * (time.perf_counter() - start) / count
@@ -85,6 +86,22 @@ def many_writers(session: Session, folder: Path) -> None:
                 raise AssertionError("an element is wrong")
         rows.append(row)
     session.report("Writers of one element each", rows)
+
+
+def one_field(session: Session, folder: Path) -> None:
+    store, count, rows = Store(folder / "fields"), 60 if session.quick else 1200, []
+    save_dataset(store, "d", ({"image": _noise(150_528, n), "label": n} for n in range(count)))
+    for title, keys in (("whole elements", None), ('keys=["label"]', ["label"])):
+        before, start = _bytes_read(), time.perf_counter()
+        if [element["label"] for element in Dataset(store, "d", keys=keys)] != list(range(count)):
+            raise AssertionError("a label is wrong")
+        seconds, read = time.perf_counter() - start, _bytes_read() - before
+        rows.append({"reading": title, "ms": 1e3 * seconds, "MB read": read / 1e6})
+    session.report(f"The labels of {count:,} images of 151 KB", rows)
+
+
+def _bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def _race_samples(session: Session, folder: Path, side: int, steps: int) -> None:

@@ -79,7 +79,7 @@ class Pack(NamedTuple):
     index_bytes: int
     index_hash: str
     large_keys: tuple[str | int, ...] | None = None
-    """None if the pack has no columns. Otherwise the fields that take over a quarter of it."""
+    """The fields that have no column, or take over a quarter of it. None if it has no columns."""
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,17 @@
 import operator
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
-from casstore._core import AsyncRunner, Job, PerProcess, Request, to_device
+from casstore._core import AsyncRunner, Job, Pack, PerProcess, Request, to_device
+from casstore.datasets import _stacking
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import TorchDataset
-from casstore.datasets._orders import EpochPlan, Order
-from casstore.datasets._packs import OpenPack
-from casstore.datasets._stacking import ElementReader
-from casstore.datasets._view import View
+from casstore.datasets._open_packs import OpenPack, Record
+from casstore.datasets._orders import EpochPlan, Order, PackMap
 from casstore.datasets._waiting import Wait
 from casstore.datasets._window import PackWindow
 from casstore.errors import MismatchError
@@ -24,14 +23,20 @@ _NO_LOCK = nullcontext()
 
 
 class _Dataset(Protocol):
-    """The parts of `Dataset` that `Batches` uses."""
+    """The parts of `Elements` that `Batches` uses."""
 
-    _view: View
-    _elements: ElementReader
+    _view: PackMap
+    _concurrency: int
+
+    def _record(self, index: int) -> Record: ...
+
+    def _fetch(self, indexes: Sequence[int], held: Mapping[str, Job[OpenPack]]) -> list[Record]: ...
+
+    def _prefetch(self, pack: Pack) -> OpenPack: ...
+
+    def _reading(self) -> AbstractContextManager[None]: ...
 
     def _waiting_for(self, length: int) -> Wait: ...
-
-    def _reading(self, view: View) -> AbstractContextManager[None]: ...
 
 
 class Batches(TorchDataset):
@@ -104,10 +109,10 @@ class Batches(TorchDataset):
             raise
 
     def _start_epoch(self) -> tuple[Order, PackWindow]:
-        elements = self._dataset._elements
-        order = self._plan.order(self._dataset._view, self._length)
-        fetches_packs = elements.is_high_latency or self._plan.shuffle == "packs"
-        return order, PackWindow(order.visits() if fetches_packs else [], elements.open_whole)
+        dataset = self._dataset
+        order = self._plan.order(dataset._view, self._length)
+        fetches_packs = dataset._concurrency > 1 or self._plan.shuffle == "packs"
+        return order, PackWindow(order.visits() if fetches_packs else [], dataset._prefetch)
 
     def _prefetched(self, order: Order, window: PackWindow) -> Generator[Job[Any], None, None]:
         ahead: deque[Job[Any]] = deque()
@@ -133,19 +138,28 @@ class Batches(TorchDataset):
         request: Request,
         lock: AbstractContextManager[object],
     ) -> Any:
-        elements, view = self._dataset._elements, order.view
-        build = elements.batch if self._collate is None else elements.elements
-        # Only requests run concurrently. Threads that build batches would just contend for the GIL.
-        overlaps = elements.is_high_latency
-        reading, building = (_NO_LOCK, lock) if overlaps else (lock, _NO_LOCK)
-        with reading, self._dataset._reading(view):
-            places = [view.locate(index) for index in order.indexes(step)]
-            fetched = elements.fetch(places, view.nbytes, packs) if overlaps else None
-            with building:
-                try:
-                    batch = build(places, view.nbytes, self._framework, fetched)
-                except MismatchError as error:
-                    raise SpecError(f"{error}: pass collate= to combine such elements") from None
+        dataset, framework = self._dataset, self._framework
+        try:
+            with dataset._reading():
+                if dataset._concurrency > 1:
+                    # Only requests overlap. Threads that build batches would contend for the GIL.
+                    fetched = dataset._fetch(order.indexes(step), packs)
+                    build = _stacking.stack_fetched if self._collate is None else _stacking.elements
+                    with lock:
+                        batch = build(fetched, framework, dataset._concurrency)
+                else:
+                    with lock:
+                        batch = self._read_in_turn(order.indexes(step))
+        except SpecError:
+            raise
+        except MismatchError as error:
+            raise SpecError(f"{error}: pass collate= to combine such elements") from None
         if self._collate is not None:
             batch = self._collate(batch)
         return to_device(batch, request) if request.wants_gpu else batch
+
+    def _read_in_turn(self, indexes: list[int]) -> Any:
+        read, framework = self._dataset._record, self._framework
+        if self._collate is not None:
+            return [_stacking.element(read(index), framework) for index in indexes]
+        return _stacking.stack(lambda row: read(indexes[row]), len(indexes), framework, 1)

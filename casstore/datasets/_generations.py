@@ -22,10 +22,12 @@ from casstore._core import (
     encode_shard,
     short_hash,
 )
+from casstore.datasets._fields import locate_fields
 from casstore.errors import CorruptError
 
 _CHUNKS_PER_SEGMENT = 256
 _HINT_BYTES = 2
+_COLUMNS_FROM_BYTES = 512  # smaller records cost little more to read than their index
 
 
 def lock_name(prefix: str, key: str) -> str:
@@ -52,9 +54,14 @@ class WritableGenerations(Generations):
         """
         if not records:
             return shard
-        data, index = encode_pack(records)
+        has_columns = sum(len(record) for _, record in records) >= _COLUMNS_FROM_BYTES * len(
+            records
+        )
+        data, index, large_keys = encode_pack(
+            records, locate_fields(records) if has_columns else None
+        )
         chunks = [*large, transaction.put_bytes(data, 1)]
-        pack = Pack(chunks[-1], len(records), len(index), short_hash(index).hex())
+        pack = Pack(chunks[-1], len(records), len(index), short_hash(index).hex(), large_keys)
         return replace(
             shard,
             count=shard.count + len(records),

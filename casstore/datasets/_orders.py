@@ -6,7 +6,7 @@ Users resume runs from a seed and a position, so no release may change any of th
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from blake3 import blake3
@@ -21,6 +21,17 @@ LANES = 32
 _LANE_OF_TURN = np.array([int(f"{turn:05b}"[::-1], 2) for turn in range(LANES)])
 
 _Indexes = NDArray[np.intp]
+_Numbers = NDArray[np.unsignedinteger[Any]]
+
+
+class PackMap(Protocol):
+    """What an order needs to know about a dataset."""
+
+    length: int
+    complete: bool
+
+    def pack_numbers(self, limit: int) -> tuple[list[Pack], _Numbers]:
+        """Return the packs of the first `limit` elements, and the number of each one's pack."""
 
 
 def _permutation(length: int, key: bytes) -> _Indexes:
@@ -73,7 +84,7 @@ class EpochPlan:
         steps, rest = divmod(max(0, length - self.start), self.size * self.world_size)
         return steps + (rest > 0 and not self.drop_last)
 
-    def order(self, view: View, length: int) -> "Order":
+    def order(self, view: PackMap, length: int) -> "Order":
         if self.shuffle == "packs":
             return _PackShuffle(self, view, length)
         return (_Shuffle if self.shuffle else _InOrder)(self, view, length)
@@ -97,7 +108,7 @@ class Order:
 
     _sequence: Any  # a range or an array
 
-    def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
+    def __init__(self, plan: EpochPlan, view: PackMap, length: int) -> None:
         self.view, self.steps = view, plan.steps(length)
         self._plan, self._length, self._block_size = plan, length, plan.size * plan.world_size
 
@@ -113,24 +124,44 @@ class Order:
         """Return this rank's visits to packs, or [] if this order jumps between all packs."""
         return []
 
+    def _visits_to(self, packs: list[Pack], pack_of: _Numbers) -> list[Visit]:
+        """Return the visits, given the number in `packs` of each index's pack."""
+        if (full := self.steps - 1) < 0:
+            return []
+        start, size, block_size = self._plan.start, self._plan.size, self._block_size
+        blocks = np.asarray(self._sequence[start : start + full * block_size], np.intp).reshape(
+            full, block_size
+        )
+        pack_numbers = np.empty((full, size), pack_of.dtype)
+        for step in range(min(full, LANES)):  # the positions repeat every LANES steps
+            positions = self._own_positions(start + step * block_size, block_size)
+            pack_numbers[step::LANES] = pack_of[blocks[step::LANES, positions]]
+        read = np.append(pack_numbers, pack_of[self.indexes(full)])
+        numbers, firsts, counts = np.unique(read, return_index=True, return_counts=True)
+        lasts = len(read) - 1 - np.unique(read[::-1], return_index=True)[1]
+        columns = (column.tolist() for column in (firsts // size, lasts // size, counts, numbers))
+        return [Visit._make((*row, packs[pack])) for *row, pack in zip(*columns, strict=True)]
+
     def _own_positions(self, offset: int, count: int) -> slice | _Indexes:
         """Return this rank's positions in the block of `count` indexes that starts at `offset`."""
         return slice(self._plan.rank, None, self._plan.world_size)
 
 
 class _Shuffle(Order):
-    def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
+    def __init__(self, plan: EpochPlan, view: PackMap, length: int) -> None:
         super().__init__(plan, view, length)
         self._sequence = _permutation(length, plan.key)
 
 
 class _InOrder(Order):
-    def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
+    def __init__(self, plan: EpochPlan, view: PackMap, length: int) -> None:
         super().__init__(plan, view, length)
         self._sequence = range(length)
 
     def visits(self) -> list[Visit]:
-        start, visits = self._plan.start, []
+        if not isinstance(self.view, View):
+            return self._visits_to(*self.view.pack_numbers(self._length))
+        start, visits = self._plan.start, []  # a stored dataset needs no array of all indexes
         stop = min(self._length, start + self.steps * self._block_size)
         own = range(start + self._plan.rank, stop, self._plan.world_size)
         for pack, ranges in self.view.packs(stop):
@@ -159,16 +190,12 @@ class _PackShuffle(Order):
     time, and different ranks read different packs.
     """
 
-    def __init__(self, plan: EpochPlan, view: View, length: int) -> None:
+    def __init__(self, plan: EpochPlan, view: PackMap, length: int) -> None:
         super().__init__(plan, view, length)
-        packs = view.packs(length)
-        self._packs: list[Pack] = []
-        self._pack_of = np.empty(length, np.min_scalar_type(len(packs)))
-        for position, number in enumerate(_permutation(len(packs), plan.key + b"/packs").tolist()):
-            pack, ranges = packs[number]
-            self._packs.append(pack)
-            for indexes in ranges:
-                self._pack_of[indexes.start : indexes.stop : indexes.step] = position
+        packs, pack_of = view.pack_numbers(length)
+        shuffled = _permutation(len(packs), plan.key + b"/packs")
+        self._packs = [packs[number] for number in shuffled.tolist()]
+        self._pack_of = np.argsort(shuffled).astype(pack_of.dtype)[pack_of]
         self._sequence = _permutation(length, plan.key)
         by_pack = self._sequence[np.argsort(self._pack_of[self._sequence], kind="stable")]
         for lane, turn in enumerate(np.argsort(_LANE_OF_TURN).tolist()):
@@ -187,16 +214,4 @@ class _PackShuffle(Order):
         return np.sort(np.argsort(lanes, kind="stable")[counts[:rank].sum() :][: counts[rank]])
 
     def visits(self) -> list[Visit]:
-        if (full := self.steps - 1) < 0:
-            return []
-        start, size, block_size = self._plan.start, self._plan.size, self._block_size
-        blocks = self._sequence[start : start + full * block_size].reshape(full, block_size)
-        pack_numbers = np.empty((full, size), self._pack_of.dtype)
-        for step in range(min(full, LANES)):  # the positions repeat every LANES steps
-            positions = self._own_positions(start + step * block_size, block_size)
-            pack_numbers[step::LANES] = self._pack_of[blocks[step::LANES, positions]]
-        read = np.append(pack_numbers, self._pack_of[self.indexes(full)])
-        packs, firsts, counts = np.unique(read, return_index=True, return_counts=True)
-        lasts = len(read) - 1 - np.unique(read[::-1], return_index=True)[1]
-        columns = (column.tolist() for column in (firsts // size, lasts // size, counts, packs))
-        return [Visit._make((*row, self._packs[pack])) for *row, pack in zip(*columns, strict=True)]
+        return self._visits_to(self._packs, self._pack_of)

@@ -9,7 +9,6 @@ import numpy as np
 from casstore._core import (
     Memory,
     Objects,
-    Pack,
     Path,
     Tensor,
     TensorSpec,
@@ -23,63 +22,50 @@ from casstore._core import (
     parallel_map,
     rebuild,
 )
-from casstore.datasets._packs import PackReader, Place, Record
+from casstore.datasets._open_packs import Record
 from casstore.datasets._records import Layout, fill, layout_of
 from casstore.errors import MismatchError, UnsupportedValueError
 
 _LARGE_BYTES = 128 << 10
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
-_Places = list[Place]
+
+def element(stored: Record, framework: str | None = None) -> Any:
+    text, record, chunks = stored
+    layout = layout_of(text)
+    return layout.builder(framework)(record, layout.slots(record), chunks)
 
 
-class ElementReader(PackReader):
-    """Builds elements. `fetched` is the result of `fetch`, or None to read each record in turn."""
+def elements(fetched: list[Record], framework: str | None, concurrency: int) -> list[Any]:
+    threads = concurrency if _has_chunks(fetched) else 1
+    return parallel_map(lambda record: element(record, framework), fetched, threads)
 
-    def element(
-        self, pack: Pack, position: int, total_bytes: int, framework: str | None = None
-    ) -> Any:
-        text, record = self.read(pack, position, total_bytes)
-        layout = layout_of(text)
-        return layout.builder(framework)(record, layout.slots(record), self.chunks)
 
-    def elements(
-        self, places: _Places, total_bytes: int, framework: str | None, fetched: list[Record] | None
-    ) -> list[Any]:
-        if fetched is None:
-            return [self.element(*place, total_bytes, framework) for place in places]
+def stack(read: Callable[[int], Record], rows: int, framework: str | None, threads: int) -> Any:
+    """Return the elements `read(row)` with stacked leaves. Raise `MismatchError` if ragged."""
+    first = read(0)
+    builder = _BatchBuilder(layout_of(first[0]), rows, framework)
 
-        def build(pair: Record) -> Any:
-            layout, record = layout_of(pair[0]), pair[1]
-            return layout.builder(framework)(record, layout.slots(record), self.chunks)
+    def add(share: range) -> None:
+        builder.add_rows(share, (read(row) if row else first for row in share))
 
-        return parallel_map(build, fetched, self._threads_for(fetched))
+    # Threads help only if a record takes much longer to read than a switch of the GIL.
+    threads = max(threads, cpu_concurrency() if len(first[1]) >= _LARGE_BYTES else 1)
+    step = -(-rows // threads)
+    parallel_map(
+        add, [range(rows)[start : start + step] for start in range(0, rows, step)], threads
+    )
+    return builder.build()
 
-    def batch(
-        self, places: _Places, total_bytes: int, framework: str | None, fetched: list[Record] | None
-    ) -> Any:
-        """Return the elements with their leaves stacked. Raise `MismatchError` if ragged."""
-        first = fetched[0] if fetched else self.read(*places[0], total_bytes)
-        builder = _BatchBuilder(layout_of(first[0]), len(places), self.chunks, framework)
 
-        def add(rows: range) -> None:
-            read = self.read
-            records = (read(*places[row], total_bytes) if row else first for row in rows)
-            builder.add_rows(rows, fetched[rows.start : rows.stop] if fetched else records)
+def stack_fetched(fetched: list[Record], framework: str | None, concurrency: int) -> Any:
+    threads = concurrency if _has_chunks(fetched) else 1
+    return stack(fetched.__getitem__, len(fetched), framework, threads)
 
-        # Threads help only if a record takes much longer to read than a switch of the GIL.
-        threads = cpu_concurrency() if len(first[1]) >= _LARGE_BYTES else 1
-        if fetched:
-            threads = max(threads, self._threads_for(fetched))
-        step = -(-len(places) // threads)
-        shares = [range(len(places))[start : start + step] for start in range(0, len(places), step)]
-        parallel_map(add, shares, threads)
-        return builder.build()
 
-    def _threads_for(self, fetched: list[Record]) -> int:
-        """Return how many threads suit these records. Each large tensor needs its own requests."""
-        has_chunks = any(layout_of(text).has_chunks for text in {text for text, _ in fetched})
-        return self.concurrency if has_chunks else 1
+def _has_chunks(fetched: list[Record]) -> bool:
+    """Return whether there are large tensors, each of which needs its own requests."""
+    return any(layout_of(text).has_chunks for text in {record[0] for record in fetched})
 
 
 class _Destinations:
@@ -109,8 +95,8 @@ class _BatchBuilder:
     Each record is copied into the batch while it is still in the CPU's cache, and is then dropped.
     """
 
-    def __init__(self, first: Layout, rows: int, chunks: Objects, framework: str | None) -> None:
-        self._first, self._rows, self._chunks, self._framework = first, rows, chunks, framework
+    def __init__(self, first: Layout, rows: int, framework: str | None) -> None:
+        self._first, self._rows, self._framework = first, rows, framework
         self._tensors = {path: leaf for path, leaf in first.leaves.items() if _is_array(leaf)}
         self._arrays = {
             path: self._allocate(tensor.kind, tensor.spec, tensor.traits)
@@ -125,18 +111,18 @@ class _BatchBuilder:
 
     def add_rows(self, rows: range, records: Iterable[Record]) -> None:
         by_layout: dict[bytes, _Destinations] = {}
-        for row, (text, record) in zip(rows, records, strict=True):
+        for row, (text, record, chunks) in zip(rows, records, strict=True):
             if (targets := by_layout.get(text)) is None:
                 targets = by_layout[text] = self._destinations(layout_of(text))
             # Unlike a NumPy copy, a memoryview copy does not release the GIL.
             for flat, size, start in targets.small:
                 flat[row * size : (row + 1) * size] = memoryview(record)[start : start + size]
             for memory, size, tensor in targets.large:
-                fill(tensor, record, self._chunks, memory[row * size : (row + 1) * size])
+                fill(tensor, record, chunks, memory[row * size : (row + 1) * size])
             for values, tensor in targets.long_bytes:
-                values[row] = self._bytes(tensor, record)
+                values[row] = self._bytes(tensor, record, chunks)
             for path in targets.layout.objects:
-                value = targets.layout.object_at(path, self._framework, record, self._chunks)
+                value = targets.layout.object_at(path, self._framework, record, chunks)
                 self._plain[path][row] = value
             targets.texts[row] = record[targets.layout.inline_bytes :]
         for targets in by_layout.values():
@@ -167,8 +153,8 @@ class _BatchBuilder:
                 targets.small.append((self._arrays[path][0].data, leaf.spec.nbytes, leaf.inline_at))
         return targets
 
-    def _bytes(self, tensor: Tensor, record: bytes) -> bytes:
-        fill(tensor, record, self._chunks, data := np.empty(tensor.spec.nbytes, np.uint8))
+    def _bytes(self, tensor: Tensor, record: bytes, chunks: Objects) -> bytes:
+        fill(tensor, record, chunks, data := np.empty(tensor.spec.nbytes, np.uint8))
         return data.tobytes()
 
     def build(self, path: Path = ()) -> Any:

@@ -7,6 +7,9 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from casstore._core import (
     Flattened,
     Generation,
@@ -84,6 +87,23 @@ class Interleaving:
                 yield shard, round_number, range(offset + start + turn, offset + stop, len(active))
 
 
+class Concatenation:
+    """The other order of a generation: shard after shard, up to the end of the first open one."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        last = next((n for n, shard in enumerate(shards) if not shard.sealed), len(shards))
+        self._starts = [0, *accumulate(shard.count for shard in shards[: last + 1])]
+        self.length = self._starts[-1]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        shard = bisect_right(self._starts, index) - 1
+        return shard, index - self._starts[shard]
+
+    def strides(self, offset: int) -> Iterator[tuple[int, int, range]]:
+        for shard, (start, stop) in enumerate(pairwise(self._starts)):
+            yield shard, 0, range(offset + start, offset + stop)
+
+
 class Part:
     """One generation of a view. `segments` has, for each shard, the packs of each segment."""
 
@@ -93,14 +113,15 @@ class Part:
         generation: Generation,
         shards: Sequence[Shard],
         segments: Sequence[list[list[Pack]]],
+        interleave: bool = True,
     ) -> None:
-        self.name = name
+        self.name, self.interleave = name, interleave
         self.generation = generation
         self.shards = shards
         self.segments = segments
         self.complete = all(shard.sealed for shard in shards)
         self.nbytes = sum(shard.nbytes for shard in shards)
-        self._order = Interleaving(shards)
+        self._order = Interleaving(shards) if interleave else Concatenation(shards)
         self.length = self._order.length
         self._packs = [
             [pack for packs in (*segment_packs, shard.packs) for pack in packs]
@@ -119,6 +140,7 @@ class Part:
         name: str,
         generation: Generation,
         shards: Sequence[Shard],
+        interleave: bool,
         known: Sequence[list[list[Pack]]] | None = None,
     ) -> "Part":
         """Read a part. The segments in `known` are not read again."""
@@ -127,7 +149,7 @@ class Part:
             numbers = shard.segment_numbers[len(old) :]
             new = [decode_packs(generations.segment(name, shard, number)) for number in numbers]
             segments.append(old + new)
-        return cls(name, generation, shards, segments)
+        return cls(name, generation, shards, segments, interleave)
 
     def refreshed(self, generations: Generations) -> "Part":
         name = self.name
@@ -144,7 +166,7 @@ class Part:
         # Take only the metadata from the root. Its `complete` may be newer than these heads.
         meta = self.generation.meta if generation.meta is None else generation.meta
         generation = self.generation._replace(meta=meta)
-        return self.read(generations, name, generation, shards, self.segments)
+        return self.read(generations, name, generation, shards, self.interleave, self.segments)
 
     def locate(self, index: int) -> tuple[Pack, int]:
         """Return an element's pack, and its position in that pack."""
@@ -186,12 +208,15 @@ class View:
         self.locate = last.locate if len(parts) == 1 else self._locate_among_parts
 
     @classmethod
-    def read(cls, generations: Generations, root: Manifest, known: Sequence[Part] = ()) -> "View":
+    def read(
+        cls, generations: Generations, root: Manifest, interleave: bool, known: Sequence[Part] = ()
+    ) -> "View":
         old = {part.generation.id: part for part in known}
         visible = generations.visible(root, {id_: list(part.shards) for id_, part in old.items()})
         return cls(
             [
-                old.get(generation.id) or Part.read(generations, root.name, generation, shards)
+                old.get(generation.id)
+                or Part.read(generations, root.name, generation, shards, interleave)
                 for generation, shards in visible
             ]
         )
@@ -212,7 +237,7 @@ class View:
             return self
         if finished[0].id == self._parts[0].generation.id:
             with suppress(ReplacedError):
-                view = self.read(generations, root, self._parts)
+                view = self.read(generations, root, self._parts[0].interleave, self._parts)
                 if list(view._parts[: len(self._parts)]) == list(self._parts):
                     return view
         return self
@@ -231,6 +256,14 @@ class View:
         parts = zip(self._parts, self._starts, strict=False)
         pairs = (pair for part, offset in parts for pair in part.packs(offset, limit))
         return sorted(pairs, key=lambda pair: pair[1][0].start)
+
+    def pack_numbers(self, limit: int) -> tuple[list[Pack], NDArray[np.unsignedinteger[Any]]]:
+        packs = self.packs(limit)
+        numbers = np.empty(limit, np.min_scalar_type(len(packs)))
+        for number, (_, ranges) in enumerate(packs):
+            for indexes in ranges:
+                numbers[indexes.start : indexes.stop : indexes.step] = number
+        return [pack for pack, _ in packs], numbers
 
     @property
     def spec(self) -> Any:

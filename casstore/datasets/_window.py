@@ -7,8 +7,8 @@ from functools import partial
 from operator import attrgetter
 
 from casstore._core import Job, Pack
+from casstore.datasets._open_packs import OpenPack
 from casstore.datasets._orders import LANES, Visit
-from casstore.datasets._packs import OpenPack
 
 _MAX_PACKS = LANES + 16
 _MIN_AHEAD = 8
@@ -20,10 +20,10 @@ _Held = list[tuple[Visit, Job[OpenPack]]]
 class PackWindow:
     """Fetches each pack before the first step that reads it, and holds it until the last."""
 
-    def __init__(self, visits: Sequence[Visit], open_whole: Callable[[Pack], OpenPack]) -> None:
+    def __init__(self, visits: Sequence[Visit], prefetch: Callable[[Pack], OpenPack]) -> None:
         whole = (v for v in visits if v.elements >= min(_MIN_ELEMENTS, v.pack.elements / 2))
         self._visits = sorted(whole, key=attrgetter("first"))
-        self._open_whole = open_whole
+        self._prefetch = prefetch
         self._upcoming = deque(self._visits)
         self._held: _Held = []
         self._running: set[Job[OpenPack]] = set()
@@ -67,7 +67,7 @@ class PackWindow:
     def _fetch(self, pack: Pack) -> Job[OpenPack]:
         self._running.add(job := Job[OpenPack]())
         job.add_done_callback(self._running.discard)
-        return job.start(partial(self._open_whole, pack))
+        return job.start(partial(self._prefetch, pack))
 
     def close(self) -> None:
         """Cancel the running fetches, and release every pack."""
