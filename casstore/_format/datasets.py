@@ -18,6 +18,7 @@ from casstore._format.manifest import Manifest, parsing
 
 TREE = "datasets"
 MAX_SHARDS = 1 << 16
+CODE = "code:"
 
 
 class Generation(NamedTuple):
@@ -121,6 +122,10 @@ class Shard:
 
     def segment_name(self, segment: int) -> str:
         return f"{self.name}-{segment}"
+
+
+def is_named(job: str | None) -> bool:
+    return job is not None and not job.startswith(CODE)
 
 
 def is_generation_id(text: str) -> bool:

@@ -51,7 +51,7 @@ PATCHES = 2
 DATASET_PARTS = 4
 """A dataset has been appended to, or has metadata."""
 DATASET_JOBS = 8
-"""A dataset's generations belong to jobs, and only those that are marked as complete count."""
+"""A dataset's generations belong to jobs. Several may be unfinished, and old ones are in pages."""
 _KNOWN_FEATURES = DATASET | PATCHES | DATASET_PARTS | DATASET_JOBS
 
 _to_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode

@@ -5,7 +5,7 @@ These child manifests are kept for as long as a root lists their generation. Met
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from casstore._format import datasets
@@ -139,7 +139,7 @@ class Generations:
             return generation, known.get(generation.id) or self.shards(root.name, generation)
 
         if datasets.has_jobs(root):
-            finished = [generation for generation in listed if generation.complete]
+            finished = self._finished_in(root.name, listed)
         else:
             finished = self._sealed_in(root.name, listed)
         if finished:
@@ -149,6 +149,19 @@ class Generations:
         if not listed[-1].spec_given:
             self.require_opened(root.name, *newest)
         return [newest]
+
+    def _finished_in(self, name: str, listed: list[Generation]) -> list[Generation]:
+        """Return the complete generations, with one whose last writer died before marking it.
+
+        That concerns a job without a name, which no retry recognises. The next writer marks it.
+        """
+        finished, last = [generation for generation in listed if generation.complete], listed[-1]
+        if finished and len(listed) == len(finished) + 1 and not datasets.is_named(last.job):
+            with suppress(CorruptError):
+                follows = last.start is None or last.after == finished[-1].id
+                if follows and all(shard.sealed for shard in self.shards(name, last)):
+                    return [last] if last.start is None else listed
+        return finished
 
     def _sealed_in(self, name: str, listed: list[Generation]) -> list[Generation]:
         """Return the finished generations of a root from before 0.3, which may not mark them."""

@@ -16,8 +16,8 @@ from casstore._format.datasets import (
     decode_job_node,
     encode_job_node,
     encode_page,
+    is_named,
 )
-from casstore.datasets._jobs import is_named
 
 _APPENDS_IN_ROOT = 16
 _JOBS_PER_NODE = 64

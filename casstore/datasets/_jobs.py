@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from casstore._core import Generation, Generations, Shard, limits, names
-from casstore._format.datasets import Listing
+from casstore._format.datasets import Listing, is_named
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._program import Arguments, same_arguments
 from casstore.datasets._view import decode_meta
 from casstore.errors import CorruptError
 
 _MAX_NAME_BYTES = 1024
-CODE = "code:"
 CHOICES = (
     "Pass job= to name this job, resume=True to continue what is there, "
     "or resume=False to start again"
@@ -28,10 +27,6 @@ def named_key(job: object, *, append: bool) -> str:
         raise ValueError("job cannot be empty: pass a name such as 'tokens-v2'")
     limits.enforce("the length of job in bytes", len(names.encode_text(job)), _MAX_NAME_BYTES)
     return f"{'append' if append else 'write'}:{job}"
-
-
-def is_named(key: str | None) -> bool:
-    return key is not None and not key.startswith(CODE)
 
 
 def length_up_to(generation: Generation, shards: list[Shard]) -> int:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from casstore._core import Generation, Manifest, ReplacedError, Repository, Shard, Transaction
-from casstore._format.datasets import Listing, has_jobs
+from casstore._format.datasets import Listing, has_jobs, is_named
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._generations import WritableGenerations
 from casstore.datasets._history import History
-from casstore.datasets._jobs import Job, Joining, is_named, length_up_to, overtaken
+from casstore.datasets._jobs import Job, Joining, length_up_to, overtaken
 from casstore.datasets._view import widest_spec
 from casstore.errors import ConflictError, CorruptError
 

@@ -20,10 +20,11 @@ from casstore._core import (
     Transaction,
     check_name,
 )
+from casstore._format.datasets import CODE, is_named
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._generations import WritableGenerations, lock_name
-from casstore.datasets._jobs import CHOICES, CODE, Job, is_named, named_key
+from casstore.datasets._jobs import CHOICES, Job, named_key
 from casstore.datasets._program import Program
 from casstore.datasets._records import Element
 from casstore.datasets._roots import Root

@@ -150,6 +150,7 @@ def test_an_append_follows_one_that_died_just_after_its_seal(store, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(_roots.Root, "complete_if_sealed", lambda *_: None)
         append(store, [1])
+    assert list(Dataset(store, "d")) == [0, 1]
     append(store, [2], resume=resume)
     assert list(Dataset(store, "d")) == [0, 1, 2]
 
