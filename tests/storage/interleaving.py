@@ -58,7 +58,7 @@ class _Client(Client):
     """The real retries, on single requests to the model."""
 
     def __init__(self, send):
-        self.send, self._has_worked = send, True
+        self.send, self._has_worked, self.unrecorded = send, True, {}
 
     def get(self, path, range=(0, None), **_):
         if (found := self.send("get", path)) is None:

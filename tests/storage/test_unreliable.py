@@ -123,6 +123,15 @@ def test_a_late_delete_of_a_name_that_is_pushed_again(service, remote, store, cu
     assert store.push(remote).unchanged_names == ["v"]
 
 
+def test_a_save_that_raised_does_not_bring_back_a_deleted_name(service, remote, no_retries):
+    service.fail("PUT", "v.manifest")
+    pytest.raises(ConnectionError, remote.save, "v", 1)
+    remote.save("v", 2)
+    remote.delete("v")
+    service.deliver()
+    assert remote.names() == []
+
+
 @pytest.mark.parametrize("by_push", [False, True])
 def test_a_late_delete_of_a_blob(bucket, service, remote, store, another_host, by_push):
     service.fail("DELETE", "/blobs/")
@@ -201,6 +210,12 @@ def test_every_kind_of_request_outlasts_trouble(service, remote, answer):
     remote.delete("v")
     remote.delete("w", if_version=remote.save("w", 1).version)
     assert remote.names() == [] and len(service.held) == 12
+
+
+def test_an_address_that_has_never_answered_is_not_retried(bucket, proxy):
+    proxy.meddle = lambda _: "close"
+    pytest.raises(ConnectionError, Store, bucket.location)
+    assert len(proxy.log) == 1
 
 
 def test_retries_last_for_minutes(monkeypatch):

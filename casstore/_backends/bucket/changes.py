@@ -37,6 +37,7 @@ class ManifestChange:
         self._client, self._conditions = client, conditions
         self._path, self._unanswered = path, unanswered
         self._awaited: list[str] = []  # the states that this change's unanswered requests require
+        self._earlier = client.unrecorded.get(path, ())  # those of earlier calls that raised
         self._refused: list[str] = []
         self._retries = client.new_retries()
         self._backoff = Backoff(0.005, 0.25)
@@ -211,7 +212,7 @@ class ManifestChange:
     def _all(self, current: Entry | None) -> tuple[str, ...]:
         """Return the awaited states that the object after `current` must record."""
         inherited = () if current is None else current.awaited
-        return tuple(dict.fromkeys([*inherited, *self._awaited]))[-_MAX_AWAITED:]
+        return tuple(dict.fromkeys([*inherited, *self._earlier, *self._awaited]))[-_MAX_AWAITED:]
 
     def _put(self, data: Data, current: Entry | None) -> Entry | None:
         """Try to replace `current`. Return the new object, or None if that may have failed."""
@@ -225,19 +226,27 @@ class ManifestChange:
 
     def _send(self, current: Entry | None, request: Callable[[], None]) -> bool:
         """Send a request that requires `current`. If it fails, pause and return False, or raise."""
-        self._unanswered.add(self._path)  # beforehand, in case the call is interrupted
+        unrecorded, before = self._client.unrecorded, self._all(None)
+        # Assume that there will be no answer, in case the call is interrupted.
+        self._unanswered.add(self._path)
+        unrecorded[self._path] = (*before, _state_of(current))
         try:
             request()
         except OSError as error:
             if may_still_arrive(error):
                 self._awaited.append(_state_of(current))
-            elif not self._awaited:
-                self._unanswered.discard(self._path)
+            else:
+                if not self._awaited:
+                    self._unanswered.discard(self._path)
+                unrecorded[self._path] = before
+                if not before:
+                    unrecorded.pop(self._path, None)
             if isinstance(error, RefusedError):
                 self._note_refusal(current)
             else:
                 self._retries.wait_or_raise(error)
             return False
+        unrecorded.pop(self._path, None)
         return True
 
     def _note_refusal(self, current: Entry | None) -> None:

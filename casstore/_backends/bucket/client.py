@@ -5,7 +5,6 @@ sending it again, so its retries are switched off wherever a late copy could do 
 either retry by themselves, or pass a set, `unanswered`, to which the path is added in that case.
 """
 
-import errno
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -94,6 +93,8 @@ class Client:
         self._connections = PerProcess(dict[tuple[float, ...], Any])
         self._seconds_per_byte = 0.0  # the duration of the last large upload, by its size
         self._has_worked = False
+        self.unrecorded: dict[str, tuple[str, ...]] = {}
+        """For each path, the states that are awaited, but not yet in an object's `awaited`."""
 
     # Reading
 
@@ -192,7 +193,7 @@ class Client:
             except OSError as error:
                 if may_still_arrive(error):
                     on_unanswered()
-                is_wrong_address = error.errno == errno.EHOSTUNREACH and not self._has_worked
+                is_wrong_address = isinstance(error, ConnectionError) and not self._has_worked
                 if is_wrong_address or (isinstance(error, TimeoutError) and not if_stalled):
                     raise
                 retries.wait_or_raise(error)
@@ -302,6 +303,7 @@ class Client:
         try:
             result = interruptible(send, changed)
         except (obstore().exceptions.BaseError, FileNotFoundError) as error:
+            self._has_worked |= isinstance(error, FileNotFoundError)
             raise explain(error, service, path, has_worked=self._has_worked) from None
         self._has_worked = True
         return result
