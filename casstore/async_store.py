@@ -112,7 +112,7 @@ class AsyncStore:
 
     async def _feed(self, upload: blobs.Upload | FileUpload, source: Any) -> None:
         write: Callable[[Any], None] = upload.write
-        async with aclosing(async_pieces_of(source)) as pieces:
+        async with aclosing(async_pieces_of(source, upload.READ_BYTES)) as pieces:
             async for piece in pieces:
                 for batch in upload.gather(piece):
                     await self._runner().run(partial(write, batch), wait_if_cancelled=True)

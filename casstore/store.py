@@ -441,7 +441,7 @@ class Store:
             if upload.is_conditional:
                 with self._repository.ticket(name) as ticket:
                     upload.check(ticket)
-            with closing(pieces_of(source)) as pieces:
+            with closing(pieces_of(source, upload.READ_BYTES)) as pieces:
                 for piece in pieces:
                     for chunk in upload.gather(piece):
                         upload.write(chunk)

@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,8 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
         "save, strided": lambda: store.save("tensor", tensor[::-1, ::-1]),
         "put_stream": lambda: store.put_stream(_pieces(size)),
         "stream": lambda: sum(map(len, store.stream(store.digests()[0]))),
+        "save_file": lambda: store.save_file("file", map(np.negative, _pieces(size))),
+        "open": lambda: sum(map(len, iter(partial(store.open("file").read, MIB), b""))),
     }
     before = reset_peak()
     steps[work]()
@@ -61,7 +64,7 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
 def run(session: Session, folder: Path) -> None:
     size = 32 * MIB if session.quick else 3 << 30
     works = ["save", "load", "save, sparse patch", "load, sparse patch", "save, dense patch"]
-    works += ["export", "import", "save, strided", "put_stream", "stream"]
+    works += ["export", "import", "save, strided", "put_stream", "stream", "save_file", "open"]
     rows: list[dict[str, Any]] = [{"work": work} for work in works]
     spawn = multiprocessing.get_context("spawn")
     for compression in (None, "zstd"):

@@ -128,6 +128,8 @@ def limit_of(max_bytes: int | None) -> int:
 class Upload:
     """Stores a blob that arrives in pieces. It holds no lock, so a slow source blocks nobody."""
 
+    READ_BYTES = BATCH_BYTES
+
     def __init__(
         self, repository: Repository, max_bytes: int | None, expected_digest: str | None
     ) -> None:

@@ -44,16 +44,16 @@ def batch_of(items: Iterable[Any]) -> list[Any]:
     return list(items)
 
 
-def pieces_of(source: Any) -> Generator[Any, None, None]:
+def pieces_of(source: Any, size: int = BATCH_BYTES) -> Generator[Any, None, None]:
     if isinstance(source, str | os.PathLike):
         with open(source, "rb", buffering=0) as file:
-            yield from pieces_of(file)
+            yield from pieces_of(file, size)
     elif isinstance(source, bytes | bytearray | memoryview):
         yield source
     elif is_async(source):
         raise TypeError("an async source needs AsyncStore.put_stream or AsyncStore.save_file")
     elif hasattr(source, "read"):
-        while has_more(piece := source.read(BATCH_BYTES)):
+        while has_more(piece := source.read(size)):
             yield piece
     elif isinstance(source, Iterable):
         for piece in source:
@@ -77,24 +77,24 @@ def has_more(piece: Any) -> bool:
     return len(piece) > 0
 
 
-async def async_pieces_of(source: Any) -> AsyncGenerator[Any, None]:
+async def async_pieces_of(source: Any, size: int) -> AsyncGenerator[Any, None]:
     if isinstance(source, str | os.PathLike):
         file = await _open(source)
         try:
-            while has_more(piece := await file.read(BATCH_BYTES)):
+            while has_more(piece := await file.read(size)):
                 yield piece
         finally:
             with anyio.CancelScope(shield=True):
                 await (file.close() if on_asyncio() else file.aclose())
     elif not is_async(source):
-        pieces = pieces_of(source)
+        pieces = pieces_of(source, size)
         # The caller's code may block indefinitely, so it must not run on the store's threads.
         while batch := await anyio.to_thread.run_sync(_take, pieces, abandon_on_cancel=True):
             for piece in batch:
                 yield piece
     elif hasattr(source, "read") and _takes_a_size(source.read):
         # Iterating over a file would split it into lines.
-        while has_more(piece := await source.read(BATCH_BYTES)):
+        while has_more(piece := await source.read(size)):
             yield piece
     else:
         async for piece in source:

@@ -22,7 +22,7 @@ from casstore._values.info import Info, info_of
 from casstore.errors import CorruptError
 
 _REMOTE_AHEAD_BYTES = 8 << 20
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 2 << 20
 _PIECES_AHEAD = 3
 
 
@@ -45,6 +45,11 @@ class _Buffered:
         """Return where a read of `size` bytes ends. None or a negative size means the rest."""
         count = -1 if size is None else operator.index(size)
         return max(start, self.size if count < 0 else min(start + count, self.size))
+
+    def end_of_piece(self, start: int) -> int:
+        """Return where a piece of `async for` ends."""
+        step = _REMOTE_AHEAD_BYTES if self.is_remote else _PIECE_BYTES
+        return self.content.block_around(min(start - start % step + step, self.size) - 1)[1]
 
     def target_of(self, position: int, offset: int, whence: int) -> int:
         """Return the position after a seek."""
@@ -218,7 +223,8 @@ class AsyncStoredFile:
         self._buffered: _Buffered | None = None
         self._position = 0
         self._reading = anyio.Lock()
-        self._ahead: dict[int, tuple[int, Job[bytes]]] = {}  # each piece's stop and job, by start
+        self._last_read = 0, 0
+        self._ahead: dict[tuple[int, int], Job[bytes]] = {}  # by the range that each reads
 
     async def __aenter__(self) -> Self:
         async with self._reading:
@@ -275,40 +281,55 @@ class AsyncStoredFile:
             buffered, start = self._require_open(), self._position
             stop = buffered.stop_of(start, size)
             if (data := buffered.held(start, stop, line=line)) is None:
-                data = await self._runner.run(partial(buffered.read, start, stop, line=line))
+                if not line and self._continues(buffered, start, stop):
+                    step = stop - start
+                    data = await self._take(
+                        buffered, start, lambda at: min(at + step, buffered.size)
+                    )
+                else:
+                    data = await self._runner.run(partial(buffered.read, start, stop, line=line))
             self._position += len(data)
+            self._last_read = start, self._position
             return data
+
+    def _continues(self, buffered: _Buffered, start: int, stop: int) -> bool:
+        """Return whether a read takes whole blocks, and as many as the read just before it."""
+        return (
+            self._last_read == (2 * start - stop, start)
+            and stop - start <= _REMOTE_AHEAD_BYTES
+            and buffered.content.block_around(start)[0] == start
+            and buffered.content.block_around(stop - 1)[1] == stop
+        )
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
         async with self._reading:
-            buffered, start = self._require_open(), self._position
-            if start >= buffered.size:
+            buffered = self._require_open()
+            if self._position >= buffered.size:
                 raise StopAsyncIteration
-            self._read_ahead(buffered, start)
-            if not (job := self._ahead[start][1]).done():
-                await job.wait()
-            self._require_open()
-            del self._ahead[start]
-            self._position += len(piece := job.result())
+            piece = await self._take(buffered, self._position, buffered.end_of_piece)
+            self._position += len(piece)
             return piece
 
-    def _read_ahead(self, buffered: _Buffered, start: int) -> None:
-        if start not in self._ahead:
+    async def _take(self, buffered: _Buffered, start: int, end_of: Callable[[int], int]) -> bytes:
+        """Return the piece at `start`, and start to read the next few."""
+        if (wanted := (start, end_of(start))) not in self._ahead:
             self._drop_ahead()
-        step = _REMOTE_AHEAD_BYTES if buffered.is_remote else _PIECE_BYTES
         for _ in range(_PIECES_AHEAD):
-            if start < buffered.size and start not in self._ahead:
-                end = min(start - start % step + step, buffered.size)
-                stop = buffered.content.block_around(end - 1)[1]
-                self._ahead[start] = stop, run_ahead(partial(buffered.content.read, start, stop))
-            start = self._ahead.get(start, (start,))[0]
+            if (span := (start, end_of(start))) not in self._ahead:
+                self._ahead[span] = run_ahead(partial(buffered.content.read, *span))
+            if (start := span[1]) == buffered.size:
+                break
+        if not (job := self._ahead[wanted]).done():
+            await job.wait()
+        self._require_open()
+        return self._ahead.pop(wanted).result()
 
     def _drop_ahead(self) -> None:
         while self._ahead:
-            self._ahead.popitem()[1][1].cancel()
+            self._ahead.popitem()[1].cancel()
 
 
 def _describe(snapshot: Snapshot) -> Info:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from casstore._engine import ENGINE
 from casstore._format import limits
 from casstore._format.chunks import Chunk
 from casstore._format.dtypes import TensorSpec
@@ -39,6 +40,8 @@ class FileUpload:
     the store at the commit. On a bucket they are uploaded and pinned in rounds, so that the local
     disk need not hold the whole file.
     """
+
+    READ_BYTES = 1 << 20
 
     def __init__(
         self,
@@ -104,11 +107,14 @@ class FileUpload:
     def write(self, chunk: Memory) -> None:
         """Start to store a chunk. Wait first if too many are in progress."""
         pending = self._pending = self._pending or self._repository.pending_chunks()
-        self._collect(leave=_SPOOLING_CHUNKS - 1)
+        # The Python engine needs several times a chunk's memory to compress it.
+        is_costly = self._repository.compress and ENGINE == "python"
+        self._collect(leave=0 if is_costly else _SPOOLING_CHUNKS - 1)
         self._spooling.append((run_ahead(partial(pending.spool, self._tensor, chunk)), chunk))
         waiting = len(self._tensor.chunks) + len(self._spooling) - self._uploaded
         if self._repository.directory is None and waiting >= _BUCKET_ROUND_CHUNKS:
             self._collect()
+            self._free.clear()  # the uploads need that memory
             self._repository.write(None, partial(self._upload_round, pending))
 
     def _collect(self, *, leave: int = 0) -> None:

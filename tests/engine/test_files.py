@@ -339,6 +339,20 @@ async def test_files_awaited(tmp_path, monkeypatch):
 
 
 @pytest.mark.anyio
+async def test_awaited_reads_that_run_ahead_give_what_was_asked_for(store):
+    store.save_file("f", data := noise(5 * MIB + 3))
+    steps = [BLOCK] * 3 + [MIB, MIB, "rewind", BLOCK, BLOCK, 7, BLOCK - 7, MIB, MIB, MIB, MIB]
+    async with AsyncStore(store.location).open("f") as file:
+        for size in steps:
+            if size == "rewind":
+                await file.seek(BLOCK)
+            else:
+                start = await file.tell()
+                assert (await file.read(size) == data[start : start + size]) is True
+        assert await file.tell() == len(data)
+
+
+@pytest.mark.anyio
 async def test_cancelling_loses_nothing(tmp_path, small_chunks):
     store, data = AsyncStore(tmp_path), noise(30_000)
     await store.save_file("f", data)

@@ -69,7 +69,7 @@ def test_a_doubtful_source_deletes_nothing(source, target, places, dry_run):
         assert target.exists("a/backup")
 
     target.save("a/backup", 1)
-    refused(NotFoundError, "is empty, so nothing is deleted")
+    refused(NotFoundError, "is empty.*nothing is deleted")
     source.save("v", model(1))
     refused(NotFoundError, "no name at or below", "a")
     (link := places[0].root / "names/a.d").symlink_to("unmounted")
@@ -81,7 +81,9 @@ def test_a_doubtful_source_deletes_nothing(source, target, places, dry_run):
     places[0].write(places[0].paths("names")[0], b"")
     refused(CorruptError, "cannot be listed whole")
     source.put(b"blob"), shutil.rmtree(places[0].root / "names")
-    refused(NotFoundError, "has lost its names")
+    refused(NotFoundError, "has no names")
+    target.delete("a/backup"), target.put(b"other")
+    assert source.push(target, delete=True, dry_run=dry_run).deleted_blobs == 1
 
 
 def test_a_run_that_moves_on_during_the_push_keeps_a_step_in_the_mirror(

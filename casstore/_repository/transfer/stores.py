@@ -239,7 +239,7 @@ class _Transfer:
         # The target is listed first, so that nothing is deleted that reaches both stores meanwhile.
         extra_names = set(self._target.manifests.listing(self._options.prefix)[0])
         extra_blobs = set() if self._options.prefix else _digests_in(self._target)
-        self.move_names(names := self._list_for_mirror())
+        self.move_names(names := self._list_for_mirror(may_lack_names=not extra_names))
         self.move_blobs()
         self._require_all_copied()
         extra_names.difference_update(names)
@@ -252,16 +252,14 @@ class _Transfer:
             self._delete_names(batch)
         self._slower.parallel_map(self._delete_blob, sorted(extra_blobs))
 
-    def _list_for_mirror(self) -> list[str]:
+    def _list_for_mirror(self, *, may_lack_names: bool = False) -> list[str]:
         """Return the source's names, or raise if it looks like a store that has been lost."""
-        source = self._source
-        if not (names := self.list_names()):
-            has_folder = not source.directory or any(source.backend.walk(TREE, None))
-            if not has_folder or next(source.blobs.files(), None) is None:
-                raise NotFoundError(
-                    f"{source.location} {'is empty' if has_folder else 'has lost its names'}, so "
-                    f"nothing is deleted from {self._target.location}. Check the source's location"
-                )
+        names, source = self.list_names(), self._source
+        if not (names or (may_lack_names and next(source.blobs.files(), None))):
+            raise NotFoundError(
+                f"{source.location} is empty, or has no names, so "
+                f"nothing is deleted from {self._target.location}. Check the source's location"
+            )
         return names
 
     def _catch_up(self, handled: set[str]) -> set[str]:
