@@ -29,8 +29,8 @@ from casstore.errors import ConflictError
 _SMALL_BYTES = 1 << 20
 # These two keep an upload below 64 MiB, since each chunk in progress takes up to 16.
 _SPOOLING_CHUNKS = 2
-_UPLOADING_CHUNKS = 3
-_BUCKET_ROUND_CHUNKS = 15
+_UPLOADING_CHUNKS = 2
+_BUCKET_ROUND_CHUNKS = 16
 
 
 class FileUpload:

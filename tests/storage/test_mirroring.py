@@ -176,3 +176,5 @@ def test_without_md5_tags_a_chunk_older_than_its_manifest_needs_no_request(
         proxy.log.clear()
         assert source.push(target).copied_bytes == 0
         assert len(proxy.seen("HEAD", "/chunks/")) == lookups
+        assert source.push(target, "n0").copied_bytes == 0
+        assert len(proxy.seen("HEAD", "/chunks/")) == lookups + bool(lookups)

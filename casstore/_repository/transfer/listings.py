@@ -47,6 +47,12 @@ class Listing:
                 found[parsed[0]].append(ObjectFile(path, *parsed))
         return found
 
+    def written_at(self, path: str) -> float:
+        """Return when an object was written, by the bucket's clock, or 0 if that is unknown."""
+        if (entry := self.entries.get(path)) is None and isinstance(self._backend, Bucket):
+            entry = self._backend.client.head(path)
+        return 0 if entry is None else entry.written_at
+
     def is_suspect(self, path: str) -> bool:
         """Return whether a read on this host has found the object damaged, or it may vanish."""
         backend = self._backend

@@ -350,13 +350,15 @@ class _Transfer:
                 found, is_same=there is not None and there.identity == found.identity
             )
         if (is_same := there.identity == found.identity) or self._replace is True:
+            if is_same:
+                self._note_valid_chunks(found)
             return _Planned.of(found, is_there=is_same)
         self._conflicts.append(name)
         return None
 
     def _read_if_copied(self, name: str) -> _Version | None:
         """Return a name's version if the listing shows that both stores have the same manifest."""
-        if (entry := self._listing.entries.get(path := self._far.manifests.path_of(name))) is None:
+        if (path := self._far.manifests.path_of(name)) not in self._listing.entries:
             return None
         try:
             found = _Version.read(self._near, name, whole=True)
@@ -367,11 +369,16 @@ class _Transfer:
             path, [stored.head, stored.inline or b""]
         ):
             return None
-        # The writer of the target's manifest found its chunks valid. So are those unchanged since.
-        for chunk in found.needed.chunks if self._far is self._target else ():
-            earliest = self._valid_at.get(chunk.digest, math.inf)
-            self._valid_at[chunk.digest] = min(earliest, entry.written_at)
+        self._note_valid_chunks(found)
         return found
+
+    def _note_valid_chunks(self, found: _Version) -> None:
+        """Record that a version's chunks were valid when the target's manifest was written."""
+        if self._far is self._target and found.needed.chunks:
+            written_at = self._listing.written_at(self._far.manifests.path_of(found.snapshot.name))
+            for chunk in found.needed.chunks:
+                earliest = self._valid_at.get(chunk.digest, math.inf)
+                self._valid_at[chunk.digest] = min(earliest, written_at)
 
     def _is_newer(self, found: _Version, there: _AtTarget) -> bool:
         # Equal content is copied too. If it kept its old time, an older version could replace it.
