@@ -52,7 +52,9 @@ def parts_of_file(snapshot: Snapshot, path: Path) -> list[bytes | Tensor]:
     if is_bytes(node):
         return [node]
     if isinstance(node, Branch) and is_bytes(header):
-        text = FileContent(snapshot, [header]).read(0, size_of(header))
+        text = header
+        if isinstance(text, Tensor):
+            text = b"".join(read().data for read in snapshot.stream(text))
         return [text, *tensors_in_file_order(text, node.children, place)]
     children = node.children.items() if isinstance(node, Branch) else ()
     files = (key_of((*path, key)) for key, child in children if is_bytes(child))

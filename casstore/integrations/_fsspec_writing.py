@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from casstore import Store, StoredFile
@@ -22,6 +21,7 @@ class _Sink(io.RawIOBase):
 
     def __init__(self, upload: FileUpload) -> None:
         self._upload = upload
+        self.is_discarded = False
 
     def writable(self) -> bool:
         return True
@@ -30,6 +30,8 @@ class _Sink(io.RawIOBase):
         return self._upload.size
 
     def write(self, data: Any, /) -> int:
+        if self.is_discarded:  # a compressor writes its end even when it is dropped
+            return memoryview(data).nbytes
         before = self._upload.size
         for chunk in self._upload.gather(data):
             self._upload.write(chunk)
@@ -44,10 +46,11 @@ class NewFile(io.BufferedIOBase):
     ) -> None:
         self._is_finished = True  # for `__del__`, if this raises
         self.path, self.mode, self._autocommit = name, mode, autocommit
-        self._repository = Repository.of(store)
+        self._store, self._repository = store, Repository.of(store)
         condition = mode == "wb" or version is not None, version
         self._upload = FileUpload(self._repository, name, meta, condition)
-        self._out: Any = _Sink(self._upload)
+        self._sink = _Sink(self._upload)
+        self._out: Any = self._sink
         self._position = 0
         self._failure: str | None = None
         self._is_finished = False
@@ -126,22 +129,23 @@ class NewFile(io.BufferedIOBase):
             with self._repository.ticket(self.path) as ticket:
                 self._upload.commit(ticket)
         except ConflictError:
-            if self.mode == "xb" and self._repository.manifests.exists(self.path):
+            if self.mode == "xb" and self._store.exists(self.path):
                 raise exists_error(self.path) from None
             raise
         finally:
             self.discard()
 
     def discard(self) -> None:
-        self._is_finished = True
-        super().close()
-        with suppress(Exception):
-            self._out.close()  # a compressor would otherwise write when it is dropped
+        self._abandon()
         self._upload.close()
+
+    def _abandon(self) -> None:
+        self._is_finished = self._sink.is_discarded = True
+        super().close()
 
     def __del__(self) -> None:
         if not self._is_finished:
-            self.discard()
+            self._abandon()  # a finaliser must not wait, and a dropped upload cleans up by itself
             message = f"{self.path!r} is not saved, because it was never closed"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 

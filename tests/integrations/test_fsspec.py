@@ -1,6 +1,5 @@
 """`casstore://`, under fsspec's own tests and under the tools that use it."""
 
-import gc
 import gzip
 import os
 import pickle
@@ -18,6 +17,7 @@ from fsspec.tests import abstract
 from casstore import ConflictError, CorruptError, Store, UnsupportedValueError
 from casstore._repository.objects.reading import ChunkReader
 from tests.helpers import MIB, files_in, flip, noise, run_python
+from tests.server.running import eventually
 
 
 @pytest.fixture
@@ -106,10 +106,10 @@ def test_a_file_appears_whole_on_close_or_not_at_all(fs, store, small_chunks, wa
 
 
 @pytest.mark.parametrize("mode", ["wb", "w"])
-def test_a_file_that_is_dropped_is_not_saved(fs, mode):
+def test_a_file_that_is_dropped_is_not_saved(fs, store, small_chunks, mode):
     with pytest.warns(RuntimeWarning, match="never closed"):
-        fs.open("f", mode).write("part" if mode == "w" else b"part")
-        gc.collect()
+        fs.open("f", mode).write(("part" if mode == "w" else b"part") * 9000)
+    eventually(lambda: not files_in(store, "tmp"))
     assert not fs.exists("f")
 
 

@@ -49,9 +49,9 @@ def examine_location(location: str | None) -> Iterator[Finding]:
     if not excludes:
         yield Finding("locking", "flock excludes nobody", "run only one writer at a time")
     elif hazard := mount.lock_hazard or mount.cache_hazard:
-        advice = "gc needs offline=True, and conditional writes hold only within one host"
+        advice = "gc needs offline=True"
         if mount.needs_leases:
-            advice = "gc uses leases in format 2; conditional writes hold only within one host"
+            advice = "gc uses leases in format 2"
         yield Finding("locking", f"flock works on this host, but {hazard}", advice)
     else:
         yield Finding("locking", "flock works")
