@@ -187,9 +187,14 @@ class Joining:
         if own.after == last.id or own.start == length_up_to(last, self._shards(last)):
             return False
         shards = self._shards(own)
-        if any(shard.sealed and shard.uses_start for shard in shards):
+        is_empty = not any(shard.count for shard in shards)
+        has_sealed = any(shard.sealed for shard in shards)
+        if is_empty and not (has_sealed and is_named(own.job)):
+            return True
+        uses_start = any(shard.uses_start for shard in shards)
+        if uses_start and (has_sealed or self._job.resume):
             raise overtaken(self._name)
-        return not any(shard.sealed for shard in shards)
+        return uses_start
 
     def _joined(self, own: Generation) -> Generation:
         job = self._job

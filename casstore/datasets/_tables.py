@@ -23,7 +23,7 @@ def rows_of(elements: Iterable[Any]) -> Iterator[Any]:
     if hasattr(type(elements), "columns") and not isinstance(elements, Sequence):
         raise TypeError(
             f"a {type(elements).__module__}.{type(elements).__name__} is a table that casstore "
-            "cannot read: pass its rows, a pandas DataFrame or an Arrow table"
+            "cannot read: pass an iterator of its rows, a pandas DataFrame or an Arrow table"
         )
     return iter(elements)
 

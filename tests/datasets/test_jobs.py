@@ -168,6 +168,11 @@ def test_a_retry_of_the_last_append_does_not_halve_the_next(store, order):
     for shard, rows in ((0, 8), (0, 10), (1, 10)):  # here, no argument shows that the source grew
         write(store, range(shard, rows, 2), counts=True, shard=shard, shards=2, append=True)
     assert read(store) == list(range(10))
+    write(store, range(0, 10, 2), counts=True, shard=0, shards=2, append=True)
+    write(store, [10, 11], job="in between", append=True)
+    for shard in order:
+        write(store, range(shard, 14, 2), counts=True, shard=shard, shards=2, append=True)
+    assert read(store) == list(range(14))
 
 
 @pytest.mark.parametrize("options", [{}, {"resume": True}, {"job": "j"}])
@@ -234,6 +239,23 @@ def test_an_append_by_count_is_refused_once_another_has_overtaken_it(store):
         run("monday", 1, 4)
     run("wednesday", 0, 8), run("wednesday", 1, 8)
     assert read(store) == list(range(8))
+
+
+@pytest.mark.parametrize("by_count", [True, False])
+def test_an_overtaken_append_keeps_its_elements_unless_it_read_count(store, by_count):
+    def run(crash):
+        with suppress(Crash), DatasetWriter(store, "d", job="slow", append=True) as writer:
+            first = writer.count if by_count else writer.cursor or 0
+            for number in range(first, 3):
+                writer.append(number)
+                writer.flush(cursor=None if by_count else number + 1)
+                if crash:
+                    raise Crash
+        return first
+
+    run(crash=True)
+    write(store, [0, 1], job="quick", append=True)
+    assert (run(crash=False), read(store)) == ((2, [0, 1, 2]) if by_count else (1, [0, 1, 0, 1, 2]))
 
 
 def test_an_append_that_is_overtaken_is_held_to_the_new_spec(store):
@@ -358,6 +380,19 @@ def test_a_cursor_resumes_a_loop_that_filters_and_expands(store, small_packs, jo
         for each in (budget, 2, -1, -1):
             run(str(budget), each)
         assert [element[0] for element in read(store, str(budget))] == expected
+    assert store.check().ok
+
+
+def test_jobs_history_and_cursors_on_a_bucket(bucket, short_history, small_packs):
+    store = Store(bucket.location)
+    for number in (0, 1, 2, 3, 1):
+        with DatasetWriter(store, "d", job=str(number), append=True) as writer:
+            for _ in range(writer.cursor or 0, 2):
+                writer.append(bytes([number]) * 900)
+            if number == 3:  # the first element is stored, and only a pin keeps it
+                assert store.gc(timeout=0).removed_chunks == 0
+            writer.flush(cursor=2)
+    assert [element[0] for element in read(store)] == [0, 0, 1, 1, 2, 2, 3, 3]
     assert store.check().ok
 
 
