@@ -5,6 +5,7 @@ never imports the class's module.
 """
 
 import dataclasses
+import importlib
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import numpy as np
 
 from casstore._values.adapters import adapter_named
 from casstore._values.registry.base import Codec, name_of
+from casstore.errors import UnsupportedValueError
 
 T = TypeVar("T")
 
@@ -24,7 +26,16 @@ _NATIVE = (NoneType, bool, int, float, str, bytes, list, tuple, dict, OrderedDic
 _NATIVE_NAMES = {"torch.Size", "torch.nn.parameter.Parameter", "numpy.ndarray", "numpy.memmap"}
 _TORCH_NAMES = {
     *("torch.Tensor", "torch.sparse", "torch.quantized", "torch.nested", "torch.Storage"),
-    *("torch.dtype", "torch.device", "torch.layout", "torch.qscheme"),
+    *("torch.dtype", "torch.device", "torch.layout", "torch.qscheme", "torch.return_types"),
+}
+
+# The package of each library's types, and their codecs' module, which is imported when one is met.
+_LIBRARIES = {
+    "pandas": "for_pandas",
+    "pyarrow": "for_arrow",
+    "PIL": "for_pil",
+    "tokenizers": "for_tokenizers",
+    "transformers": "for_tokenizers",
 }
 
 _by_type: dict[type, Codec] = {}
@@ -89,13 +100,16 @@ def codec_of(value: object) -> Codec | None:
     for find in _finders(sys.modules.get("torch") is not None):
         if (codec := find(value)) is not None:
             return codec
-    return None
+    module = _LIBRARIES.get(str(type(value).__module__).partition(".")[0])
+    return None if module is None else _library(module).codec_of(value)
 
 
 def codec_named(name: str, *, is_array: bool = False) -> Codec | None:
     """Return the codec for a stored type name. With `is_array`, also try tensor subclasses."""
     if (codec := _by_name.get(name) or _built_in()[1].get(name)) is not None:
         return codec
+    if name.startswith("casstore.") and (module := _LIBRARIES.get(name.split(".")[1])):
+        return _library(module).CODECS.get(name)  # type: ignore[no-any-return]
     if name in _TORCH_NAMES or (is_array and sys.modules.get("torch") is not None):
         return _torch().codec_named(name)  # type: ignore[no-any-return]
     return None
@@ -123,6 +137,13 @@ def _finders(with_torch: bool) -> list[Callable[[Any], Codec | None]]:
 
     modules = [for_python, for_numpy, _torch()] if with_torch else [for_python, for_numpy]
     return [module.codec_of for module in modules]
+
+
+def _library(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__name__}.{module}")
+    except ModuleNotFoundError as error:
+        raise UnsupportedValueError(f"{error.name} is not installed: install it") from None
 
 
 def _torch() -> ModuleType:

@@ -158,6 +158,13 @@ def _public_attributes(tensor: torch.Tensor) -> Parts:
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
+def _decode_returned(parts: Parts) -> Any:
+    """Rebuild the result of a function such as `torch.max`, which is not a named tuple."""
+    if not issubclass(cls := vars(torch.return_types)[parts["name"]], tuple):
+        raise TypeError(f"{parts['name']} is not a type of result")
+    return cls(parts["values"])
+
+
 def _spec_of(tensor: Any) -> TensorSpec:
     shape = (tensor.size(0),) if tensor.is_nested else tensor.shape
     return TensorSpec(_short_name(tensor.dtype), tuple(shape))
@@ -218,6 +225,13 @@ _SPARSE = _tensor_codec("torch.sparse", _encode_sparse, _decode_sparse)
 _QUANTIZED = _tensor_codec("torch.quantized", _encode_quantized, _decode_quantized)
 _NESTED = _tensor_codec("torch.nested", _encode_nested, _decode_nested)
 _STORAGE = Codec("torch.Storage", None, _encode_storage, _decode_storage, "custom")
+_RETURNED = Codec(
+    "torch.return_types",
+    None,
+    lambda result: {"name": type(result).__name__, "values": tuple(result)},
+    _decode_returned,
+    "container",
+)
 _BY_TYPE: dict[type, Codec] = {
     **{cls: _constant_codec(cls) for cls in (torch.dtype, torch.layout, torch.qscheme)},
     torch.device: Codec("torch.device", torch.device, str, lambda text: torch.device(str(text))),
@@ -225,13 +239,15 @@ _BY_TYPE: dict[type, Codec] = {
     torch.storage.TypedStorage: _STORAGE,
 }
 _BY_NAME = {
-    codec.name: codec for codec in (*_BY_TYPE.values(), _DENSE, _SPARSE, _QUANTIZED, _NESTED)
+    codec.name: codec
+    for codec in (*_BY_TYPE.values(), _DENSE, _SPARSE, _QUANTIZED, _NESTED, _RETURNED)
 }
 
 
 def codec_of(value: Any) -> Codec | None:
     if not isinstance(value, torch.Tensor):
-        return _BY_TYPE.get(type(value))
+        is_returned = type(value).__module__ == _RETURNED.name
+        return _RETURNED if is_returned else _BY_TYPE.get(type(value))
     if value.is_nested:
         return _NESTED
     if (cls := type(value)) not in (torch.Tensor, torch.nn.Parameter):

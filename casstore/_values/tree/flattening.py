@@ -48,18 +48,20 @@ class Flattened:
         meta: Any = None,
         root: str = "value",
         *,
-        exact: bool = False,
+        exact: bool | Classes = False,
         ties: bool = True,
     ) -> Self:
         """Flatten a value and its metadata. Error messages refer to the value as `root`.
 
-        With `exact`, refuse objects that a load would return as plain data. With `ties`, record
-        which arrays share memory.
+        With `exact`, refuse objects that a load would return as plain data. It may be a function
+        that finds the classes which that load will know. With `ties`, record which arrays share
+        memory.
         """
         sources: dict[Tensor, Source] = {}
         flattener = _Flattener(value, root, sources)
         if exact:
-            flattener.classes = lambda name: None
+            flattener.classes = exact if callable(exact) else lambda name: None
+            flattener.is_exact = True
         flattened = cls(flattener.node(value, ()), None, sources)
         if meta is not None:
             meta_flattener = _Flattener(meta, "meta", None)
@@ -98,6 +100,7 @@ class _Flattener:
         self._enclosing_records: set[int] = set()
         self.arrays: dict[Adapter, list[FoundArray]] = defaultdict(list)
         self.refusals: list[tuple[str, str]] = []
+        self.is_exact = False
         self.classes: Classes | None = None
         """If set, an unregistered enum or record is refused unless this finds its class."""
 
@@ -117,6 +120,11 @@ class _Flattener:
             return None
         except LimitError as error:
             raise LimitError(f"cannot save {format_path(path, self._root)}: {error}") from None
+        except RecursionError:  # in the `repr` of a key or of a set's member
+            raise LimitError(
+                f"cannot save {format_path(path, self._root)}: a key or member is nested more "
+                f"than {limits.NESTING} deep. Flatten it"
+            ) from None
         self._extent.enter(path, len(opened.children))
         if opened.kind == "object":
             return self._object(opened, path)
@@ -175,8 +183,11 @@ class _Flattener:
         for name in record.attributes:
             if name in children or is_cached_property(value, name):
                 continue
+            if self.is_exact and not opened.codec:
+                place = format_path((*path, name), self._root)
+                self.refusals.append((place, "the attribute is not data, and would be lost"))
             # A registered class is rebuilt without a template, so it always loses the attribute.
-            if opened.codec or not (name in record.static or is_set_by_init(value, name)):
+            elif opened.codec or not (name in record.static or is_set_by_init(value, name)):
                 kind = type(record.attributes[name]).__name__
                 warnings.warn(
                     f"the attribute {name!r} of a {opened.extra} is not saved: this {kind} is not "
