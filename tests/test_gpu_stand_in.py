@@ -22,7 +22,7 @@ from tests.helpers import ROOT, run_python
 @pytest.mark.parametrize(
     "modules",
     [
-        "kernels loading saving values datasets client buckets",
+        "kernels loading saving values datasets caches client buckets",
         "driver_faults routes",
         "torch training jax benchmark",
     ],

@@ -166,9 +166,39 @@ def _tuning(session: Session, folder: Path) -> None:
     session.report("TuneCache memory hits", rows)
 
 
+def _memoizing(session: Session, folder: Path) -> None:
+    """Time a function that reads an encoder of MiniLM's size, with 22 million random weights."""
+    import torch
+
+    width, layers, words = (24, 1, 100) if session.quick else (384, 6, 30_522)
+    layer = torch.nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, layers)
+    model = torch.nn.Sequential(torch.nn.Embedding(words, width), encoder).eval()
+
+    def embed(tokens: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad():
+            return model(tokens).mean(1)
+
+    cache, tokens = Cache(Store(folder), "c"), torch.arange(16 * 16).reshape(16, 16) % words
+    functions = {
+        "computing": embed,
+        "a hit": cache.memoize(embed),
+        "a hit, given a name": cache.memoize(embed, name="v1"),
+    }
+    rows = []
+    for name, function in functions.items():
+        (call := partial(function, tokens))()
+        taken = statistics.median(_microseconds(call, 3) for _ in range(session.rounds))
+        rows.append({"name": name, "microseconds": taken})
+    if cache.misses != 2:
+        raise AssertionError(f"{cache.misses} calls missed")
+    session.report("memoize, of a function that reads a model", rows)
+
+
 def run(session: Session, folder: Path) -> None:
     session.note_versions("diskcache", "jax")
     _tuning(session, folder / "tuning")  # first, while the kernel has nothing to write back
+    _memoizing(session, folder / "memoizing")
     random = np.random.default_rng(0)
     small, large = random.bytes(4 * _KIB), random.bytes(128 * _KIB if session.quick else 4 * _MIB)
     large_label = "128 KiB" if session.quick else "4 MiB"

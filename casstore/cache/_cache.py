@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -10,13 +10,12 @@ import anyio
 
 from casstore import AsyncStore, Store
 from casstore._core import AsyncRunner, Flattened, PerProcess, Request
-from casstore.cache._claims import claiming, claiming_async
+from casstore.cache._computing import Counts, Lookup, call_awaiting
 from casstore.cache._entries import MISS, Entries
 from casstore.cache._fingerprint.fingerprint import WRAPPER_ATTRIBUTE
 from casstore.cache._fingerprint.functions import CallKey, MemoizedFunction
 from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key
-from casstore.cache._quick_reads import has_branch
-from casstore.errors import LimitError, UnsupportedValueError
+from casstore.cache._results import ResultTypes
 from casstore.store import Framework
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,9 +37,15 @@ def _request_for(device: Any, framework: str | None, like: Any) -> Request | Non
     return Request(device, framework, like=like)
 
 
-def _check_compute(compute: object) -> None:
+def _check_compute(compute: object, of: str = "no arguments") -> None:
     if not callable(compute):
-        raise TypeError(f"compute must be a function of no arguments, not {type(compute).__name__}")
+        raise TypeError(f"compute must be a function of {of}, not {type(compute).__name__}")
+
+
+def _listed(keys: Iterable[Any]) -> list[Any]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise TypeError(f"keys must be a list of keys, not {type(keys).__name__}")
+    return list(keys)
 
 
 def _digest_or_warn(digest_of: Callable[[R], str], key: R) -> str | None:
@@ -51,43 +56,25 @@ def _digest_or_warn(digest_of: Callable[[R], str], key: R) -> str | None:
         return None
 
 
-def _flatten_or_warn(value: Any) -> Flattened | None:
-    try:
-        return Flattened.of(value)
-    except (UnsupportedValueError, LimitError) as error:
-        warnings.warn(f"a result was not cached: {error}", RuntimeWarning, stacklevel=4)
-        return None
-
-
-def _call_blocking(compute: Callable[[], Any]) -> Any:
-    if inspect.iscoroutine(value := compute()):
-        value.close()
-        raise TypeError("compute returned a coroutine: use AsyncCache, which can await it")
-    return value
-
-
-async def _call_awaiting(compute: Callable[[], Any]) -> Any:
-    return await value if inspect.isawaitable(value := compute()) else value
-
-
 class _BaseCache:
     def __init__(
         self, store: Store | AsyncStore, namespace: str, *, max_bytes: int | None = None
     ) -> None:
         self._entries = Entries(store, namespace, max_bytes)
-        self._hits = self._misses = 0
+        self._counts = Counts()
+        self._result_classes: dict[str, type] = {}
         # Sharing the store's runner makes its `close()` wait for the cache's cancelled calls too.
         self._runner = store._runner if isinstance(store, AsyncStore) else PerProcess(AsyncRunner)
 
     @property
     def hits(self) -> int:
         """The number of lookups through this object that found an entry."""
-        return self._hits
+        return self._counts.hits
 
     @property
     def misses(self) -> int:
         """The number of lookups that found no entry. `get_or_compute` counts if it computes."""
-        return self._misses
+        return self._counts.misses
 
     def __len__(self) -> int:
         """Count the entries by listing them. No entry is read."""
@@ -118,41 +105,45 @@ class _BaseCache:
         *,
         name: str | None = None,
         key: Callable[..., Any] | None = None,
-        globals: bool = False,
+        globals: bool = True,
         device: Any = None,
         framework: Framework | None = None,
         like: Any = None,
     ) -> Any:
         """Decorate a plain or async function, so that each call is a `get_or_compute`.
 
-        The key covers the arguments by value, and arrays by content. To choose what it covers,
-        pass `key`, a function that is called with the same arguments.
+        The key covers the arguments by value, and the files that they name. To choose what it
+        covers, pass `key`, a function that is called with the same arguments.
 
-        The key also covers the function's code, its captured variables and the code of your
-        helpers. `globals=True` adds the data in their global variables, and `name` replaces all of
-        this. The other options are those of `get`.
+        The key also covers the function's code and all that it reads: your helpers, variables,
+        files and environment variables. `globals=False` leaves out the data in global variables,
+        and `name` replaces all of this. The other options are those of `get`.
         """
         request = partial(_request_for, device, framework, like)
 
         def decorate(function: Callable[..., Any]) -> Any:
-            memoized = MemoizedFunction(function, name, key, globals)
+            memoized = MemoizedFunction(function, name, key, globals, self._entries.store_folder)
+            result_classes: dict[str, type] = {}
+
+            def lookup(call_key: CallKey) -> Lookup:
+                types = ResultTypes(result_classes, call_key.classes)
+                return Lookup(self._entries, self._counts, request(), types, call_key)
 
             def call(*args: Any, **kwargs: Any) -> Any:
                 call_key = CallKey(memoized, args, kwargs)
-                compute = partial(function, *args, **kwargs)
                 digest = _digest_or_warn(CallKey.digest, call_key)
-                return self._get_or_compute(digest, compute, request(), call_key)
+                return lookup(call_key).complete_one(digest, partial(function, *args, **kwargs))
 
             async def call_async(*args: Any, **kwargs: Any) -> Any:
                 call_key = CallKey(memoized, args, kwargs)
-                compute = partial(function, *args, **kwargs)
                 digest = await self._digest(call_key)
-                return await self._get_or_compute_async(digest, compute, request(), call_key)
+                compute = partial(function, *args, **kwargs)
+                return await self._complete_async(lookup(call_key), digest, compute)
 
             is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
             wrapper: Any = update_wrapper(call_async if is_async else call, function)
             identity = (name if name is not None else (function, key)), framework, like
-            setattr(wrapper, WRAPPER_ATTRIBUTE, (wrapper.__code__, identity, globals))
+            setattr(wrapper, WRAPPER_ATTRIBUTE, (wrapper.__code__, identity))
             return wrapper
 
         return decorate if function is None else decorate(function)
@@ -160,85 +151,30 @@ class _BaseCache:
     def _count(self, value: Any) -> Any:
         """Count the result of a lookup as a hit or a miss, and return it."""
         if value is MISS:
-            self._misses += 1
+            self._counts.misses += 1
         else:
-            self._hits += 1
+            self._counts.hits += 1
         return value
 
-    def _get_or_compute(
-        self,
-        digest: str | None,
-        compute: Callable[[], Any],
-        request: Request | None,
-        call: CallKey | None = None,
-    ) -> Any:
-        entries = self._entries
-        if digest is None:
-            self._count(MISS)
-            return _call_blocking(compute)
-        if (value := entries.read(digest, request)) is not MISS:
-            return self._count(value)
-        with claiming(entries, digest):
-            if (value := self._count(entries.read(digest, request))) is not MISS:
-                return value
-            value = _call_blocking(compute)
-            return self._store_result(digest, value, _flatten_or_warn(value), request, call)
+    def _lookup(self, request: Request | None) -> Lookup:
+        """Begin a lookup whose hits have the classes of the computed results."""
+        return Lookup(self._entries, self._counts, request, ResultTypes(self._result_classes))
 
-    async def _get_or_compute_async(
-        self,
-        digest: str | None,
-        compute: Callable[[], Any],
-        request: Request | None,
-        call: CallKey | None = None,
+    async def _complete_async(
+        self, lookup: Lookup, digest: str | None, compute: Callable[[], Any]
     ) -> Any:
-        entries = self._entries
-        if digest is None:
-            self._count(MISS)
-            return await _call_awaiting(compute)
-        if (value := await self._read_async(digest, request)) is not MISS:
-            return self._count(value)
-        async with claiming_async(entries, digest):
-            if (value := self._count(await self._read_async(digest, request))) is not MISS:
-                return value
-            value = await _call_awaiting(compute)
-            return await self._in_thread(
-                self._store_result, digest, value, _flatten_or_warn(value), request, call
-            )
+        async def compute_all(_: object) -> list[Any]:
+            return [await call_awaiting(compute)]
 
-    def _store_result(
-        self,
-        digest: str,
-        value: Any,
-        flattened: Flattened | None,
-        request: Request | None,
-        call: CallKey | None,
-    ) -> Any:
-        """Store a computed value, and return it in the form that later hits will have."""
-        if flattened is None or (call is not None and not call.finish()):
-            return value
-        changes_form = (
-            request is not None
-            or has_branch(flattened.value, "record", "object")
-            or any(source.on_device for source in flattened.sources.values())
-        )
-        if self._entries.write(digest, flattened) and changes_form:
-            stored = self._entries.read(digest, request)
-            return value if stored is MISS else stored
-        return value
+        return (await lookup.complete_async([None], [digest], compute_all, self._in_thread))[0]
 
     async def _in_thread(self, function: Callable[..., R], *args: Any, **options: Any) -> R:
         return await self._runner().run(partial(function, *args, **options))
 
     async def _digest(self, key: EncodedKey | CallKey) -> str | None:
         digest = partial(_digest_or_warn, lambda key: key.digest(), key)
-        return await self._in_thread(digest) if key.arrays else digest()
-
-    async def _read_async(self, digest: str, request: Request | None) -> Any:
-        value = MISS if request else self._entries.read_without_blocking(digest)
-        if value is not MISS:
-            await anyio.lowlevel.checkpoint()
-            return value
-        return await self._in_thread(self._entries.read, digest, request)
+        may_block = key.may_block if isinstance(key, CallKey) else key.arrays
+        return await self._in_thread(digest) if may_block else digest()
 
 
 class Cache(_BaseCache):
@@ -264,6 +200,19 @@ class Cache(_BaseCache):
         value = MISS if digest is None else entries.read(digest, request)
         return default if self._count(value) is MISS else value
 
+    def get_many(
+        self,
+        keys: Iterable[Any],
+        *,
+        default: Any = None,
+        device: Any = None,
+        framework: Framework | None = None,
+        like: Any = None,
+    ) -> list[Any]:
+        """Return a list with the verified value for each key, or `default` in its place."""
+        lookup = Lookup(self._entries, self._counts, _request_for(device, framework, like))
+        return lookup.get([_digest_or_warn(digest_of_key, key) for key in _listed(keys)], default)
+
     def put(self, key: Any, value: Any) -> bool:
         """Atomically store any value that `Store.save` accepts. Return whether it was stored."""
         digest, flattened = _digest_or_warn(digest_of_key, key), Flattened.of(value)
@@ -281,11 +230,31 @@ class Cache(_BaseCache):
         """Return the value for `key`. If there is none, call `compute()` and store its result.
 
         Of all threads, tasks and processes that ask at once, one computes and the others wait. If
-        that caller raises or dies, the next one computes.
+        that caller raises or dies, the next one computes. A hit has the classes and devices that
+        the result had.
         """
         _check_compute(compute)
-        request = _request_for(device, framework, like)
-        return self._get_or_compute(_digest_or_warn(digest_of_key, key), compute, request)
+        lookup = self._lookup(_request_for(device, framework, like))
+        return lookup.complete_one(_digest_or_warn(digest_of_key, key), compute)
+
+    def get_or_compute_many(
+        self,
+        keys: Iterable[Any],
+        compute: Callable[[list[Any]], Any],
+        *,
+        device: Any = None,
+        framework: Framework | None = None,
+        like: Any = None,
+    ) -> list[Any]:
+        """Return a list with the value for each key, and compute the missing ones together.
+
+        `compute` gets a list of the missing keys, without repeats, and returns a value for each:
+        a list, or an array with a row for each. Keys that another caller is computing are waited
+        for afterwards. If that caller fails, `compute` is called again for them.
+        """
+        _check_compute(compute, "a list of keys")
+        lookup, keys = self._lookup(_request_for(device, framework, like)), _listed(keys)
+        return lookup.complete(keys, [_digest_or_warn(digest_of_key, key) for key in keys], compute)
 
     def __contains__(self, key: Any) -> bool:
         """Return whether `get` would hit. This verifies the entry, but does not mark it as used."""
@@ -314,10 +283,29 @@ class AsyncCache(_BaseCache):
         framework: Framework | None = None,
         like: Any = None,
     ) -> Any:
-        request = _request_for(device, framework, like)
-        digest = await self._digest(EncodedKey(key))
-        value = MISS if digest is None else await self._read_async(digest, request)
+        entries, request = self._entries, _request_for(device, framework, like)
+        if (digest := await self._digest(EncodedKey(key))) is None:
+            value = MISS
+        elif request or (value := entries.read_without_blocking(digest)) is MISS:
+            value = await self._in_thread(entries.read, digest, request)
+        else:
+            await anyio.lowlevel.checkpoint()
         return default if self._count(value) is MISS else value
+
+    async def get_many(
+        self,
+        keys: Iterable[Any],
+        *,
+        default: Any = None,
+        device: Any = None,
+        framework: Framework | None = None,
+        like: Any = None,
+    ) -> list[Any]:
+        lookup = Lookup(self._entries, self._counts, _request_for(device, framework, like))
+        return await lookup.get_async(await self._digests(_listed(keys)), default, self._in_thread)
+
+    async def _digests(self, keys: list[Any]) -> list[str | None]:
+        return [await self._digest(encoded) for encoded in list(map(EncodedKey, keys))]
 
     async def put(self, key: Any, value: Any) -> bool:
         flattened, digest = Flattened.of(value), await self._digest(EncodedKey(key))
@@ -334,9 +322,23 @@ class AsyncCache(_BaseCache):
     ) -> Any:
         """Like `Cache.get_or_compute`. `compute` runs in the calling task, and may be async."""
         _check_compute(compute)
-        request = _request_for(device, framework, like)
-        digest = await self._digest(EncodedKey(key))
-        return await self._get_or_compute_async(digest, compute, request)
+        lookup = self._lookup(_request_for(device, framework, like))
+        return await self._complete_async(lookup, await self._digest(EncodedKey(key)), compute)
+
+    async def get_or_compute_many(
+        self,
+        keys: Iterable[Any],
+        compute: Callable[[list[Any]], Any],
+        *,
+        device: Any = None,
+        framework: Framework | None = None,
+        like: Any = None,
+    ) -> list[Any]:
+        """Like `Cache.get_or_compute_many`. `compute` runs in this task, and may be async."""
+        _check_compute(compute, "a list of keys")
+        lookup, keys = self._lookup(_request_for(device, framework, like)), _listed(keys)
+        digests = await self._digests(keys)
+        return await lookup.complete_async(keys, digests, compute, self._in_thread)
 
     async def contains(self, key: Any) -> bool:
         """Return whether `get` would hit. Use this in place of `key in cache`."""

@@ -9,11 +9,11 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from casstore import AsyncStore, Store
 from casstore._core import (
@@ -33,8 +33,19 @@ from casstore._core import (
     scratch,
     shielded,
 )
+from casstore._values.tree.containers import fallback_classes
 from casstore.cache._quick_reads import FIRST_READ_BYTES, NeedsFullLoadError, decode, read_large
-from casstore.errors import CorruptError, FormatError, LimitError, NotFoundError
+from casstore.cache._results import ResultTypes, load_on_own_devices
+from casstore.errors import (
+    CorruptError,
+    DeviceError,
+    FormatError,
+    LimitError,
+    MismatchError,
+    NotFoundError,
+)
+
+R = TypeVar("R")
 
 MISS: Any = object()
 
@@ -61,6 +72,7 @@ class Entries:
     def __init__(self, store: Store | AsyncStore, namespace: str, max_bytes: int | None) -> None:
         self.store = store
         self.repository = repository = Repository.of(store)
+        self.store_folder = os.path.realpath(repository.local_root)
         self.namespace = check_name(namespace)
         self.max_bytes = _check_max_bytes(max_bytes)
         self.group = names.self_contained_group(namespace)
@@ -89,15 +101,36 @@ class Entries:
         if not self.repository.read_only:
             self._lru.touch(digest)
 
-    def read(self, digest: str, request: Request | None = None, *, touch: bool = True) -> Any:
-        """Return an entry's value, or `MISS`. An unreadable entry is logged, and is a miss."""
+    def map(self, function: Callable[[str], R], digests: Sequence[str]) -> list[R]:
+        """Apply a function to each digest. Only a bucket's requests gain from threads."""
+        if self._directory is None and len(digests) > 1:
+            return self.repository.parallel_map(function, digests)
+        return [function(digest) for digest in digests]
+
+    def read(
+        self,
+        digest: str,
+        request: Request | None = None,
+        types: ResultTypes | None = None,
+        *,
+        touch: bool = True,
+    ) -> Any:
+        """Return an entry's value, or `MISS`. An unreadable entry is logged, and is a miss.
+
+        With `types`, the value has the classes and devices that it was computed with, or is a miss.
+        """
         try:
-            return self.read_or_raise(digest, request, touch)
+            if types is None:
+                return self.read_or_raise(digest, request, touch)
+            with fallback_classes(types.require), suppress(MismatchError, DeviceError):
+                return self.read_or_raise(digest, request, touch, own_devices=request is None)
         except _READ_ERRORS as error:
             _log.warning("an entry of the cache %r cannot be read: %s", self.namespace, error)
-            return MISS
+        return MISS
 
-    def read_or_raise(self, digest: str, request: Request | None, touch: bool) -> Any:
+    def read_or_raise(
+        self, digest: str, request: Request | None, touch: bool, own_devices: bool = False
+    ) -> Any:
         """Return an entry's verified value, or `MISS` if there is none. Raise if it is damaged."""
         repository, name = self.repository, self._prefix + digest
         if request is None and self._directory is not None:
@@ -122,21 +155,25 @@ class Entries:
                 if fd >= 0:
                     os.close(fd)
         try:
-            [value] = load_many(repository, [name], request or Request())
+            if own_devices:
+                value = repository.read(name, load_on_own_devices)
+            else:
+                [value] = load_many(repository, [name], request or Request())
         except NotFoundError:
             return MISS
         if touch:
             self.touch(digest)
         return value
 
-    def read_without_blocking(self, digest: str) -> Any:
+    def read_without_blocking(self, digest: str, types: ResultTypes | None = None) -> Any:
         """Return the value of a small, valid entry that is already in memory, or else `MISS`."""
         data = self._backend.read_if_cached(self._lru.path_of(digest), FIRST_READ_BYTES)
         if data is None:
             return MISS
         try:
-            value = decode(data, self._prefix + digest, self.repository.chunks, may_block=False)
-        except _QUICK_READ_ERRORS:
+            with fallback_classes(None if types is None else types.require):
+                value = decode(data, self._prefix + digest, self.repository.chunks, may_block=False)
+        except (MismatchError, *_QUICK_READ_ERRORS):
             return MISS
         self.touch(digest)
         return value

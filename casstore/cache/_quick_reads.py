@@ -32,6 +32,7 @@ from casstore._core import (
     running_checksum,
     tensors_in,
 )
+from casstore.cache._results import DEVICES
 
 FIRST_READ_BYTES = 64 << 10
 
@@ -51,8 +52,10 @@ class _Layout(NamedTuple):
 
 
 def _parse(document: bytes, inline_bytes: int) -> _Layout:
-    root = Manifest("", "", 0, 0, inline_bytes, b"", b"", document).value
-    tensors, end = [], 0
+    parsed = Manifest("", "", 0, 0, inline_bytes, b"", b"", document)
+    if isinstance(parsed.meta, Branch) and DEVICES in parsed.meta.children:
+        raise NeedsFullLoadError
+    root, tensors, end = parsed.value, [], 0
     for _, tensor in tensors_in(root):
         if (start := tensor.inline_at) is None or start < end:
             raise NeedsFullLoadError

@@ -1,25 +1,22 @@
 """`TuneCache`, which remembers the fastest of several candidates on a device."""
 
 import copy
-import functools
 import math
 import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
-from types import FunctionType, MethodType
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
 from casstore._core import PLAIN_TYPES, Flattened
 from casstore.cache._claims import claiming
 from casstore.cache._entries import MISS, Entries
-from casstore.cache._fingerprint.bytecode import code_digest
-from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key
-from casstore.cache._fingerprint.libraries import qualified_name
-from casstore.errors import LimitError, UnsupportedValueError
+from casstore.cache._fingerprint.fingerprint import Options
+from casstore.cache._fingerprint.keys import UncacheableError, digest_of_key
+from casstore.cache._fingerprint.tracking import Reading, Refusals, Tracker
 
 _MIN_RUNS, _MAX_RUNS = 3, 100
 _SECONDS_PER_CANDIDATE = 0.05
@@ -46,6 +43,7 @@ class TuneCache:
         readable = re.sub(r"[^a-z0-9]+", "-", device_id.lower())[:100]
         self._entries = Entries(store, f"tune/{readable}", None)
         self._memory: dict[str, _Result] = {}
+        self._refusals = Refusals()
 
     def __repr__(self) -> str:
         return f"TuneCache({self._store!r}, {self._device_id!r})"
@@ -55,9 +53,13 @@ class TuneCache:
 
     @staticmethod
     def checksum(candidates: Mapping[str, Any]) -> str:
-        """Return the default checksum of `best`: the names, and each one's code or settings."""
-        _check_candidates(candidates)
-        return digest_of_key({name: _summarise(value) for name, value in candidates.items()})
+        """Return the default checksum of `best`: the fingerprint of the candidates.
+
+        Arrays count by dtype and shape only, because candidates hold the data that they are timed
+        on. A part that cannot be described is left out: a choice changes the speed of a program,
+        and not its results.
+        """
+        return _read(candidates).digest()
 
     def get(self, key: Any, checksum: Any) -> Any:
         """Return the choice that is stored for this key and checksum, or None."""
@@ -90,17 +92,26 @@ class TuneCache:
         Only one of all threads and processes that ask measures the candidates. By default, it times
         `candidate()`. A candidate that raises is skipped. If all raise, this raises `RuntimeError`.
         """
-        digest = self._digest(key, self.checksum(candidates) if checksum is None else checksum)
+        reading = _read(candidates) if checksum is None else None
+        digest = self._digest(key, checksum if reading is None else reading.digest())
         if (name := self._winner(digest, candidates)) is not None:
             return name
         _check_candidates(candidates)
         if not (measure is None or callable(measure)):
             raise TypeError(f"measure must be a function of one candidate, not {measure!r}")
-        with nullcontext() if digest is None else claiming(self._entries, digest):
+        with nullcontext() if digest is None else claiming(self._entries, [digest]):
             if (name := self._winner(digest, candidates)) is None:
                 timings = _measure_all(candidates, measure or _time_calls)
                 name = min(timings, key=timings.__getitem__)
-                self._store_result(digest, _Result(name, timings))
+                digests = {digest}
+                if reading is not None and digest is not None:
+                    # Candidates may have set themselves up, or counted their calls.
+                    digests.add(self._digest(key, self.checksum(candidates)))
+                    if (change := reading.find_change()) is not None:
+                        digests.clear()
+                    self._refusals.report(change, "a candidate", "pass checksum=")
+                for each in digests:
+                    self._store_result(each, _Result(name, timings))
             return name
 
     def _digest(self, key: Any, checksum: Any) -> str | None:
@@ -131,32 +142,10 @@ class TuneCache:
             self._entries.write(digest, flattened)
 
 
-def _summarise(value: Any, ancestors: tuple[int, ...] = ()) -> Any:
-    """Describe a candidate's code and settings. Unlike a fingerprint, this leaves out its data.
-
-    Candidates hold the arrays that they are timed on, and a stale choice still computes correctly.
-    """
-    if id(value) in ancestors:
-        return None
-    describe = functools.partial(_summarise, ancestors=(*ancestors, id(value)))
-    if isinstance(value, functools.partial):
-        return "partial", describe(value.func), describe(value.args), describe(value.keywords)
-    if isinstance(value, MethodType):
-        return "method", describe(value.__func__), describe(value.__self__)
-    is_wrapper = callable(value) and hasattr(value, "__wrapped__")
-    wrapped = describe(value.__wrapped__) if is_wrapper else None
-    if isinstance(value, FunctionType):
-        defaults = describe(value.__defaults__), describe(value.__kwdefaults__)
-        return qualified_name(value), code_digest(value.__code__), defaults, wrapped
-    with suppress(UnsupportedValueError, LimitError, UncacheableError):
-        if not (encoded := EncodedKey(value, exact=True)).arrays:
-            return encoded.digest()
-    if type(value) in (list, tuple):
-        return [describe(part) for part in value]
-    if type(value) is dict:
-        return {repr(describe(name)): describe(part) for name, part in value.items()}
-    name = getattr(value, "__name__", None)  # of a module, a builtin or a ufunc
-    return qualified_name(type(value)), name if type(name) is str else None, wrapped
+def _read(candidates: Mapping[str, Any]) -> Reading:
+    _check_candidates(candidates)
+    by_name = dict(sorted(candidates.items()))
+    return Tracker(lambda: (None, by_name), Options(array_content=False), "").read()
 
 
 def _check_candidates(candidates: object) -> None:

@@ -1,12 +1,13 @@
 """`CachedDataset`, which preprocesses each item once and loads the result afterwards."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from casstore import AsyncStore, Store
 from casstore._core import Request, to_device
-from casstore.cache._items import ItemCache
+from casstore.cache._items import ItemCache, Versions
 from casstore.datasets._indexing import TorchDataset, listed_indexes
 
 
@@ -14,7 +15,7 @@ class CachedDataset(TorchDataset):
     """`transform(source[i])`, computed once and kept in the store below `name`.
 
     An entry's key covers the item (or `key(item)`), the size and time of the files that it names,
-    and the transform's code and parameters (or `fingerprint`). A damaged entry is computed again.
+    and all that the transform reads (or `fingerprint`). A damaged entry is computed again.
 
     With `max_bytes`, the least recently used entries make room for new ones. `then` is applied to
     each result after the cache, so it may be random. With `device`, items load onto that GPU.
@@ -40,7 +41,7 @@ class CachedDataset(TorchDataset):
         for_gpu = device is not None and not str(device).startswith("cpu")
         self._items = ItemCache(store, name, max_bytes=max_bytes, key=key, for_gpu=for_gpu)
         if fingerprint is None:
-            self._items.set_transform(transform)
+            self._items.set_transform(partial(_fingerprinted, transform, key))
         else:
             self._items.set_transform(None, given=("given", fingerprint))
         self._source = source
@@ -56,24 +57,48 @@ class CachedDataset(TorchDataset):
         if isinstance(index, slice):
             index = range(len(self))[index]
         if (indexes := listed_indexes(index)) is not None:
-            return [self[position] for position in indexes]
-        item = self._source[operator.index(index)]
+            return self._batch(indexes)
+        return self._batch([index])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
+        """Return the items of a batch, whose hits check the transform once. Loaders call this."""
+        is_overridden = type(self).__getitem__ is not CachedDataset.__getitem__
+        if is_overridden or not all(isinstance(index, int) for index in indexes):
+            return [self[index] for index in indexes]
+        return self._batch(indexes)
+
+    def _batch(self, indexes: Sequence[int]) -> list[Any]:
+        items = [self._source[operator.index(index)] for index in indexes]
+        values = list(map(partial(self._result_of, {}), items))
+        return values if self._then is None else list(map(self._then, values))
+
+    def _result_of(self, versions: Versions, item: Any) -> Any:
         load = None if self._device is None else self._load
-        value, loaded = self._items.get(item, self._transform, load=load)
+        value, loaded = self._items.get(item, self._transform, load=load, versions=versions)
         if not loaded and (request := Request(self._device)).wants_gpu:
-            value = to_device(value, request)
-        return value if self._then is None else self._then(value)
+            return to_device(value, request)
+        return value
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def prune(self) -> int:
-        """Remove every entry below the name that this dataset would not read. Return how many.
+    def prune(self, *, keep: Sequence["CachedDataset"] | None = None) -> int:
+        """Remove the results of this dataset's files that have changed since. Return how many.
 
-        These are the entries of other transforms, of changed files, and of items that are not in
-        the source. This reads the whole source.
+        Any other entry below the name may be another dataset's, so it stays. To remove those too,
+        list in `keep` all other datasets that use the name, if any. This reads each whole source.
         """
-        return self._items.prune(self._source[index] for index in range(len(self)))
+        return self._items.prune(_usage(self)[1], keep, _usage)
 
     def _load(self, name: str) -> Any:
         return self._items.store.load(name, device=self._device)
+
+
+def _fingerprinted(transform: Callable[[Any], Any], key: Any) -> tuple[Any, Any]:
+    return transform, (None, key)
+
+
+def _usage(dataset: object) -> tuple[ItemCache, Iterator[Any]]:
+    if not isinstance(dataset, CachedDataset):
+        raise TypeError(f"keep must list CachedDataset objects, not {type(dataset).__name__}")
+    return dataset._items, (dataset._source[index] for index in range(len(dataset._source)))

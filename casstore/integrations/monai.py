@@ -5,7 +5,6 @@ import dis
 import functools
 import inspect
 import itertools
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -100,45 +99,35 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
             self._items = ItemCache(
                 self._store, _NAME, max_bytes=max_bytes, key=key, for_gpu=self._load is not None
             )
-        self._given_hash: str | None = None
-        self._keyed_by: list[Any] = []
         if hash_transform is None:
-            self._update_key()
+            self._set_key(None)
         else:
             self.set_transform_hash(hash_transform)
 
     def set_transform_hash(self, hash_xform_func: Callable[..., bytes]) -> None:
         super().set_transform_hash(hash_xform_func)
-        self._given_hash, self._keyed_by = self.transform_hash, []
-        self._update_key()
+        self._set_key((None, self.transform_hash, self.reset_ops_id))
 
-    def _update_key(self) -> None:
-        """Fingerprint the cached transforms, unless they are the same objects as last time."""
-        if self._items is None:
-            return
+    def _set_key(self, given: Any) -> None:
+        if self._items is not None:
+            options: Any = {"option": "hash_transform=", "scratch": {ImageReader: "filenames"}}
+            self._items.set_transform(self._fingerprinted, given=given, **options)
+
+    def _fingerprinted(self) -> tuple[Any, Any]:
         # The Compose itself is left out, because it also holds the random transforms.
         cached = list(itertools.takewhile(_is_cached, self.transform.transforms))
         settings = [getattr(self.transform, option, None) for option in _COMPOSE_OPTIONS]
-        own = _used_by_subclass(self)
-        parts = [*cached, *settings, self.reset_ops_id, *map(vars(self).get, own)]
-        if len(parts) == len(self._keyed_by) and all(map(operator.is_, parts, self._keyed_by)):
-            return
-        self._items.set_transform(
-            [cached, settings, self.reset_ops_id, type(self)._pre_transform],
-            also=own,
-            given=None if self._given_hash is None else (None, self._given_hash, self.reset_ops_id),
-            option="hash_transform=",
-            scratch={ImageReader: "filenames"},
-        )
-        self._keyed_by = parts
+        key = None if self.hash_func is pickle_hashing else self.hash_func
+        code = [cached, settings, self.reset_ops_id, type(self)._pre_transform]
+        return code, (_used_by_subclass(self), key)
 
-    def prune(self) -> int:
-        """Remove every MONAI entry in the store that this dataset would not read. Return how many.
+    def prune(self, *, keep: Sequence["PersistentDataset"] | None = None) -> int:
+        """Remove the results of this dataset's files that have changed since. Return how many.
 
-        These are the entries of other transforms, of changed files, and of items not in `data`.
+        Any other MONAI entry in the store may be another dataset's, so it stays. To remove those
+        too, list in `keep` all other datasets that use the store, if any.
         """
-        self._update_key()
-        return 0 if self._items is None else self._items.prune(self.data)
+        return 0 if self._items is None else self._items.prune(self.data, keep, _usage)
 
     def set_data(self, data: Sequence[Any]) -> None:
         """Replace the items. No entry is removed, because other datasets may share the store."""
@@ -147,7 +136,6 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
     def _cachecheck(self, item_transformed: Any) -> Any:
         if self._items is None:
             return self._pre_transform(copy.deepcopy(item_transformed))
-        self._update_key()
         try:
             item, loaded = self._items.get(
                 item_transformed, self._compute, self._decode, self._load
@@ -172,6 +160,12 @@ class PersistentDataset(monai_data.PersistentDataset):  # type: ignore[name-defi
 
     def _decode_unstored(self, value: Any) -> Any:
         return _monai_items.decode(value)
+
+
+def _usage(dataset: object) -> tuple[ItemCache, Sequence[Any]]:
+    if not isinstance(dataset, PersistentDataset) or dataset._items is None:
+        raise TypeError(f"keep must list casstore's MONAI datasets with a cache, not {dataset!r}")
+    return dataset._items, dataset.data
 
 
 class GDSDataset(PersistentDataset):

@@ -107,9 +107,9 @@ def test_a_miss_gives_what_a_hit_will(cache):
         return Pair(np.ones(2), 1)
 
     for key, options, expected in [
-        (1, {}, {"left": np.ones(2), "right": 1}),
+        (1, {}, compute()),
         (2, {"like": compute()}, compute()),
-        (3, {"framework": "torch"}, {"left": torch.ones(2, dtype=torch.float64), "right": 1}),
+        (3, {"framework": "torch"}, Pair(torch.ones(2, dtype=torch.float64), 1)),
     ]:
         for _ in range(2):
             assert_same(cache.get_or_compute(key, compute, **options), expected)

@@ -126,10 +126,10 @@ def own_modules(monkeypatch, tmp_path):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("way", ["memoize", "memoize with globals", "dataset"])
+@pytest.mark.parametrize("way", ["memoize without globals", "memoize", "dataset"])
 def test_every_edit_misses_and_every_comment_hits(quick_store, tmp_path, way):
     cache, chance = Cache(quick_store, "c"), random.Random(way)
-    steps = CODE if way == "memoize" else CODE + DATA
+    steps = CODE if way == "memoize without globals" else CODE + DATA
 
     def run(program):
         """Whether it was a miss."""
@@ -137,7 +137,7 @@ def test_every_edit_misses_and_every_comment_hits(quick_store, tmp_path, way):
         if way == "dataset":
             found = CachedDataset(quick_store, "c", [1], function)[0]
         else:
-            found = cache.memoize(globals=way != "memoize")(function)(1)
+            found = cache.memoize(globals=way == "memoize")(function)(1)
         assert found == 1 + sum(program.numbers), program.steps
         return len(quick_store.names()) > entries
 

@@ -99,11 +99,12 @@ def test_keys_hit_in_processes_that_hash_differently(store):
         from casstore.cache import Cache
         cache, words = Cache(Store(sys.argv[1]), "things"), {"a", "b", "c", "d", "e"}
         print(cache.get_or_compute([words, dict.fromkeys(words)], lambda: sys.argv[2]))
-        print(cache.memoize(lambda word: word in {"a", "b", "c"} and sys.argv[2])("a"))
+        cache.memoize(lambda word: word in {"a", "b", "c"} and word in words)("a")
+        print(len(cache))
     """
     for seed in "12":
         done = run_python(code, store.location, seed, env=os.environ | {"PYTHONHASHSEED": seed})
-        assert done.stdout.split() == ["1", "1"]
+        assert done.stdout.split() == ["1", "2"]
 
 
 def test_the_encoding_is_stable():

@@ -119,12 +119,13 @@ def test_captured_state_counts_but_not_what_the_function_does_to_it(cache):
         nonlocal calls
         calls += 1
         log.append(x)
-        return x * settings["factor"], next(tickets)
+        next(tickets)
+        return x * settings["factor"]
 
     scale, other = cache.memoize(scale), cache.memoize(lambda: log.append("other"))
-    assert [scale(1), scale(2), other(), scale(1)] == [(2, 0), (4, 1), None, (2, 0)]
+    assert [scale(1), scale(2), other(), scale(1)] == [2, 4, None, 2]
     settings["factor"] = 3
-    assert [scale(1), scale(1), calls] == [(3, 2), (3, 2), 3]
+    assert [scale(1), scale(1), calls] == [3, 3, 3]
 
 
 @pytest.mark.anyio
@@ -198,7 +199,7 @@ found = model.scale(1), memoize(lambda: model.factor())(), int(memoize(lambda: c
     assert counts(cache) == (3, 6)
 
 
-def test_a_helper_that_follows_globals_makes_its_caller_follow_them(cache):
+def test_the_globals_of_a_memoized_helper_count(cache):
     scope = {"memoize": cache.memoize}
     exec("inner = memoize(globals=True)(lambda: K)\nouter = memoize(lambda: inner())", scope)
     for scope["K"] in (1, 2):
@@ -292,8 +293,6 @@ def test_what_cannot_be_memoized(cache):
         cache.memoize(len, key="x")
     with pytest.raises(TypeError, match="globals="):
         cache.memoize(len, globals={})
-    with pytest.raises(ValueError, match="leave out globals="):
-        cache.memoize(len, name="x", globals=True)
 
 
 @pytest.mark.anyio

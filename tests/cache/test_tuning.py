@@ -74,7 +74,8 @@ def test_the_checksum_follows_code_and_settings_but_not_data():
     def using(data):
         return {"a": lambda: data + 1, "b": functools.partial(np.add, data, 1)}
 
-    assert TuneCache.checksum(using(np.ones(2))) == TuneCache.checksum(using(np.zeros(3)))
+    assert TuneCache.checksum(using(np.ones(2))) == TuneCache.checksum(using(np.zeros(2)))
+    assert TuneCache.checksum(using(np.ones(2))) != TuneCache.checksum(using(np.ones(3)))
     variants = [lambda: 1, lambda: 2, lambda n=1: n, lambda n=2: n, np.add, np.subtract, np.sum]
     variants += [functools.partial(np.sum, axis=axis) for axis in (0, 1)] + [{"tile": 8}]
     assert len({TuneCache.checksum({"a": each}) for each in variants}) == len(variants)

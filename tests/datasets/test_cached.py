@@ -4,6 +4,7 @@ import random
 import socket
 from dataclasses import InitVar, dataclass, make_dataclass
 from functools import partial
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 
 from casstore import Store, UnsupportedValueError
 from casstore.cache import Cache
+from casstore.cache._fingerprint.tracking import Tracked
 from casstore.datasets import CachedDataset
 from tests.helpers import assert_same, files_in, flip, weights
 
@@ -282,11 +284,98 @@ def test_prune_frees_what_this_dataset_would_not_read_and_nothing_else(any_store
         list(cached(name, paths, version)[0])
     paths[0].write_text("changed")
     before, (data, transform) = bytes_in(any_store), cached("c", paths[:2], 20)
-    assert (data.prune(), data.prune()) == (5, 0)
+    assert (data.prune(), data.prune(keep=[]), data.prune(keep=[])) == (2, 3, 0)
     assert before - bytes_in(any_store) > 150_000
     assert (len(list(data)), transform.calls, len(any_store.names("c/nested"))) == (2, 1, 3)
     assert (any_store.load("c/notes"), Cache(any_store, "c").get("key")) == (1, 2)
     assert any_store.check().ok
+
+
+def test_prune_spares_what_any_other_dataset_could_read(any_store, tmp_path):
+    for path in (paths := [tmp_path / name for name in "abc"]):
+        path.write_text(path.name)
+    train, validation = (CachedDataset(any_store, "c", s, str) for s in (paths[:2], paths[2:]))
+    other_transform = CachedDataset(any_store, "c", paths[:2], repr)
+    for data in (train, validation, other_transform):
+        list(data)
+    assert (train.prune(), validation.prune(), other_transform.prune()) == (0, 0, 0)
+    assert train.prune(keep=[validation]) == 2
+    assert train.prune(keep=[]) == 1
+    for bad in (validation, ["c"]):
+        with pytest.raises(TypeError, match="keep must"):
+            train.prune(keep=bad)
+    assert len(any_store.names()) == 2
+
+
+@pytest.mark.parametrize(
+    ("item", "counts"),
+    [
+        ({"split": "train"}, False),
+        (("a row", "train"), False),
+        ({"labels": ["cat"]}, False),
+        (SimpleNamespace(category="cat"), False),
+        ({"folder": "train"}, True),
+        ({"split": "./train"}, True),
+        ({"label": Path("cat")}, True),
+        ("cat", True),
+    ],
+)
+def test_a_label_is_not_a_folder(quick_store, tmp_path, monkeypatch, item, counts):
+    monkeypatch.chdir(tmp_path)
+    data = CachedDataset(quick_store, "c", [item], str)
+    for text in ("one", "three"):
+        for folder in map(Path, ("train", "cat")):
+            folder.mkdir(exist_ok=True)
+            (folder / "log").write_text(text)
+        data[0]
+    assert len(quick_store.names()) == 1 + counts
+
+
+def test_a_word_that_may_be_a_folder_counts_with_a_warning(quick_store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("p1").mkdir()
+    data = CachedDataset(quick_store, "c", [{"case": "p1"}], lambda i: os.listdir(i["case"]))
+    with pytest.warns(RuntimeWarning, match="'p1' is taken for the folder"):
+        assert data[0] == []
+        Path("p1/a").touch()
+        assert data[0] == ["a"]
+
+
+SCALE = [1]
+
+
+def scaled(item):
+    return item * SCALE[0]
+
+
+def test_a_worker_keys_by_its_own_globals(quick_store, monkeypatch):
+    data = CachedDataset(quick_store, "c", [1], scaled)
+    sent = pickle.dumps(data)
+    with monkeypatch.context() as in_worker:
+        in_worker.setitem(globals(), "SCALE", [100])
+        assert pickle.loads(sent)[0] == 100
+    assert data[0] == 1
+
+
+def test_a_transform_may_hold_its_own_dataset(quick_store):
+    class Holder:
+        def __init__(self):
+            self.data = CachedDataset(quick_store, "c", [1, 2], self.load)
+
+        def load(self, item):
+            return -item
+
+    assert list(data := Holder().data) == list(data) == [-1, -2]
+    assert len(quick_store.names()) == 2
+
+
+def test_a_batch_of_hits_checks_the_transform_once(quick_store, monkeypatch):
+    data, checks = CachedDataset(quick_store, "c", range(8), scaled), []
+    list(data)
+    is_current = Tracked.is_current
+    monkeypatch.setattr(Tracked, "is_current", lambda self: checks.append(1) or is_current(self))
+    assert next(iter(torch.utils.data.DataLoader(data, 8))).tolist() == list(range(8))
+    assert len(checks) == 1
 
 
 def test_a_store_that_compresses_compresses_the_entries_unless_they_are_bounded(tmp_path):
@@ -307,7 +396,7 @@ def test_prune_frees_chunks_on_a_bucket_too(bucket):
     for version in (1, 2):
         data = CachedDataset(store, "c", [version], partial(weights, 50_000), fingerprint="1")
         assert_same(data[0], weights(50_000, version))
-    assert (data.prune(), len(bucket.paths("chunks"))) == (1, 1)
+    assert (data.prune(keep=[]), len(bucket.paths("chunks"))) == (1, 1)
 
 
 Size = make_dataclass("Size", ["side"])
@@ -342,8 +431,8 @@ def test_results_under_a_given_fingerprint_keep_their_names(
 ):
     store.save(name_in_0_1, "old")
     data = CachedDataset(store, "c", [item], lambda item: "new", **options)
-    assert (data.prune(), data[0]) == (0, "old")
-    assert CachedDataset(store, "c", [], str).prune() == 1
+    assert (data.prune(keep=[]), data[0]) == (0, "old")
+    assert CachedDataset(store, "c", [], str).prune(keep=[]) == 1
     assert data[0] == "new"
     [name] = store.names()
     assert digest_in_0_2 in (None, name.rpartition("/")[2])

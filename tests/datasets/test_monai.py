@@ -161,7 +161,9 @@ def test_max_bytes_and_prune(items, store):
         dataset = PersistentDataset(items[:2], steps, store, max_bytes=400_000)
         assert [item["id"] for item in dataset] == [0, 1]
     assert (len(store.names()), size() <= 400_000) == (3, True)
-    assert (dataset.prune(), size() < 250_000) == (1, True)
+    sibling = PersistentDataset(items[:2], [T.LoadImaged("image")], store)
+    assert (dataset.prune(), dataset.prune(keep=[sibling])) == (0, 0)
+    assert (dataset.prune(keep=[]), size() < 250_000) == (1, True)
     assert [item["id"] for item in without_computing(dataset)] == [0, 1]
     assert PersistentDataset(items, steps, None).prune() == 0
     assert GDSDataset(items, steps, store, 0, max_bytes=0).prune() == 2

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum, Flag
 from functools import reduce
 from typing import Any, NamedTuple
@@ -21,6 +22,24 @@ VALUE, MEMBER = "value", "_name_"
 _KEY_TYPES = frozenset({str, int})
 _MAPPING_KINDS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _MAPPING_TYPES = {kind: type_ for type_, kind in _MAPPING_KINDS.items()}
+
+_fallback: ContextVar[Classes | None] = ContextVar("fallback_classes", default=None)
+
+
+class fallback_classes:  # a class, because `contextmanager` would slow each hit of a cache
+    """Within the block, loads ask `classes` for the enums and records that nothing else names.
+
+    An object that no codec decodes then raises `MismatchError`, and is not loaded as plain data.
+    """
+
+    def __init__(self, classes: Classes | None) -> None:
+        self._classes = classes
+
+    def __enter__(self) -> None:
+        self._token = _fallback.set(self._classes)
+
+    def __exit__(self, *_: object) -> None:
+        _fallback.reset(self._token)
 
 
 class Opened(NamedTuple):
@@ -122,7 +141,9 @@ def _codec_named(name: str, children: Collection[Segment]) -> Codec | None:
 def _class_of(name: str, codec: Codec | None, classes: Classes | None) -> Any:
     if codec is not None:
         return codec.cls
-    return None if classes is None else classes(name)
+    if classes is not None and (cls := classes(name)) is not None:
+        return cls
+    return None if (fallback := _fallback.get()) is None else fallback(name)
 
 
 def _make_record(name: str, children: Children, classes: Classes | None) -> Any:
@@ -145,6 +166,8 @@ def _make_object(name: str, children: Children, classes: Classes | None) -> Any:
         return decode(codec, children)
     if classes is not None:
         classes(name)  # raises if the caller does not accept plain data
+    if _fallback.get() is not None:
+        raise MismatchError(f"a stored {name} cannot be rebuilt: call casstore.register")
     warnings.warn(
         f"a stored {name} comes back as plain data: import its package, or call casstore.register",
         RuntimeWarning,

@@ -162,6 +162,8 @@ def new_record(cls: Any, children: Children) -> Any:
         message = f"the stored {name_of(cls)} lacks {missing}, so gets the defaults"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     children = children | {name: factories[name]() for name in missing}
+    if issubclass(cls, dict):  # a model's output, whose `__post_init__` fills in the items
+        return _set_attributes(cls(**{name: children.pop(name) for name in names}), children)
     if not issubclass(cls, tuple):
         return _set_attributes(object.__new__(cls), children)
     return _set_attributes(tuple.__new__(cls, [children.pop(name) for name in names]), children)

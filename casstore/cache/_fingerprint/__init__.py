@@ -1,7 +1,8 @@
 """Turns keys, code and data into the digests that name cache entries.
 
 `keys` encodes the keys that users give, and `fingerprint` describes any object, including its code.
-`functions` combines the two for `memoize`, and `transforms` does so for preprocessing caches.
+`tracking` keeps a fingerprint current. `functions` makes the keys of `memoize` from these, and
+`transforms` those of the preprocessing caches.
 
 The bytes that these modules hash are a stored format. If they change, existing entries miss.
 """

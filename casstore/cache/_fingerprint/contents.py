@@ -4,17 +4,17 @@ import gc
 import logging
 import os
 import threading
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import cachetools
 import numpy as np
 
-from casstore._core import PLAIN_TYPES, PerProcess
+from casstore._core import PLAIN_TYPES
 from casstore.cache._fingerprint.libraries import (
     library_class_name,
     library_of_globals,
@@ -24,18 +24,12 @@ from casstore.cache._fingerprint.libraries import (
 _CODE = (FunctionType, type, ModuleType, partial, np.ufunc)
 # The search does not enter these types, because each references most of the program.
 _OPAQUE = (FunctionType, type, ModuleType, CodeType, FrameType, logging.Logger, threading.Thread)
-_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
-_LARGE_DATA_PARTS = 1000
-
-memo_lock = PerProcess(threading.RLock)
-"""Guards every `cachetools.Cache` in this package, because that class is not thread-safe."""
+_PARTS_SEARCHED_FOR_CODE = 1000
 
 
 def _parts_of(value: Any) -> list[Any]:
     if type(value) in (list, tuple):
         return list(value)
-    if type(value) is dict:
-        return [*value.values(), *(key for key in value if type(key) not in PLAIN_TYPES)]
     if isinstance(value, _OPAQUE) or str(type(value).__module__).startswith("casstore."):
         return []
     if isinstance(value, np.ndarray):
@@ -52,18 +46,22 @@ def _name_of(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-def paths_in(item: Any) -> Iterator[str]:
-    """Yield every string and path in an item, except the keys of its mappings."""
-    stack, seen = [item], {}
+def parts_in(item: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield an item and all that it holds, each after the key or name of its field, or None."""
+    stack, seen = [(None, item)], {}
     while stack:
-        if isinstance(value := stack.pop(), str | os.PathLike):
-            yield os.fsdecode(value)
-        elif type(value) not in PLAIN_TYPES and id(value) not in seen:
-            seen[id(value)] = value
-            if isinstance(value, Mapping):
-                stack += reversed([*value.values(), *getattr(value, "__dict__", {}).values()])
-            else:
-                stack += reversed(_parts_of(value))
+        yield (part := stack.pop())
+        field, value = part
+        if type(value) in PLAIN_TYPES or isinstance(value, str | os.PathLike) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Mapping):
+            stack += reversed([*value.items(), *getattr(value, "__dict__", {}).items()])
+            stack += [(None, value.default_factory)] if isinstance(value, defaultdict) else ()
+        else:
+            names = iter(getattr(type(value), "_fields", ()) if isinstance(value, tuple) else ())
+            by_id = {id(value[at]): name for at, name in enumerate(names)}
+            stack += [(by_id.get(id(each), field), each) for each in reversed(_parts_of(value))]
 
 
 def is_code(value: Any) -> bool:
@@ -85,42 +83,8 @@ def _is_user_code(code: Any) -> bool:
     return library_of_module(getattr(code, "__module__", None) or "builtins") is None
 
 
-class CodeFinder:
-    """Finds the code in data, such as a table of functions or the classes of objects."""
-
-    def __init__(self) -> None:
-        # By `id`. Each entry keeps its data alive, so that the `id` is not reused.
-        self._large_results = cachetools.Cache[int, tuple[Any, list[Any]]](maxsize=16)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-    def find(self, data: Any) -> list[Any]:
-        """Return the code in `data`. The result for large data is remembered."""
-        with memo_lock():
-            if id(data) in self._large_results:
-                return self._large_results[id(data)][1]
-        code: list[Any] = []
-        classes: dict[type, None] = {}
-        stack, seen, size = [(data, False)], {}, 0
-        while stack:
-            value, in_library = stack.pop()
-            if is_code(value) and (not in_library or _is_user_code(value)):
-                code.append(value)
-            elif id(value) not in seen:
-                seen[id(value)], kind = value, type(value)
-                if kind is dict and not in_library:
-                    code += [key for key in value if type(key) is str and is_code(value[key])]
-                elif kind not in _CONTAINERS:
-                    is_user_class = _is_user_code(kind)
-                    if is_user_class or (callable(value) and not in_library):
-                        classes[kind] = None
-                    in_library = not is_user_class and not callable(value)
-                parts = _parts_of(value)
-                size += len(parts)
-                stack += [(p, in_library) for p in reversed(parts) if type(p) not in PLAIN_TYPES]
-        code += classes
-        if size > _LARGE_DATA_PARTS:
-            with memo_lock():
-                self._large_results[id(data)] = data, code
-        return code
+def code_in(data: Any) -> list[Any]:
+    """Return the user's code in data, such as a table of functions or the classes of objects."""
+    parts = (part for _, part in islice(parts_in(data), _PARTS_SEARCHED_FOR_CODE))
+    found = (part if is_code(part) else type(part) for part in parts)
+    return list(filter(_is_user_code, {id(code): code for code in found}.values()))

@@ -4,12 +4,14 @@ The digest is the same in every process. If a part cannot be described, `Fingerp
 why, and nothing may be cached under the digest.
 """
 
-import enum
 import importlib.util
+import operator
 import os
 import sys
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -20,14 +22,15 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from blake3 import blake3
 
-from casstore._core import KEY_BYTES, PLAIN_TYPES, Source
+from casstore._core import KEY_BYTES, Source
 from casstore.cache._fingerprint import states
 from casstore.cache._fingerprint.bytecode import (
+    APPEND_METHODS,
     CodeInfo,
     Import,
     VariableLoad,
@@ -35,7 +38,7 @@ from casstore.cache._fingerprint.bytecode import (
     code_digest,
     serialise,
 )
-from casstore.cache._fingerprint.contents import CodeFinder, is_code
+from casstore.cache._fingerprint.contents import code_in, is_code
 from casstore.cache._fingerprint.libraries import (
     exported_name,
     library_class_name,
@@ -47,19 +50,26 @@ from casstore.cache._fingerprint.libraries import (
 )
 from casstore.cache._fingerprint.randomness import class_generators, is_random_generator
 from casstore.cache._fingerprint.states import is_singledispatch
+from casstore.cache._fingerprint.watching import (
+    ABSENT,
+    LITERALS,
+    Attributes,
+    Change,
+    Watch,
+    contents_of,
+    lookup,
+    namespace_of,
+)
 from casstore.errors import UnsupportedValueError
 
+R = TypeVar("R")
+
 WRAPPER_ATTRIBUTE = "_casstore_stands_for"
-"""Set on the wrappers that `memoize` makes, to a tuple of three values.
+"""Set on the wrappers that `memoize` makes: the wrapper's code, and what to describe instead."""
 
-They are the wrapper's code, the value to describe in its place, and the `globals=` option.
-"""
-
-_ABSENT: Any = object()
-_LITERALS = PLAIN_TYPES | {bytes, complex, type(...)}
 _MAX_DEPTH = 10_000
 _APPENDABLE_TYPES = (list, set, deque)
-_APPEND_METHODS = {("append",), ("add",), ("extend",)}
+_APPEND_METHODS = {(name,) for name in APPEND_METHODS}
 _MODULE_BOOKKEEPING = {
     *("__builtins__", "__cached__", "__file__", "__loader__", "__name__", "__package__"),
     *("__path__", "__spec__", "__annotations__", "__warningregistry__"),
@@ -67,51 +77,56 @@ _MODULE_BOOKKEEPING = {
 _SEES_ALL_GLOBALS = {"globals", "eval", "exec"}
 _IMPORTS_BY_NAME = {"importlib.import_module", "importlib.__import__", "builtins.__import__"}
 _LOADED_MODULES = {"sys.modules", "sys.modules.get"}
-_ENVIRONMENT = {"os.environ", "os.environ.get", "os.getenv"}
+_ENVIRONMENT = {"environ", "environb", "getenv", "getenvb"}
+_ONE_VARIABLE = {"os.environ", "os.environ.get", "os.environ.setdefault", "os.getenv"}
+_LISTS_FOLDERS = {"glob", "iglob", "rglob", "iterdir", "listdir", "scandir", "walk"}
 _RUNS_ANY_CODE = {"run_path", "run_module", "spec_from_file_location", "resolve_name"}
 _NEW_GENERATORS = {"default_rng", "RandomState", "Random", "SystemRandom"}
 
 
-_Binding = tuple[Any, str, Any]
-"""A namespace or a closure's cell, a name, and the value that the name had when it was read."""
+@dataclass(frozen=True)
+class Options:
+    global_data: bool = True
+    """Whether the data in global variables counts, or only the user's code inside it."""
+    array_content: bool = True
+    list_classes: bool = False
+    """Whether to collect the user's classes in `Fingerprint.classes`, and not describe them."""
+    scratch: Mapping[type, str] = field(default_factory=dict)
+    """Maps a class to an attribute to ignore, because it affects no later call."""
+    is_sort_key: bool = False
 
 
 class Fingerprint:
-    """A description of `value` and `also`. A problem in `also` is never an error.
-
-    With `code_finder`, only the code in global variables is described, and not their data. With
-    `list_classes`, the user's classes are collected in `classes` for the caller to describe.
-    `scratch` maps a class to an attribute to ignore, because it affects no later call.
-    """
+    """A description of `value` and `also`. A problem in `also` is never an error."""
 
     def __init__(
         self,
         value: Any,
+        options: Options = Options(),
         *,
         also: Any = None,
-        code_finder: CodeFinder | None = None,
-        list_classes: bool = False,
-        scratch: Mapping[type, str] | None = None,
-        _is_sort_key: bool = False,
+        watch: Watch | None = None,
     ) -> None:
         self.problem: str | None = None
         self.is_error = False
         """Whether the problem is in a part that the value holds or names directly."""
-        self.arrays: list[Source] = []
-        """Collected on the caller's thread, to capture its CUDA stream. `digest` reads them."""
         self.classes: list[type] = []
-        self._has_sentinel = False
+        """The classes that it met. With `list_classes`, only the user's."""
         self.random_classes: set[type] = set()
         self.seeded: set[str] = set()
         """The packages whose global random generator the code seeds."""
         self.makes_unseeded_generator = False
-        self.wants_global_data = False
-        """Whether the value includes a function that is memoized with `globals=True`."""
-        self._code_finder, self._scratch = code_finder, scratch or {}
-        self._list_classes, self._is_sort_key = list_classes, _is_sort_key
-        self._variables: list[_Binding] = []
-        self._attributes: list[_Binding] = []
-        self._assigned: set[str] = set()
+        self.assigned: set[str] = set()
+        self.read: set[str] = set()
+        self.unread: set[str] = set()
+        """The attributes that the user's code updates, and never reads."""
+        self.paths: set[str | PurePath] = set()
+        self.direct: dict[str, bool] = {}
+        """With `paths`, what `HeldFiles` takes. Only a watched fingerprint collects the two."""
+        self._options, self._watch = options, watch
+        self._arrays: list[Any] = []
+        self._tokenizers: list[Any] = []
+        self._has_sentinel = self._lists_folders = False
         # Each object is described once and then referenced by its number, which handles cycles.
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._queue: deque[tuple[Any, bool, int]] = deque()
@@ -121,13 +136,20 @@ class Fingerprint:
         self._describe(value)
         self._is_indirect = True
         self._describe(also)
-        self._data = serialise(self._records)
+        if self._tokenizers and self.read & {"backend_tokenizer", "_tokenizer"}:
+            self._describe([self._read(states.padding_of, each) for each in self._tokenizers])
+        self.unread -= self.read
+        self.data = serialise(self._records)
         self._records, self._numbers = [], {}
-        self._variables = self._not_assigned(self._variables)
-        self._attributes = self._not_assigned(self._attributes)
 
-    def _not_assigned(self, bindings: list[_Binding]) -> list[_Binding]:
-        return [binding for binding in bindings if binding[1] not in self._assigned]
+    @classmethod
+    def watching(
+        cls, parts: Callable[[], tuple[Any, Any]], classes: tuple[type, ...], options: Options
+    ) -> Self:
+        """Describe the `value` and `also` that `parts` returns, for `changes` to check."""
+        watch = Watch(partial(_are_alike, options))
+        value, also = watch.read(operator.call, parts)
+        return cls(value, options, also=(also, classes) if classes else also, watch=watch)
 
     @property
     def problem_as_data(self) -> str | None:
@@ -135,21 +157,22 @@ class Fingerprint:
         # Without the code, one sentinel object cannot be told from another.
         return self.problem or ("it holds a bare object()" if self._has_sentinel else None)
 
+    @property
+    def arrays(self) -> list[Source]:
+        """The arrays' present content. Get it on the caller's thread, for its CUDA stream."""
+        return list(filter(None, map(states.array_of, self._arrays)))
+
     def digest(self) -> str:
-        return digest_with_arrays(self._data, self.arrays)
+        return digest_with_arrays(self.data, self.arrays)
 
-    def has_same_variables(self) -> bool:
-        """Return whether the variables are unchanged, ignoring those that the code assigns."""
-        return all(map(_is_unchanged, self._variables))
+    def changes(self, *, by_value: bool = False) -> Iterator[Change]:
+        """Yield what has changed since it was described, other than the content of arrays."""
+        assert self._watch is not None
+        return self._watch.changes(by_value)
 
-    def is_current(self) -> bool:
-        """Return whether the variables, and the attributes of the user's objects, are unchanged."""
-        return self.has_same_variables() and all(map(_is_unchanged, self._attributes))
-
-    def accept_changes(self) -> None:
-        """Stop watching what has changed. Call this after the code ran, to allow its own state."""
-        self._variables = list(filter(_is_unchanged, self._variables))
-        self._attributes = list(filter(_is_unchanged, self._attributes))
+    def ids_of_unread(self) -> set[int]:
+        assert self._watch is not None
+        return self._watch.ids_of_attributes(self.unread)
 
     # The walk
 
@@ -172,13 +195,23 @@ class Fingerprint:
         if self.problem is None or (is_error and not self.is_error):
             self.problem, self.is_error = problem, is_error
 
+    def _read(self, function: Callable[..., R], *arguments: Any) -> R:
+        """Read state that can change. All such state must pass through here."""
+        return (
+            function(*arguments) if self._watch is None else self._watch.read(function, *arguments)
+        )
+
     def _node(self, value: Any, indirect: bool = False) -> Any:
         """Return a simple value itself. Queue any other, and return the number of its record."""
-        if (kind := type(value)) in _LITERALS:
+        if (kind := type(value)) in LITERALS:
+            if kind is str and self._watch:
+                self.paths.add(value)
             return value
         if kind is tuple:
             return self._nodes(value, indirect)
         if issubclass(kind, PurePath) and kind.__module__.startswith("pathlib"):
+            if self._watch:
+                self.paths.add(value)
             return "path", str(value)
         if issubclass(kind, np.generic) and not value.dtype.hasobject:
             return "scalar", repr(value.dtype), value.tobytes()
@@ -187,8 +220,10 @@ class Fingerprint:
             self._queue.append((value, indirect or self._is_indirect, self._depth + 1))
         return (known[0],)
 
-    def _nodes(self, values: Iterable[Any], indirect: bool = False) -> list[Any]:
-        return [v if type(v) in _LITERALS else self._node(v, indirect) for v in values]
+    def _nodes(self, values: Sequence[Any], indirect: bool = False) -> list[Any]:
+        if self._watch:
+            self.paths.update([value for value in values if type(value) is str])
+        return [v if type(v) in LITERALS else self._node(v, indirect) for v in values]
 
     def _items(self, mapping: Mapping[Any, Any], indirect: bool = False) -> Any:
         return self._nodes(list(mapping), indirect), self._nodes(list(mapping.values()), indirect)
@@ -198,11 +233,13 @@ class Fingerprint:
         if kind is FunctionType:
             return self._function(value)
         if kind is list:
-            return "list", self._nodes(value)
+            return "list", self._nodes(self._read(list, value))
         if kind is dict or kind is MappingProxyType:
-            return kind.__name__, self._items(value)
+            contents = self._read(contents_of, value)
+            keys, values = contents[: len(contents) // 2], contents[len(contents) // 2 :]
+            return kind.__name__, (self._nodes(keys), self._nodes(values))
         if kind is set or kind is frozenset:
-            return kind.__name__, self._members(value)
+            return kind.__name__, self._members(self._read(list, value))
         if issubclass(kind, type):
             return self._class(value)
         if issubclass(kind, ModuleType):
@@ -217,12 +254,12 @@ class Fingerprint:
 
     def _members(self, members: Any) -> Any:
         """Describe a set's members in an order that does not depend on their hashes."""
-        if set(map(type, members)) <= _LITERALS:
+        if set(map(type, members)) <= LITERALS:
             return sorted(map(serialise, members)), None
-        if self._is_sort_key:
+        if self._options.is_sort_key:
             return len(members)
-        options = {"code_finder": self._code_finder, "list_classes": True, "_is_sort_key": True}
-        order = sorted(members, key=lambda member: Fingerprint(member, **options).digest())  # type: ignore[arg-type]
+        options = replace(self._options, list_classes=True, is_sort_key=True)
+        order = sorted(members, key=lambda member: Fingerprint(member, options).digest())
         return self._nodes(order)
 
     # Objects
@@ -235,32 +272,49 @@ class Fingerprint:
             self._has_sentinel = True
         if callable(value) and (named := exported_name(value)) and not is_singledispatch(value):
             return named
-        if (array := states.array_of(value)) is not None:
-            self.arrays.append(array)
-            spec = array.kind, array.spec.dtype, list(array.spec.shape), repr(array.traits)
-            return "array", spec, self._nodes(states.tensor_extras(value), indirect=True)
-        state = states.state_of(value, self._scratch)
+        if (array := states.array_state(value)) is not None:
+            array = (self._watch and self._watch.read(states.array_state, value)) or array
+            if self._options.array_content:
+                self._arrays.append(value)
+            return "array", array[0], self._nodes(array[1], indirect=True)
+        state = self._state_of(value)
         if isinstance(value, set | frozenset):  # `__reduce__` would list them in hash order
             return self._nodes([kind, frozenset(value), states.attributes_of(value)])
-        if library_class_name(kind) is None and not isinstance(value, enum.Enum):
-            self._watch_attributes(getattr(value, "__dict__", {}))
         if state.problem is not None:
             self._report(state.problem, indirect=True)
         return self._node(kind), self._nodes(state.parts), self._nodes(state.hidden, indirect=True)
 
-    def _watch_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self._attributes += [(attributes, name, value) for name, value in attributes.items()]
+    def _state_of(self, value: Any) -> states.State:
+        """Return an object's state, and watch it in the cheapest way that sees all of it."""
+        kind: Any = type(value)
+        scratch = self._options.scratch
+        if self._watch is None:
+            pass
+        elif kind is OrderedDict:  # each module of torch has a dozen
+            self._watch.read(_ordered_contents, value)
+        elif (
+            states.is_namespace(kind)
+            and not isinstance(value, tuple(scratch))
+            and not states.wraps_tokenizer(value)
+        ):
+            self._watch.read(namespace_of, value)
+        else:
+            if states.wraps_tokenizer(value):
+                self._tokenizers.append(value)
+            return states.State(*self._watch.read(_state_as_tuple, value, scratch, by_value=True))
+        return states.state_of(value, scratch)
 
     def _class(self, cls: type) -> Any:
         if class_generators(cls):
             self.random_classes.add(cls)
-        if (named := library_class_name(cls)) is not None:
-            return named
-        if self._list_classes:
+        named = library_class_name(cls)
+        if named is None or not self._options.list_classes:
             self.classes.append(cls)
+        if named is not None:
+            return named
+        if self._options.list_classes:
             return "class", qualified_name(cls)
-        members = states.members_of(cls)
-        self._attributes += [(vars(cls), name, vars(cls).get(name, _ABSENT)) for name in members]
+        members = self._read(states.members_of, cls)
         is_library = library_of_module(cls.__module__) is not None
         ancestry = self._node(cls.__bases__), self._node(type(cls), indirect=True)
         extras = self._nodes(states.class_extras(cls), indirect=True)
@@ -271,49 +325,59 @@ class Fingerprint:
     def _function(self, function: FunctionType) -> Any:
         code, scope, attributes = function.__code__, function.__globals__, vars(function)
         if (wrapped := attributes.get(WRAPPER_ATTRIBUTE)) and wrapped[0] is code:
-            self.wants_global_data |= wrapped[2]
             return "wrapper", self._node(wrapped[1])
         library = library_of_globals(scope)
         if library is not None and is_singledispatch(function):
-            return "dispatch", self._items(attributes["registry"])
+            return "dispatch", self._node(attributes["registry"])
         if library is not None and (named := exported_name(function)):
             return named
+        if library is not None and (compiled := attributes.get("_torchdynamo_orig_callable")):
+            return "compiled", library, self._node(compiled)
+        code, defaults, keywords = self._read(_definition_of, function)
         info = analyse_code(code)
         names = module_name(function.__module__), function.__qualname__, function.__name__
-        state = self._nodes([function.__defaults__, function.__kwdefaults__, attributes or None])
+        self._read(namespace_of, function)
+        state = self._nodes([defaults, keywords, dict(attributes) or None])
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if library is not None:
-            captured = [self._node_or_absent(_lookup(cell, "")) for cell in cells.values()]
+            captured = [
+                self._node_or_absent(self._read(lookup, cells[name], name)) for name in cells
+            ]
             return names, info.digest, library, state, captured
-        self._assigned |= info.assigned
+        self.assigned |= info.assigned | info.updated
+        self.read |= info.read
+        self.unread |= info.updated
+        self._lists_folders = bool(info.names & _LISTS_FOLDERS)
+        for text in info.strings if self._watch else ():
+            self.paths.add(text)
+            self._note_direct(text)
         if "__subclasses__" in info.names:
             self._report("it picks code to run with __subclasses__", indirect=True)
-        if attributes:
-            self._watch_attributes(attributes)
         uses = [self._load(use, scope, cells) for use in info.uses]
         loaded = {use.name for use in info.uses if use.is_captured}
-        unloaded = [_lookup(cells[name], name) for name in cells if name not in loaded]
+        unloaded = [self._read(lookup, cells[name], name) for name in cells if name not in loaded]
         unloaded = list(map(self._node_or_absent, unloaded))
         imports = [self._import(statement, info, scope) for statement in info.imports]
         return names, info.digest, state, uses, unloaded, imports
 
     def _node_or_absent(self, value: Any, indirect: bool = False) -> Any:
-        return ("absent",) if value is _ABSENT else self._node(value, indirect)
-
-    def _watch(self, holder: Any, name: str) -> Any:
-        """Return a variable's value, and record it so that a later assignment is noticed."""
-        self._variables.append((holder, name, value := _lookup(holder, name)))
-        return value
+        return ("absent",) if value is ABSENT else self._node(value, indirect)
 
     def _load(self, use: VariableLoad, scope: dict[str, Any], cells: dict[str, CellType]) -> Any:
         """Describe a variable, as far as this load of it can affect the result."""
-        if use.is_counter:
+        holder = cells[use.name] if use.is_captured else scope
+        is_log = (
+            use.attributes in _APPEND_METHODS
+            and type(lookup(holder, use.name)) in _APPENDABLE_TYPES
+        )
+        if use.is_only_written or is_log:
             return None
-        value = self._watch(cells[use.name] if use.is_captured else scope, use.name)
-        if type(value) in _APPENDABLE_TYPES and use.attributes in _APPEND_METHODS:
-            self._variables.pop()
-            return None
-        if value is _ABSENT and not use.is_captured:
+        value = (
+            self._read(lookup, holder, use.name)
+            if use.is_captured
+            else self._global(scope, use.name)
+        )
+        if value is ABSENT and not use.is_captured:
             if use.name in _SEES_ALL_GLOBALS:
                 return self._scope(scope)
             return self._library_call(f"builtins.{use.name}", use, scope)
@@ -323,32 +387,40 @@ class Fingerprint:
 
     def _follow(self, value: Any, use: VariableLoad, scope: dict[str, Any]) -> Any:
         """Follow attributes through modules, to describe only the part that the code uses."""
-        is_global, indirect = not use.is_captured, use.name.startswith("__")
         attributes = use.attributes
         while isinstance(value, ModuleType):
             if (library := library_of_globals(vars(value))) is not None:
                 path = ".".join((value.__name__, *attributes))
-                patch = states.monkeypatch_in(value, attributes)
+                patch = self._read(states.monkeypatch_in, value, attributes)
                 replaced = self._node_or_absent(patch, indirect=True)
                 return value.__name__, library, replaced, self._library_call(path, use, scope)
-            if not attributes or (inner := self._watch(vars(value), attributes[0])) is _ABSENT:
+            if not attributes or (inner := self._global(vars(value), attributes[0])) is ABSENT:
                 return self._node(value, indirect=not use.is_captured)
-            value, attributes, is_global = inner, attributes[1:], True
+            value, attributes = inner, attributes[1:]
         reached = None
         if value is sys.modules or value is os.environ:
             root = "sys.modules" if value is sys.modules else "os.environ"
             return self._library_call(".".join((root, *attributes)), use, scope)
         if is_code(value) and library_of_module(module := getattr(value, "__module__", None)):
             reached = self._library_call(f"{module}.{getattr(value, '__name__', '')}", use, scope)
-        described = self._global(value, indirect) if is_global else self._node_or_absent(value)
-        return described, reached
+        if isinstance(value, str | PurePath) and self._watch:
+            if use.is_output:
+                return "output", type(value).__name__, str(value)
+            self._note_direct(str(value))
+            if use.next_string is not None:
+                self.paths.add(os.path.join(value, use.next_string.lstrip("/")))
+        return self._node_or_absent(
+            value, not use.is_captured and use.name.startswith("__")
+        ), reached
 
-    def _global(self, value: Any, indirect: bool) -> Any:
-        if self._code_finder is None or type(value) is object or is_code(value):
-            return self._node_or_absent(value, indirect)
-        if type(value) in _LITERALS:
-            return "data", []
-        return "data", self._nodes(self._code_finder.find(value), indirect)
+    def _note_direct(self, text: str) -> None:
+        if self._lists_folders and "*" in text:  # a pattern
+            text = os.path.dirname(text.partition("*")[0])
+        if text.strip("./"):  # not a separator
+            self.direct[text] = self._lists_folders or self.direct.get(text, False)
+
+    def _global(self, scope: dict[str, Any], name: str) -> Any:
+        return self._read(lookup if self._options.global_data else _code_of_global, scope, name)
 
     def _library_call(self, path: str, use: VariableLoad, scope: dict[str, Any]) -> Any:
         """Describe what a library function gives access to, such as an environment variable."""
@@ -358,15 +430,23 @@ class Fingerprint:
             if name in ("seed", "manual_seed") and source != "none":
                 self.seeded.add(package)
             self.makes_unseeded_generator |= name in _NEW_GENERATORS and source == "none"
-        elif path in _ENVIRONMENT and self._code_finder is None:
-            variable = self._watch(scope, str(argument)) if source == "global" else use.next_string
-            return os.environ.get(variable) if isinstance(variable, str) else None
+        elif package == "os" and _ENVIRONMENT.intersection(path.split(".")):
+            variable = self._read(lookup, scope, str(argument)) if source == "global" else argument
+            return self._environment(variable if path in _ONE_VARIABLE else None)
         elif path in _IMPORTS_BY_NAME or path in _LOADED_MODULES or name in _RUNS_ANY_CODE:
-            module = self._watch(scope, str(argument)) if source == "global" else argument
+            module = self._read(lookup, scope, str(argument)) if source == "global" else argument
             if isinstance(module, str) and name not in _RUNS_ANY_CODE:
                 return self._imported(module, (), indirect=True)
             self._report(f"it picks code to run with {path}", indirect=True)
         return None
+
+    def _environment(self, variable: object) -> Any:
+        """Describe an environment variable, or all of them if the code computes the name."""
+        if not self._options.global_data:
+            return None
+        if isinstance(variable, str):
+            return self._node_or_absent(self._read(lookup, os.environ, variable))
+        return self._read(_sorted_items, os.environ)
 
     # Modules
 
@@ -375,6 +455,8 @@ class Fingerprint:
         unseen = info.names & {"import_module", "modules", *_RUNS_ANY_CODE}
         if unseen and name.partition(".")[0] in ("importlib", "runpy", "pkgutil", "sys"):
             self._report(f"it picks code to run with {min(unseen)}", indirect=True)
+        if name == "os" and info.names & _ENVIRONMENT:  # `os` is a local variable here
+            return self._environment(None)
         if statement.level:
             name = importlib.util.resolve_name(name, scope.get("__package__"))
         return self._imported(name, statement.members, indirect=False)
@@ -389,9 +471,10 @@ class Fingerprint:
             return "absent", error.name
         except Exception as error:
             return self._report(f"importing {name} raises {error!r}", indirect=indirect)
-        values = [self._watch(vars(module), member) for member in members]
-        if members and all(value is not _ABSENT for value in values):
-            return [self._global(value, indirect) for value in values]
+        self._read(lookup, sys.modules, name)
+        values = [self._global(vars(module), member) for member in members]
+        if members and all(value is not ABSENT for value in values):
+            return self._nodes(values, indirect)
         return self._nodes([module, sys.modules.get(name)], indirect)
 
     def _module(self, module: ModuleType) -> Any:
@@ -400,11 +483,7 @@ class Fingerprint:
 
     def _scope(self, scope: dict[str, Any], indirect: bool = True) -> Any:
         """Describe every global of a module, because the code may read any of them."""
-        names = sorted(scope.keys() - _MODULE_BOOKKEEPING)
-        described = [(name, self._global(scope[name], indirect)) for name in names]
-        # Watch only the code. A script's data includes loop variables, which change all the time.
-        self._variables += [(scope, name, scope[name]) for name in names if is_code(scope[name])]
-        return [(name, node) for name, node in described if node != ("data", [])]
+        return self._items(self._read(_globals_of, scope, self._options.global_data), indirect)
 
 
 def digest_with_arrays(data: bytes, arrays: Iterable[Source]) -> str:
@@ -416,15 +495,33 @@ def digest_with_arrays(data: bytes, arrays: Iterable[Source]) -> str:
     return hasher.hexdigest(KEY_BYTES)
 
 
-def _lookup(holder: Any, name: str) -> Any:
-    if type(holder) is not CellType:
-        return holder.get(name, _ABSENT)
-    try:
-        return holder.cell_contents
-    except ValueError:  # not assigned yet
-        return _ABSENT
+def _are_alike(options: Options, one: Any, other: Any) -> bool:
+    first, second = Fingerprint(one, options), Fingerprint(other, options)
+    return not (first.problem_as_data or second.problem) and first.digest() == second.digest()
 
 
-def _is_unchanged(variable: _Binding) -> bool:
-    holder, name, value = variable
-    return _lookup(holder, name) is value
+def _definition_of(function: FunctionType) -> tuple[Any, ...]:
+    return function.__code__, function.__defaults__, function.__kwdefaults__
+
+
+def _state_as_tuple(value: Any, scratch: Mapping[type, str]) -> tuple[Any, ...]:
+    return tuple(states.state_of(value, scratch))
+
+
+def _ordered_contents(mapping: OrderedDict[Any, Any]) -> list[Any]:
+    return [*mapping, *mapping.values(), *vars(mapping).items()]
+
+
+def _sorted_items(mapping: Mapping[str, str]) -> list[tuple[str, str]]:
+    return sorted(mapping.items())
+
+
+def _code_of_global(scope: dict[str, Any], name: str) -> Any:
+    value = lookup(scope, name)
+    return value if type(value) is object or is_code(value) else tuple(code_in(value))
+
+
+def _globals_of(scope: dict[str, Any], with_data: bool) -> Attributes:
+    read = lookup if with_data else _code_of_global
+    found = ((name, read(scope, name)) for name in sorted(scope.keys() - _MODULE_BOOKKEEPING))
+    return Attributes(item for item in found if with_data or item[1] != ())

@@ -3,14 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import PurePath
 from typing import Any
 
-import cachetools
-
-from casstore.cache._fingerprint.contents import CodeFinder, memo_lock
-from casstore.cache._fingerprint.fingerprint import Fingerprint
+from casstore.cache._fingerprint.contents import parts_in
+from casstore.cache._fingerprint.files import FileState, files_named_by, paths_in
+from casstore.cache._fingerprint.fingerprint import Options
 from casstore.cache._fingerprint.keys import EncodedKey, UncacheableError, digest_of_key, is_plain
 from casstore.cache._fingerprint.libraries import library_class_name
+from casstore.cache._fingerprint.tracking import Reading, Refusals, Tracker, changed_file, read_once
 from casstore.errors import LimitError, UnsupportedValueError
 
 
@@ -38,6 +40,7 @@ class MemoizedFunction:
         name: str | None,
         key: Callable[..., Any] | None,
         with_globals: bool,
+        store_folder: str,
     ) -> None:
         if not callable(function):
             raise TypeError(f"memoize takes a function, not {function!r}: pass options as keywords")
@@ -47,13 +50,11 @@ class MemoizedFunction:
             raise TypeError(f"name= must be a str and key= a function, not {name!r} and {key!r}")
         if type(with_globals) is not bool:
             raise TypeError(f"globals= must be True or False, not {with_globals!r}")
-        if with_globals and name is not None:
-            raise ValueError("name= replaces the whole fingerprint, so leave out globals=")
         self.function, self.name, self.key = function, name, key
         self.bound = _bound_values(function) if name is None else []
-        self.code_finder = None if with_globals else CodeFinder()
-        self.origins = cachetools.Cache[str, str](maxsize=1024)
-        """Maps each fingerprint that the function's own calls led to, to the original one."""
+        self.store_folder, self.refusals = store_folder, Refusals()
+        options = Options(global_data=with_globals)
+        self.tracker = Tracker(lambda: ((function, key), None), options, store_folder)
         try:
             self._signature = inspect.signature(function, follow_wrapped=False)
         except ValueError:  # some builtins have none
@@ -73,76 +74,117 @@ class MemoizedFunction:
 
 
 class CallKey:
-    """The key of one call. Each call fingerprints the function again, as it may have changed."""
+    """The key of one call: its arguments, the files that they name, and all that the code reads."""
 
     def __init__(
         self, memoized: MemoizedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._memoized, name = memoized, memoized.name
         self._problem: str | None = None
-        self._classes: list[type] = []
-        self._arguments: EncodedKey | Fingerprint
+        self._plain: dict[str, Any] | None = None
+        self._arguments: EncodedKey | Reading
+        self.classes: list[type] = []
+        """The classes that the call's arguments and code use, and so may return."""
         if memoized.key is not None:
-            self._arguments = _encode({"key": memoized.key(*args, **kwargs)}, name)
+            key = memoized.key(*args, **kwargs)
+            self._arguments = _encode({"key": key}, name)
+            parts = parts_in(key) if name is None else ()
+            self._paths = [str(part) for _, part in parts if isinstance(part, PurePath)]
             values = *args, *kwargs.values()
             kinds = (value if isinstance(value, type) else type(value) for value in values)
-            self._classes = [kind for kind in kinds if library_class_name(kind) is None]
+            self.classes = [kind for kind in kinds if library_class_name(kind) is None]
         else:
-            self._arguments = self._describe_arguments(memoized.arguments(args, kwargs))
-        self._code = None if name is not None else self._describe_code()
-        self._state = self._origin = ""
-        if self._code is not None and self._code.problem is not None:
+            arguments = memoized.arguments(args, kwargs)
+            self._arguments = self._describe_arguments(arguments)
+            self._paths = list(paths_in(arguments))
+        self._code = None if name is not None else self._read_code()
+        self._digest, self._files = "", list[FileState]()
+        hashes = (
+            self._arguments.may_block
+            if isinstance(self._arguments, Reading)
+            else self._arguments.arrays
+        )
+        self.may_block = bool(hashes or self._paths or (self._code and self._code.may_block))
+
+    def _describe_arguments(self, arguments: dict[str, Any]) -> EncodedKey | Reading:
+        name = self._memoized.name
+        if is_plain(list(arguments.values()), records=name is not None):
+            self._plain = arguments
+            return _encode(arguments, name)
+        reading = read_once((name, arguments), Options(list_classes=True))
+        self.classes = reading.fingerprint.classes
+        if (problem := reading.fingerprint.problem_as_data) is not None:
+            _encode(arguments, name)  # raises if a part is not supported in keys
+            self._problem = f"in its arguments, {problem}. Pass memoize(key=...) to identify calls"
+        return reading
+
+    def _read_code(self) -> Reading:
+        memoized = self._memoized
+        code = memoized.tracker.read(self.classes)
+        self.classes = code.fingerprint.classes
+        if code.problem is not None:
             if memoized.key is None:
                 # Bound values are arguments, so an unsupported one is an error.
-                _encode({"bound to": memoized.bound}, name)
-            self._problem = f"{self._code.problem}. Pass memoize(name=...) to identify the function"
-        self.arrays = self._arguments.arrays + (self._code.arrays if self._code else [])
+                _encode({"bound to": memoized.bound}, None)
+            self._problem = (
+                f"{code.problem}. Pass memoize(name=...) to identify the function, or "
+                "globals=False to leave out its global data"
+            )
+        return code
 
-    def _describe_arguments(self, arguments: dict[str, Any]) -> EncodedKey | Fingerprint:
-        memoized = self._memoized
-        if is_plain(list(arguments.values()), records=memoized.name is not None):
-            return _encode(arguments, memoized.name)
-        fingerprint = Fingerprint(
-            (memoized.name, arguments), code_finder=memoized.code_finder, list_classes=True
-        )
-        self._classes = fingerprint.classes
-        if (problem := fingerprint.problem_as_data) is not None:
-            _encode(arguments, memoized.name)  # raises if a part is not supported in keys
-            self._problem = f"in its arguments, {problem}. Pass memoize(key=...) to identify calls"
-        return fingerprint
+    @property
+    def _label(self) -> str:
+        return getattr(self._memoized.function, "__qualname__", "a memoized function")
 
-    def _describe_code(self) -> Fingerprint:
-        memoized = self._memoized
-        code = memoized.function, memoized.key, *self._classes
-        fingerprint = Fingerprint(code, code_finder=memoized.code_finder)
-        if fingerprint.wants_global_data and memoized.code_finder is not None:
-            # A helper has `globals=True`. Without its data, this function would keep stale results.
-            memoized.code_finder = None
-            return Fingerprint(code)
-        return fingerprint
+    def _read_files(self) -> list[FileState]:
+        bases = () if self._code is None else self._code.folders
+        return files_named_by(self._paths, self._memoized.store_folder, bases)
 
     def digest(self) -> str:
         if self._problem is not None:
-            name = getattr(self._memoized.function, "__qualname__", "a memoized function")
-            raise UncacheableError(f"{name} cannot be fingerprinted: {self._problem}")
+            raise UncacheableError(f"{self._label} cannot be fingerprinted: {self._problem}")
+        self._digest, self._files = self._arguments.digest(), self._read_files()
+        digest = digest_of_key((self._digest, self._files)) if self._files else self._digest
         if self._code is None:
-            return self._arguments.digest()
-        self._state = self._code.digest()
-        with memo_lock():
-            self._origin = self._memoized.origins.get(self._state, self._state)
-        return digest_of_key(f"memoized {self._origin} {self._arguments.digest()}")
+            return digest
+        return digest_of_key(f"memoized {self._code.digest()} {digest}")
 
-    def finish(self) -> bool:
-        """Record how the call changed the function's own state. Return whether the key is valid."""
-        if self._code is None:
-            return True
-        if not self._code.has_same_variables():
-            return False
-        after = self._describe_code()
-        if after.problem is None and (state := after.digest()) != self._state:
-            with memo_lock():
-                self._memoized.origins[state] = self._origin
-        return True
+    def computing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._code is None else self._code.computing()
+
+    def finish(self) -> Callable[[], bool]:
+        """Check the variables at once, before another task can put one back.
+
+        Return a function for any thread, which checks the arrays and files too, and returns
+        whether the key describes all that the call has read.
+        """
+        code, arguments, same = self._code, self._arguments, None
+        in_code = code.changed_state() if code else None
+        in_arguments = arguments.changed_state(code) if isinstance(arguments, Reading) else None
+        try:
+            same = None if self._plain is None else _encode(self._plain, self._memoized.name)
+        except (UnsupportedValueError, LimitError):
+            in_arguments = "an argument"
+
+        def still_holds() -> bool:
+            change, option = in_code or (code.changed_content() if code else None), "name"
+            if change is None:
+                change, option = in_arguments or self._changed_argument(same), "key"
+            self._memoized.refusals.report(change, self._label, f"pass memoize({option}=...)")
+            return change is None
+
+        return still_holds
+
+    def _changed_argument(self, plain: EncodedKey | None) -> str | None:
+        with suppress(UncacheableError):
+            if plain is None or plain.digest() == self._digest:
+                array = (
+                    self._arguments.changed_content()
+                    if isinstance(self._arguments, Reading)
+                    else None
+                )
+                return array or changed_file(self._files, self._read_files())
+        return "an argument"
 
 
 def _bound_values(function: Any) -> list[Any]:

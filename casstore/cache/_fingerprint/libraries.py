@@ -22,6 +22,7 @@ Library = tuple[str, str]
 
 _PYTHON: Library = "python", "{}.{}".format(*sys.version_info)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_EMPTY_INSTANCE_BYTES = type("Empty", (), {}).__basicsize__
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -74,9 +75,18 @@ def exported_name(value: Any) -> tuple[str, Library] | None:
     return (f"{module}.{name}", library) if exported is value else None
 
 
+def _is_mutable(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_written_in_python(cls: type) -> bool:
+    """Return whether a class adds no compiled state to its instances."""
+    return _is_mutable(cls) and cls.__basicsize__ <= _EMPTY_INSTANCE_BYTES
+
+
 def library_class_name(cls: type) -> tuple[str, Library | None] | None:
     """Return a class's name and library, or None if it is the user's or was made at run time."""
-    if cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE:
+    if _is_mutable(cls):
         return exported_name(cls)
     # A compiled class may not be exported under its name.
     return qualified_name(cls), library_of_module(cls.__module__)

@@ -10,13 +10,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from casstore._core import Source, source_of
 from casstore.cache._fingerprint.libraries import (
+    is_written_in_python,
     library_class_name,
     library_of_globals,
     library_of_module,
@@ -24,6 +31,7 @@ from casstore.cache._fingerprint.libraries import (
     module_name,
     qualified_name,
 )
+from casstore.cache._fingerprint.watching import LITERALS, Attributes
 from casstore.errors import LimitError, UnsupportedValueError
 
 # Locks and loggers cannot change a result, so their state is ignored.
@@ -40,6 +48,14 @@ _CLASS_BOOKKEEPING = re.compile(
     r"|_abc_impl"
 )
 _ENUM_BOOKKEEPING = re.compile(r"_[^_].*[^_]_|__objclass__")
+_PICKLING_HOOKS = {
+    "__reduce__",
+    "__reduce_ex__",
+    "__getstate__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+}
+_PICKLED_BY_DICT = {"object", "torch.nn.modules.module.Module"}
 
 
 class State(NamedTuple):
@@ -80,21 +96,66 @@ def array_of(value: Any) -> Source | None:
         return None
 
 
-def tensor_extras(array: Any) -> list[Any]:
-    """Return the state of a torch tensor other than its content. Other arrays have none."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
-        return []
-    gradient = array.grad if array.is_leaf else None
-    return [type(array), array.requires_grad, gradient, vars(array) or None]
+def array_state(value: Any) -> tuple[Any, list[Any]] | None:
+    """Return all about an array but its content, or None for any other value."""
+    if (array := array_of(value)) is None:
+        return None
+    spec = array.kind, array.spec.dtype, list(array.spec.shape), repr(array.traits)
+    if array.kind != "torch":
+        return spec, []
+    gradient = value.grad if value.is_leaf else None
+    own = {name: part for name, part in vars(value).items() if not name.startswith("_dynamo")}
+    extras = [type(value), value.requires_grad, gradient, own or None]
+    return spec, extras if value.is_cpu else [*extras, value.device.type]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_namespace(cls: type) -> bool:
+    """Return whether the `__dict__` of an instance holds all of its state."""
+    if _is_stateless(cls) or _slots_of(cls) or cls in copyreg.dispatch_table or cls is object:
+        return False
+    others = [base for base in cls.__mro__ if qualified_name(base) not in _PICKLED_BY_DICT]
+    return cls is SimpleNamespace or all(
+        is_written_in_python(base) and _PICKLING_HOOKS.isdisjoint(vars(base)) for base in others
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_stateless(cls: type) -> bool:
+    return issubclass(cls, _STATELESS) or bool(_STATELESS_NAMES.fullmatch(qualified_name(cls)))
+
+
+def wraps_tokenizer(value: Any) -> bool:
+    """Return whether a value is a fast tokenizer of `transformers`."""
+    base = getattr(
+        sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", ()
+    )
+    return isinstance(value, base) and hasattr(vars(value).get("_tokenizer"), "no_padding")
+
+
+def padding_of(tokenizer: Any) -> list[Any]:
+    return [tokenizer._tokenizer.padding, tokenizer._tokenizer.truncation]
+
+
+def _tokenizer_state(tokenizer: Any) -> State:
+    """Leave out the padding and truncation of the back end, which each call sets anew."""
+    attributes: dict[str, Any] = {**vars(tokenizer), "deprecation_warnings": None}
+    text = attributes.pop("_tokenizer").to_str()
+    return State([attributes, text[max(text.find('"added_tokens":'), 0) :]])
 
 
 def state_of(value: Any, scratch: Mapping[type, str]) -> State:
     """Return the state that distinguishes an object from other instances of its class."""
     kind = type(value)
     name = qualified_name(kind)
-    if isinstance(value, _STATELESS) or _STATELESS_NAMES.fullmatch(name):
+    if _is_stateless(kind):  # type: ignore[arg-type]
         return State([])
+    if wraps_tokenizer(value):
+        return _tokenizer_state(value)
+    if name == "torch._dynamo.eval_frame.OptimizedModule":
+        return State([value._orig_mod])
+    if name.startswith("triton.") and hasattr(value, "fn"):  # the rest is what it has compiled
+        return State([value.fn, getattr(value, "configs", None), getattr(value, "values", None)])
     if isinstance(value, np.dtype) or name in _KNOWN_BY_REPR:
         return State([repr(value)])
     if isinstance(value, enum.Enum):
@@ -111,7 +172,7 @@ def state_of(value: Any, scratch: Mapping[type, str]) -> State:
     if isinstance(value, GetSetDescriptorType | MemberDescriptorType):
         return State([value.__objclass__, value.__name__])
     if isinstance(value, threading.local):
-        return State([], [vars(value)])
+        return State([], [dict(vars(value))])
     if kind is weakref.ref:
         return State([value()])
     if kind is memoryview:
@@ -161,26 +222,30 @@ def is_singledispatch(function: Any) -> bool:
 
 
 def monkeypatch_in(module: ModuleType, attributes: Sequence[str]) -> Any:
-    """Return the user's function if one has replaced this attribute of a library, else None."""
+    """Return an attribute of a library if it is a setting or the user's function, else None."""
     value: Any = module
     for name in attributes:
         if not isinstance(value, ModuleType):
             break
         value = vars(value).get(name)
     is_user_function = type(value) is FunctionType and not library_of_globals(value.__globals__)
-    return value if is_user_function else None
+    return value if is_user_function or type(value) in LITERALS or value is sys.argv else None
 
 
-def members_of(cls: type) -> dict[str, Any]:
+def members_of(cls: type) -> Attributes:
     """Return the methods and attributes that a class defines, without inherited ones."""
     is_enum = issubclass(cls, enum.Enum)
-    return {
-        name: member
+    return Attributes(
+        (name, member)
         for name, member in list(vars(cls).items())
-        if not _CLASS_BOOKKEEPING.fullmatch(name)
-        and not isinstance(member, MemberDescriptorType)
-        and not (is_enum and _ENUM_BOOKKEEPING.fullmatch(name) and name != "_missing_")
-    }
+        if not _is_bookkeeping(name, is_enum) and type(member) is not MemberDescriptorType
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_bookkeeping(name: str, in_enum: bool) -> bool:
+    is_of_enum = in_enum and name != "_missing_" and _ENUM_BOOKKEEPING.fullmatch(name)
+    return bool(is_of_enum or _CLASS_BOOKKEEPING.fullmatch(name))
 
 
 def class_extras(cls: type) -> list[Any]:
