@@ -6,7 +6,6 @@ where all hosts share them, and leases elsewhere. docs/format.md specifies both.
 
 from dataclasses import dataclass, field
 
-from casstore._backends import lease_files
 from casstore._backends.base import Writer
 from casstore._backends.opening import format_of
 from casstore._backends.staging import clear_dead_writers, pinned_digests
@@ -92,8 +91,8 @@ def _collect_under_locks(
         with locks.collecting(repository.local, timeout):
             garbage.confirm(pinned_digests(repository.local))
             items = garbage.unreferenced(garbage.candidates)
-            garbage.sweep(items, lambda item, path: writer.discard(path))
-            for folder in (lease_files.WRITERS, lease_files.COLLECTORS) if clear_leases else ():
-                paths = [file.path for file in lease_files.list_files(repository.backend, folder)]
-                repository.parallel_map(writer.discard, paths)
+            if clear_leases:
+                LeaseCollector(repository, writer).sweep_offline(garbage, items)
+            else:
+                garbage.sweep(items, lambda item, path: writer.discard(path))
     return clear_dead_writers(repository.local)

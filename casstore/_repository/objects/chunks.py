@@ -11,7 +11,6 @@ from casstore._backends import lease_files, verified_files
 from casstore._backends.base import Backend, Payload, Writer
 from casstore._backends.directory_writer import DirectoryWriter
 from casstore._backends.lease_files import LeaseFile
-from casstore._backends.local import parent_of
 from casstore._engine import engine, jobs
 from casstore._engine.jobs import Folder, Status
 from casstore._format import digests
@@ -19,7 +18,6 @@ from casstore._format.chunks import Chunk
 from casstore._repository.leases import Lease, Lines
 from casstore._repository.objects.base import ObjectFile, Objects, Verify
 from casstore._repository.objects.content import Content
-from casstore._runtime.files import Readable
 from casstore._runtime.memory import Data, Memory, as_memory
 
 
@@ -80,19 +78,7 @@ class Chunks(Objects):
 
     def present(self, digest: str) -> list[ObjectFile]:
         """Return the files of a chunk. This lists its folder, so that spares are included."""
-        listing = self.backend.walk(parent_of(digests.path_of(self.tree, digest)), None, [])
-        paths = sorted(path for _, found in listing for path in found if digest in path)
-        return [ObjectFile(path, *at) for path in paths if (at := digests.parse_path(path))]
-
-    def _open_first(
-        self, digest: str, opening: Callable[[list[str]], Readable | None]
-    ) -> Readable | None:
-        if (file := super()._open_first(digest, opening)) is not None:
-            return file
-        if not (paths := [at.path for at in self.present(digest)]):
-            return None
-        # A collector may have moved the spare back since the listing.
-        return opening(paths) or super()._open_first(digest, opening)
+        return self._listed(digest)
 
     def restore(self, writer: Writer, digest: str) -> bool:
         """Copy a spare to its ordinary path, if that has no file. Return whether it has one now.
@@ -130,7 +116,7 @@ class Chunks(Objects):
                 self._add_spare(writer, digest, *make())
             # Remove damaged files, because a reader would open them in place of the spare.
             for path in self._adopt(writer, digest, size, data)[1]:
-                writer.discard(path)
+                writer.retire(path)
         else:
             is_new = super().add_file(writer, digest, size, make, data, listed)
         lease.secured.add(digest)
