@@ -15,6 +15,7 @@ from casstore._repository import locks
 from casstore._repository.committing import Dependencies, LeasedCommit
 from casstore._repository.manifests import Manifests, check_version
 from casstore._repository.objects.chunks import Chunks
+from casstore._repository.objects.patching import Base
 from casstore._repository.objects.sources import Part, Source
 from casstore._repository.objects.storing import ChunkStorer
 from casstore._repository.ordering import Ticket
@@ -118,9 +119,12 @@ class Transaction:
         """Return the tree to patch against, or None if it is damaged or cannot be a base."""
         try:
             found = self.manifests.read(name).manifest
-            return found.value if found.may_be_base else None
+            value = found.value if found.may_be_base else None
         except CorruptError:
             return None
+        if isinstance(name, Base):
+            self._storer.limit_patches(name, value)
+        return value
 
     def put_bytes(self, data: bytes, width: int | None) -> Chunk:
         chunk = Chunk(digest_of(data), len(data))

@@ -1,9 +1,10 @@
 """Stores a chunk as a patch against an earlier version of it, where that is clearly smaller."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from casstore._engine.jobs import Check, Diff, Diffed, Read, raise_errors
 from casstore._format.checksums import summary
 from casstore._format.chunks import Chunk, Patch, Recipe, objects_of, sample_of
 from casstore._format.frames import WIDTHS
+from casstore._format.tree import Node, Path, tensors_in
 from casstore._repository.objects.chunks import Chunks
 from casstore._repository.objects.reading import ChunkReader, ignoring_damage
 from casstore._repository.objects.sources import Part
@@ -24,6 +26,7 @@ MOST_PATCHES = 16
 _WORTH_PATCHING = 0.75  # as a share of the chunk's size if stored whole
 # Shares of the chunk's size:
 _MOST_PATCH_SHARE = 1 / 8  # the limit on a recipe's patches together
+_LASTING_PATCH_SHARE = 5  # that limit where `Base` asks for the least space
 _WORTH_MERGING = 1 / 16  # the limit on one patch that replaces a full recipe's
 _SURELY_WORTH_IT = 1 / 64  # below this, a patch is not compared with compression
 
@@ -31,6 +34,22 @@ _PROBE_STRIDE, _PROBES = 5, 4  # 4 probes meet each of up to 4 alternating kinds
 _PACKED_BYTES = 128 << 10  # a larger patch has a file to itself
 _PACK_BYTES = 512 << 10
 _HELD_BYTES = 2 << 20  # patches held for each core before large ones are written
+
+
+class Base(str):
+    """The name of a base that its owner will prune, so that large patches would cost space.
+
+    A chunk's patches together may have `share` of its size. The tensors below the `lasting` keys
+    will stay, so they get longer recipes than usual.
+    """
+
+    share: float
+    lasting: list[Path]
+
+    def __new__(cls, name: str, share: float, lasting: list[Path]) -> Self:
+        base = super().__new__(cls, name)
+        base.share, base.lasting = share, lasting
+        return base
 
 
 class Revision(NamedTuple):
@@ -79,8 +98,29 @@ class Patcher:
         self._is_valid: dict[str, bool] = {}
         self._drafts: dict[Chunk, _Draft] = {}
         self._recipes: dict[Chunk, Recipe] = {}
+        self._shares: dict[str, float] = {}  # the limits from `Base`, by the base chunk's digest
 
     # Choosing what to patch
+
+    def limit(self, base: Base, value: Node) -> None:
+        """Apply a base's limits to the patches against the chunks of its value."""
+        for path, tensor in tensors_in(value):
+            is_lasting = any(path[: len(key)] == key for key in base.lasting)
+            share = _LASTING_PATCH_SHARE if is_lasting else min(base.share, _WORTH_PATCHING)
+            self._shares |= {chunk.digest: share for chunk in tensor.chunks}
+
+    def _largest_patch(self, base: Chunk) -> float:
+        return min(self._shares.get(base.digest, 1), _WORTH_PATCHING)
+
+    def _room(self, base: Chunk) -> float:
+        """Return how many bytes all patches of a recipe that continues `base` may have."""
+        return self._shares.get(base.digest, math.inf) * base.size
+
+    def _is_full(self, chunk: Chunk) -> bool:
+        """Return whether one more patch would make the chunk's recipe too slow to load."""
+        is_lasting = self._shares.get(chunk.digest) == _LASTING_PATCH_SHARE
+        most = _LASTING_PATCH_SHARE if is_lasting else _MOST_PATCH_SHARE
+        return len(chunk.patches) >= MOST_PATCHES or _patch_bytes(chunk) > most * chunk.size
 
     def survey(self, parts: list[Part]) -> set[Part]:
         """Return the parts for which reading the base is likely to be worthwhile.
@@ -103,7 +143,9 @@ class Patcher:
 
     def _try_samples(self, bases: dict[Part, Chunk]) -> set[Part]:
         """Return the parts whose recipe has room, or whose sample gives a small patch."""
-        promising = {part for part, base in bases.items() if base.patches and not _is_full(base)}
+        promising = {
+            part for part, base in bases.items() if base.patches and not self._is_full(base)
+        }
         reads = {}
         for part, base in bases.items():
             if part not in promising:
@@ -115,15 +157,20 @@ class Patcher:
             return promising
         samples, jobs = [_sample_of(part) for part in tried], []
         for part, new in zip(tried, samples, strict=True):
-            most = _WORTH_MERGING if bases[part].patches else _WORTH_PATCHING
+            most = _WORTH_MERGING if bases[part].patches else self._largest_patch(bases[part])
             jobs.append(Diff(reads[part].out, new, _number_bytes(part.width), int(most * new.size)))
         results = engine.diff(jobs, {}, Check.NOTHING, sum(job.limit for job in jobs))
         patches = [each.patch if isinstance(each, Diffed) else None for each in results]
         widths = [part.width for part in tried]
-        return promising.union(compress(tried, self._beat_compression(patches, samples, widths)))
+        verdicts = self._beat_compression(patches, samples, widths, [bases[p] for p in tried])
+        return promising.union(compress(tried, verdicts))
 
     def _beat_compression(
-        self, patches: list[bytes | None], contents: list[Memory], widths: list[int | None]
+        self,
+        patches: list[bytes | None],
+        contents: list[Memory],
+        widths: list[int | None],
+        bases: list[Chunk],
     ) -> list[bool]:
         """Return whether each patch is clearly smaller than its content stored whole."""
         verdicts, trials = [patch is not None for patch in patches], {}
@@ -134,7 +181,9 @@ class Patcher:
         jobs = [(sample, widths[number]) for number, (sample, _) in trials.items()]
         for number, alone in zip(trials, engine.encode(jobs) if jobs else [], strict=True):
             sample, share = trials[number]
-            verdicts[number] = share <= _WORTH_PATCHING * alone.size / len(sample)
+            verdicts[number] = share <= self._largest_patch(bases[number]) * alone.size / len(
+                sample
+            )
         return verdicts
 
     # Making patches
@@ -146,7 +195,13 @@ class Patcher:
     def patch(self, revisions: list[Revision]) -> list[Chunk | None]:
         """Store content as patches. Return each chunk, or None if it must be stored whole."""
         jobs = [
-            Diff(base, new, _number_bytes(width), int(_WORTH_PATCHING * new.size), chunk is None)
+            Diff(
+                base,
+                new,
+                _number_bytes(width),
+                int(self._largest_patch(base) * new.size),
+                chunk is None,
+            )
             for new, base, width, chunk in revisions
         ]
         stored: list[Chunk | None] = [None] * len(jobs)
@@ -169,12 +224,17 @@ class Patcher:
             [outcome.patch for _, outcome in new.values()],
             [revision.content for revision, _ in new.values()],
             [revision.width for revision, _ in new.values()],
+            [revision.base for revision, _ in new.values()],
         )
         merges = {}
         for chunk, (revision, (base, _, patch)) in compress(new.items(), verdicts):
             draft = _Draft(base, None, _NewPatch(patch, summary(base.checksums)))
-            if _is_full(base):
-                width, limit = _number_bytes(revision.width), int(_WORTH_MERGING * base.size)
+            room = self._room(base) - len(patch)
+            if self._is_full(base) or _patch_bytes(base) > room:
+                width, limit = (
+                    _number_bytes(revision.width),
+                    int(min(_WORTH_MERGING * base.size, room)),
+                )
                 merges[chunk] = draft, Diff(base.whole, base, width, limit)
             else:
                 drafts[chunk] = draft
@@ -274,10 +334,8 @@ class Patcher:
                 start += each.placed.size
 
 
-def _is_full(chunk: Chunk) -> bool:
-    """Return whether one more patch would make the chunk's recipe too slow to load."""
-    size = sum([patch.size for patch in chunk.patches])
-    return len(chunk.patches) >= MOST_PATCHES or size > _MOST_PATCH_SHARE * chunk.size
+def _patch_bytes(chunk: Chunk) -> int:
+    return sum([patch.size for patch in chunk.patches])
 
 
 def _number_bytes(width: int | None) -> int:

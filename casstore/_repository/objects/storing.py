@@ -28,6 +28,7 @@ class ChunkStorer:
     def __init__(self, chunks: Chunks, writer: Writer) -> None:
         self._chunks, self._writer = chunks, writer
         self._patcher = Patcher(chunks, writer)
+        self.limit_patches = self._patcher.limit
         self._claims: dict[str, object] = {}
         """The digests that this transaction has stored, or that one of its threads is storing."""
         self._written: set[str] = set()
