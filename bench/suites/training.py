@@ -16,6 +16,7 @@ from bench.tensors import Tensors, remove, require_equal, size_of
 from bench.training import FineTune
 from casstore import Store
 from casstore._repository.objects.patching import MOST_PATCHES
+from casstore.checkpoints import Checkpoints
 
 _KEPT_STEPS = 30
 _APART = 12
@@ -26,6 +27,7 @@ def run(session: Session, folder: Path) -> None:
     session.note_versions("torch", "transformers")
     slow(session, folder)
     fast(session, folder)
+    archived(session, folder)
 
 
 def _stores(folder: Path) -> dict[str, Store]:
@@ -170,3 +172,41 @@ def fast(session: Session, folder: Path) -> None:
         rates = session.race(f"Save of Adam's moments, {kind}", contenders, size_of(moments) / 1e9)
         ratio = rates.over("base=moments", "base=None")
         session.target(f"time to save moments with base=, {kind}", ratio, at_most=1.15)
+
+
+def archived(session: Session, folder: Path) -> None:
+    """Ten checkpoints of that fine-tune. `archive_keys` keeps the moments of the last two."""
+    training, files = FineTune(2e-5, tiny=session.quick), 0
+    options = {
+        "casstore, all ten resumable": {},
+        "casstore, eight without their optimizer (drops data)": {
+            "keep_last": 2,
+            "keep_every": 1,
+            "archive_keys": ["model"],
+        },
+    }
+    stores = {
+        label: Store(folder / f"run{n}", compression="zstd") for n, label in enumerate(options)
+    }
+    runs = {
+        label: Checkpoints(stores[label], "run", deltas=True, **options[label]) for label in stores
+    }
+    for step in range(10):
+        training.train(_APART if step else 0)
+        state = {"model": training.masters(), "optimizer": training.moments()}
+        files += sum(map(size_of, state.values()))
+        for each in runs.values():
+            with each:
+                each.save(step, state)
+    sizes = {label: stored_bytes(Path(store.location)) for label, store in stores.items()}
+    rows = [{"name": name, "GB": size / 1e9} for name, size in ({"files": files} | sizes).items()]
+    session.report(f"Disk for ten checkpoints with AdamW, {_APART} steps apart", rows, unit="GB")
+    session.target("ten archived steps over ten files", [*sizes.values()][-1] / files, at_most=0.3)
+    check = partial(require_equal, state["model"])
+    loads = [
+        Contender(label, each.resume, verify=lambda resumed: check(resumed[1]["model"]))
+        for label, each in runs.items()
+    ]
+    session.race("Warm resume of the tenth", loads, files / 10 / 1e9)
+    for store in stores.values():
+        remove(Path(store.location))

@@ -1,17 +1,29 @@
 """`AsyncCheckpoints`, the async form of `Checkpoints`."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 import anyio
 
 from casstore import AsyncStore, BackgroundSave, Store
 from casstore._core import AsyncRunner, PerProcess
-from casstore.checkpoints._run import Checkpoints, Follower, ResumeSearch
-from casstore.store import Location
+from casstore.checkpoints._following import Follower
+from casstore.checkpoints._run import Checkpoints
+from casstore.store import Key, Location
 
 R = TypeVar("R")
+
+
+class _AtLocation(Checkpoints):
+    """Opens its location as an `AsyncStore`."""
+
+    async_store: AsyncStore
+
+    def _open(self, location: Location) -> Store:
+        vars(self).setdefault("async_store", AsyncStore(location))
+        return self.async_store.sync
 
 
 class AsyncCheckpoints:
@@ -19,7 +31,7 @@ class AsyncCheckpoints:
 
     def __init__(
         self,
-        store: AsyncStore,
+        store: AsyncStore | Location,
         name: str,
         *,
         keep_last: int | None = None,
@@ -29,11 +41,13 @@ class AsyncCheckpoints:
         mode: Literal["min", "max"] = "min",
         deltas: bool = False,
         mirror: Store | AsyncStore | Location | None = None,
+        restart: bool = False,
+        archive_keys: Sequence[Key] | None = None,
     ) -> None:
-        if not isinstance(store, AsyncStore):
-            raise TypeError(f"expected an AsyncStore, not {type(store).__name__}")
-        self._store = store
-        self._run = Checkpoints(
+        if not isinstance(store, AsyncStore | str | os.PathLike):
+            raise TypeError(f"expected an AsyncStore or a location, not {type(store).__name__}")
+        self._given = store
+        self._run = (Checkpoints if isinstance(store, AsyncStore) else _AtLocation)(
             store,
             name,
             keep_last=keep_last,
@@ -43,8 +57,21 @@ class AsyncCheckpoints:
             mode=mode,
             deltas=deltas,
             mirror=mirror,
+            restart=restart,
+            archive_keys=archive_keys,
         )
         self._runner = PerProcess(AsyncRunner)
+        self._saving = (
+            anyio.Lock()
+        )  # saves that are planned out of order would look like a rollback
+
+    @property
+    def _store(self) -> AsyncStore:
+        return (
+            self._run.async_store
+            if isinstance(self._run, _AtLocation)
+            else cast(AsyncStore, self._given)
+        )
 
     @property
     def sync(self) -> Checkpoints:
@@ -55,14 +82,16 @@ class AsyncCheckpoints:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._finish(self._store.__aexit__(kind, error, traceback), error)
+        await self._finish(error, shield=True)
 
     async def close(self) -> None:
-        await self._finish(self._store.close(), None)
+        await self._finish(None, shield=False)
 
-    async def _finish(self, saves: Awaitable[None], pending: BaseException | None) -> None:
+    async def _finish(self, pending: BaseException | None, *, shield: bool) -> None:
         try:
-            await saves
+            with anyio.CancelScope(shield=shield):
+                await self._runner().drain()
+                await self._call(self._run._finish_saves, pending)
         except Exception as failure:
             await self._finish_uploads(failure)
             raise
@@ -96,34 +125,45 @@ class AsyncCheckpoints:
         self, step: int, state: Any, metrics: Mapping[str, Any] | None = None
     ) -> BackgroundSave:
         """Copy the state's arrays and start saving them. Await the result to wait for the save."""
-        step, meta = self._run._step_and_meta(step, metrics)
-        base = await self._call(self._run._base_for, step)
-        saving = await self._store.save_in_background(self.name(step), state, meta=meta, base=base)
-        # On a thread, because `_track` prunes at once if the save has already finished.
-        return await self._runner().run(
-            partial(self._run._track, step, saving), wait_if_cancelled=True
-        )
+        step, meta = self._run._step_and_meta(step, state, metrics)
+        async with self._saving:
+            plan = await self._runner().run(
+                partial(self._run._plan, step, meta), wait_if_cancelled=True
+            )
+            try:
+                saving = await self._store.save_in_background(
+                    self.name(step), state, meta=plan.meta, base=plan.base
+                )
+            except BaseException:
+                self._run._end(plan)
+                raise
+            # On a thread, because `_track` prunes at once if the save has already finished.
+            await self._runner().clean_up(partial(self._run._track, step, saving, plan))
+        return saving
 
     async def load(self, step: int, **load_options: Any) -> Any:
-        if self._run._mirror is not None:
-            await self._call(self._run._fetch_if_absent, step)
-        return await self._store.load(self.name(step), **load_options)
+        name = await self._call(self._run._locate, step)
+        state = await self._store.load(name, **load_options)
+        self._run._has_loaded = True
+        return state
 
     async def resume(self, **load_options: Any) -> tuple[int, Any] | None:
-        search = ResumeSearch(self._run)
-        while (step := await self._call(search.next_step)) is not None:
+        search = await self._call(self._run._start_resuming)
+        while search and (step := await self._call(search.next_step)) is not None:
             try:
                 state = await self._store.load(self.name(step), **load_options)
             except Exception as error:
                 await self._call(search.record_failure, step, error)
             else:
-                self._run._start_uploads()
+                self._run._record_resume()
                 return step, state
         return None
 
-    def follow(self, after: int | None = None, timeout: float | None = None) -> AsyncIterator[int]:
+    def follow(
+        self, after: int | None = None, timeout: float | None = None, *, newest: bool = False
+    ) -> AsyncIterator[int]:
         """Yield new steps as `Checkpoints.follow` does, for `async for`."""
-        return self._steps_of(Follower(self._run, after, timeout))
+        return self._steps_of(self._run._follower(after, timeout, newest))
 
     async def _steps_of(self, follower: Follower) -> AsyncIterator[int]:
         while True:
@@ -133,6 +173,19 @@ class AsyncCheckpoints:
                 await anyio.sleep(pause)
             else:
                 return
+
+    async def rewind(self, step: int) -> None:
+        async with self._saving:
+            await self._runner().run(partial(self._run.rewind, step), wait_if_cancelled=True)
+
+    async def fork(self, step: int, name: str) -> "AsyncCheckpoints":
+        run = await self._call(self._run.fork, step, name)
+        fork = AsyncCheckpoints(self._store, name)
+        fork._run = run
+        return fork
+
+    async def delete(self, step: int) -> None:
+        await self._call(self._run.delete, step)
 
     async def prune(self) -> list[int]:
         return await self._call(self._run.prune)

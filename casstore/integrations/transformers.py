@@ -53,12 +53,14 @@ def attach(
     *,
     deltas: bool = False,
     mirror: Store | Location | None = None,
+    restart: bool = False,
 ) -> Checkpoints:
     """Make the trainer save its checkpoints as `name/<step>`, in the background. Return the run.
 
-    Call this on every rank, before `train()`. `deltas` and `mirror` are passed to `Checkpoints`.
-    A trainer that writes its own files, such as one with FSDP, raises `ValueError`. An unsupported
-    version of transformers raises `RuntimeError`.
+    Call this on every rank, before `train()`. The options are passed to `Checkpoints`. If the run
+    has steps, `train()` must resume it, unless `restart` is set. A trainer that writes its own
+    files, such as one with FSDP, raises `ValueError`. An unsupported version
+    of transformers raises `RuntimeError`.
     """
     from transformers import Trainer
 
@@ -75,7 +77,7 @@ def attach(
     if any(isinstance(callback, StoreCallback) for callback in trainer.callback_handler.callbacks):
         raise ValueError("this trainer is attached already: call attach only once")
     _refuse_other_ways_to_save(trainer)
-    run = TrainerCheckpoints(store, name, trainer.args, deltas, mirror)
+    run = TrainerCheckpoints(store, name, trainer.args, deltas, mirror, restart)
     StoreCallback(trainer, store, run)
     return run
 

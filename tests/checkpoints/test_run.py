@@ -3,6 +3,7 @@
 import errno
 import math
 import threading
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -14,12 +15,12 @@ from casstore import (
     AsyncStore,
     ConflictError,
     CorruptError,
-    GcReport,
     MismatchError,
     NotFoundError,
     Store,
 )
 from casstore._backends.directory_writer import DirectoryWriter
+from casstore._repository.gc.garbage import Garbage
 from casstore.checkpoints import AsyncCheckpoints, Checkpoints
 from tests.helpers import assert_same, drifted, files_in, flip, weights
 
@@ -39,7 +40,9 @@ def train(run, steps, losses=None):
 
 def chunk_of(store, name):
     [chunk] = store._repository.snapshot(name).manifest.chunks
-    return next(path for path in files_in(store, "chunks") if path.name == chunk.digest)
+    path = Path(store.location, "chunks", chunk.digest[:2], chunk.digest[2:4], chunk.digest)
+    assert path.exists()
+    return path
 
 
 def full_disk():
@@ -75,6 +78,7 @@ def test_what_is_kept(tmp_path_factory, losses, last, best, every, mode):
     scored = (step for step in steps if not math.isnan(losses[step]))
     ranked = sorted(scored, key=lambda step: losses[step] * {"min": 1, "max": -1}[mode])
     kept = {*steps[-(last or 1) :], *ranked[:best], *(steps[::every] if every else ())}
+    kept.update([step for step in steps if math.isfinite(losses[step])][-1:])
     kept = sorted(kept if last or best or every else steps)
     assert run.steps() == kept
     assert run.best == next((step for step in ranked if step in kept), None)
@@ -104,6 +108,10 @@ def test_metrics_may_be_tensors_and_a_missing_one_is_a_warning(store):
         ({"mode": "high"}, ValueError),
         ({"metric": len}, TypeError),
         ({"deltas": "no"}, TypeError),
+        ({"restart": "no"}, TypeError),
+        ({"archive_keys": "model", "keep_every": 1}, TypeError),
+        ({"archive_keys": [], "keep_every": 1}, ValueError),
+        ({"archive_keys": ["model"], "keep_last": 1}, ValueError),
     ],
 )
 def test_bad_options(store, options, error):
@@ -138,8 +146,7 @@ def test_nothing_goes_while_the_newer_save_is_under_way(store):
     real = DirectoryWriter.flush
     with patch.object(DirectoryWriter, "flush", lambda writer: go.wait() and real(writer)):
         run.save(2, state(2))
-        with patch.object(Store, "gc", return_value=GcReport(0, 0, 0, False)):
-            assert (run.prune(), run.steps()) == ([], [1])
+        assert (run.prune(), store.names(), run.steps()) == ([], ["run/1"], [1, 2])
         go.set()
         run.close()
     assert run.steps() == [2]
@@ -147,7 +154,7 @@ def test_nothing_goes_while_the_newer_save_is_under_way(store):
 
 def test_a_collection_that_cannot_run_is_a_warning_and_is_made_up_for(store):
     run = Checkpoints(store, "run", keep_last=2)
-    refusal = patch.object(Store, "gc", side_effect=ConflictError("no locks"))
+    refusal = patch.object(Garbage, "find", side_effect=ConflictError("no locks"))
     with refusal, pytest.warns(UserWarning, match="not freed: no locks"):
         train(run, [1, 2, 3])
     assert (run.steps(), len(files_in(store, "chunks"))) == ([2, 3], 3)
@@ -164,18 +171,6 @@ def test_saving_a_step_again_frees_what_it_held(store):
     with run:
         run.save(1, state(5))
     assert len(files_in(store, "chunks")) == 1
-
-
-@pytest.mark.parametrize("deltas", [False, True])
-@pytest.mark.parametrize("restarted", [False, True])
-def test_going_back_to_an_earlier_step(store, restarted, deltas):
-    def opened():
-        return Checkpoints(store, "run", keep_last=2, keep_every=100, deltas=deltas)
-
-    run = train(opened(), [100, 200, 250, 260])
-    run = train(opened() if restarted else run, [110, 120, 130])
-    assert (opened().prune(), run.steps()) == ([], [100, 120, 130, 200, 250, 260])
-    assert train(run, [255, 270]).steps() == [100, 200, 260, 270]
 
 
 def test_resume_passes_over_damage_with_a_warning_for_each(store):
@@ -213,7 +208,7 @@ def test_a_damaged_manifest_is_not_among_the_last_and_goes_in_its_turn(store):
     train(Checkpoints(store, "run"), [1, 2, 3])
     flip(files_in(store, "names")[2], 60)
     assert train(Checkpoints(store, "run", keep_last=2), [4]).steps() == [2, 4]
-    assert len(files_in(store, "chunks")) == 2
+    assert store.gc().removed_chunks == 1  # the run could not tell that this chunk was its own
 
 
 def test_deltas_go_on_after_pruning_and_after_a_restart(store):
@@ -246,8 +241,8 @@ def test_follow_gives_each_new_step_once(store):
     assert next(steps) == 10
     threading.Timer(0.05, train, (run, [20])).start()
     assert next(steps) == 20
-    train(run, [3, 30, 15])
-    assert [next(steps), next(steps)] == [15, 30]
+    train(run, [3, 10, 30])
+    assert [next(steps), next(steps)] == [10, 30]
     assert list(run.follow(after=30, timeout=0.05)) == []
     pytest.raises(ValueError, run.follow, timeout=math.nan)
 

@@ -214,14 +214,14 @@ def test_a_failed_save_stops_the_fit_and_deletes_nothing(store, tmp_path, disk, 
 
 
 def test_removals_keep_up_with_saves(store, tmp_path, monkeypatch):
-    counts, collect = [], store.gc
+    counts, delete = [], store.delete
 
-    def slow():
+    def slow(name):
         time.sleep(0.1)
+        delete(name)
         counts.append(len(store.names()))
-        return collect()
 
-    monkeypatch.setattr(store, "gc", slow)
+    monkeypatch.setattr(store, "delete", slow)
     durable = dict.fromkeys(range(12), store.close)
     fit(trainer_for(store, tmp_path / "out", {}, max_epochs=12), Net(0, durable))
     assert max(counts) <= 4 and len(store.names()) == 1

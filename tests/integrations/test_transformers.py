@@ -28,6 +28,7 @@ from transformers import (
 
 from bench.contenders import memory_status, reset_peak
 from casstore import (
+    ConflictError,
     CorruptError,
     NotFoundError,
     ReadOnlyError,
@@ -115,7 +116,7 @@ def steps_in(folder):
 
 
 def steps_of(store):
-    return sorted(int(name.split("/")[1]) for name in store.names("run"))
+    return sorted(int(name.split("/")[1]) for name in store.names("run") if name[4].isdigit())
 
 
 def temporary_files():
@@ -218,8 +219,10 @@ def test_resuming_passes_over_damage_and_never_restarts_silently(store, tmp_path
             attached(store, tmp_path / "out").train(resume)
     interrupt(attached(store, tmp_path / "out"), 3)
     sound = files_in(store, "chunks")
-    with pytest.warns(UserWarning, match="starts afresh, though 'run/2' exists"):
-        interrupt(attached(store, tmp_path / "out"), 5)
+    with pytest.raises(ConflictError, match=r"afresh, but 'run/2' exists.*restart=True"):
+        attached(store, tmp_path / "out").train()
+    attach(trainer := trainer_for(tmp_path / "out"), store, "run", restart=True)
+    interrupt(trainer, 5)
     flip(max({*files_in(store, "chunks")} - {*sound}), 0)
     with pytest.raises(CorruptError):
         attached(store, tmp_path / "out").train("run/4")
@@ -264,11 +267,11 @@ def test_a_just_in_time_checkpoint_is_stored(store, tmp_path):
     assert store.load("run/2")["optimizer.pt"]["state"][0]["step"] == 2
 
 
-@pytest.mark.filterwarnings("ignore:training starts afresh")
-def test_the_limit_takes_an_earlier_runs_steps_first(store, tmp_path):
-    attached(store, tmp_path / "out", save_total_limit=2).train()
-    attached(store, tmp_path / "out", save_total_limit=2, max_steps=2).train()
-    assert steps_of(store) == [2, 8]
+def test_resuming_from_an_earlier_step_abandons_the_later_ones(store, tmp_path):
+    attached(store, tmp_path / "out", save_total_limit=3).train()
+    attached(store, tmp_path / "out", save_total_limit=3, max_steps=5).train("run/4")
+    assert steps_of(store) == [4, 5]
+    assert store.names("run/abandoned") == ["run/abandoned/6", "run/abandoned/8"]
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(1, [2]), (2, [2, 8])])

@@ -75,26 +75,34 @@ def sigkill(folder: Path, repeats: int, seed: int) -> str:
     return f"{repeats:,} writers and as many collectors killed, over {acknowledged.value:,} writes"
 
 
-def _weights_at(step: int) -> bytes:
+def _weights_at(step: int, history: int) -> bytes:
     """Each step changes one bit of the step before, and every third a whole chunk."""
     data = content(0) + content(1 + step // 3, workload.CHUNK_BYTES)
-    return workload.nudged(data, step % 1000)
+    return workload.nudged(workload.nudged(data, step % 1000), 1000 + history % 1000)
+
+
+def _open_run(root: Path, **options: Any) -> Checkpoints:
+    return Checkpoints(Store(root), "run", keep_last=3, keep_best=1, metric="loss", **options)
 
 
 def _train_forever(root: Path, acknowledged: Any) -> None:
-    run = Checkpoints(Store(root), "run", keep_last=2, keep_best=1, metric="loss", deltas=True)
-    for step in itertools.count((run.resume() or (0,))[0] + 1):
-        saving = run.save(step, as_value(_weights_at(step)), {"loss": abs(step - 2)})
-        if step % 2:  # the others overlap with the pruning of the one before
+    """Save steps, and go back by two after every fourth save. `count` numbers the saves."""
+    run = _open_run(root, deltas=True)
+    step, state = run.resume() or (0, {"count": 0})
+    for count in itertools.count(state["count"] + 1):
+        step += -1 if count % 5 == 0 else 1
+        state = as_value(_weights_at(step, count // 5)) | {"count": count}
+        saving = run.save(step, state, {"loss": abs(step - 2)})
+        if count % 2:  # the others overlap with the pruning of the one before
             saving.result()
-            acknowledged.value = step
+            acknowledged.value = count
 
 
 def training_run(folder: Path, repeats: int, seed: int) -> str:
-    """Kills a run that saves patches, prunes and collects, and resumes it."""
+    """Kills a run that saves patches, rolls back, prunes and collects, and resumes it."""
     chance, acknowledged = random.Random(seed), _FORK.RawValue("q", 0)
     with workload.scaled_down():
-        run = Checkpoints(store := Store(folder), "run", keep_last=2, keep_best=1, metric="loss")
+        run = _open_run(folder)
         for _ in range(repeats):
             before, start = acknowledged.value, time.monotonic()
             (victim := _FORK.Process(target=_train_forever, args=(folder, acknowledged))).start()
@@ -104,14 +112,17 @@ def training_run(folder: Path, repeats: int, seed: int) -> str:
             victim.kill()
             victim.join()
             assert victim.exitcode == -signal.SIGKILL, "it failed before it was killed"
-            last = (steps := run.steps())[-1]
-            assert last >= acknowledged.value, "an acknowledged step is lost"
-            assert {min(last, 2), max(last - 1, 1)} <= set(steps), "a step to be kept is lost"
-            for step in steps:
-                assert as_content(run.load(step)) == _weights_at(step), f"step {step} is wrong"
+            states = {step: run.load(step) for step in run.steps()}
+            last, counts = max(states), [state["count"] for state in states.values()]
+            assert counts == sorted(counts), "a step of an abandoned history is left"
+            assert counts[-1] >= acknowledged.value, "an acknowledged step is lost"
+            assert last == counts[-1] - 2 * (counts[-1] // 5), "the last step is not the newest"
+            assert {min(last, 2), max(last - 1, 1)} <= states.keys(), "a step to be kept is lost"
+            for step, state in states.items():
+                assert as_content(state) == _weights_at(step, state["count"] // 5), "it is wrong"
         run.prune()
-        assert len(run.steps()) <= 3 and store.stats().garbage_bytes == 0, "it is not tidied up"
-    return f"{repeats:,} runs killed and resumed, over {last:,} steps"
+        assert len(run.steps()) <= 4 and Store(folder).check().ok, "it is not tidied up"
+    return f"{repeats:,} runs killed and resumed, over {counts[-1]:,} saves"
 
 
 def ctrl_c(folder: Path, repeats: int, seed: int) -> str:

@@ -107,6 +107,8 @@ def read_state(store: Store) -> State:
     """A dataset counts once it is complete."""
     state = {"an old marker": b"1"} if format_of(store._repository.backend) == 1 else {}
     for info in map(store.info, store.names()):
+        if info.name.startswith("history/"):
+            continue
         if info.name.startswith("cached/"):
             data = as_content(store.load(info.name))
             state[f"cached:{data[:8].hex()}"] = data
@@ -114,6 +116,9 @@ def read_state(store: Store) -> State:
             state[info.name] = as_content(store.load(info.name))
         elif info.meta["complete"]:
             state[info.name] = b"".join(Dataset(store, info.name))
+    run = Checkpoints(store, "history")
+    if steps := run.steps():  # as one entry, since a rollback must be atomic
+        state["history"] = b"".join(b"%d %b" % (n, as_content(run.load(n))) for n in steps)
     return state | {f"blob:{digest}": store.get(digest) for digest in store.digests()}
 
 
@@ -175,6 +180,13 @@ def _checkpoint(store: Store, step: int, data: bytes) -> None:
         Checkpoints(store, "steps", keep_last=1, deltas=True) as run,
     ):
         run.save(step, as_value(data))
+
+
+def _go_back(store: Store, step: int, data: bytes | None) -> None:
+    """Save `data` as a step of the run "history", or rewind to that step."""
+    with warnings.catch_warnings(action="ignore"), Checkpoints(store, "history") as run:
+        run.load(1)
+        run.rewind(step) if data is None else run.save(step, as_value(data))
 
 
 def _cache(store: Store, key: int, data: bytes) -> None:
@@ -319,6 +331,18 @@ def steps(seed: int) -> list[Step]:
         partial(_checkpoint, step=2, data=nudged(trained, 0)),
         {"steps/1": None, "steps/2": nudged(trained, 0)},
     )
+    versions = [content(100 * seed + 20 + n, 2000) for n in range(5)]
+
+    def history(*numbers: int) -> State:
+        return {"history": b"".join(b"%d %b" % (s, versions[n]) for s, n in enumerate(numbers, 1))}
+
+    def trained_for_three_steps(root: Path) -> None:
+        Store(root).save_many({f"history/{n}": as_value(versions[n]) for n in (1, 2, 3)})
+
+    go_back = partial(_go_back, step=2, data=versions[4])
+    step("a rollback by a save", go_back, history(1, 4), set_up=trained_for_three_steps)
+    found[-1].before = found[-1].before | history(1, 2, 3)
+    step("a rewind", partial(_go_back, step=1, data=None), history(1))
     old, new = ({f"cached:{data[:8].hex()}": data[:4000]} for data in (a, b))
     step("a cache's entry", partial(_cache, key=1, data=a[:4000]), old)
     step("an entry that evicts", partial(_cache, key=2, data=b[:4000]), new | dict.fromkeys(old))

@@ -1,7 +1,6 @@
 """The `CheckpointIO` plug-in, which saves, copies and removes checkpoints in call order."""
 
 import errno
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -15,7 +14,9 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.cloud_io import _load as load_file
 
 from casstore import BackgroundSave, Store
-from casstore.errors import CasStoreError, ConflictError, NotFoundError
+from casstore._repository.gc.lists import GarbageList
+from casstore.checkpoints._space import Space
+from casstore.errors import ConflictError, NotFoundError
 from casstore.integrations._lightning import encoding, pointers
 from casstore.integrations._lightning.pointers import AnyPath, local_path, name_of
 
@@ -69,7 +70,7 @@ class Plugin(Base):
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[_Job] = []
         self._has_failed = False
-        self._has_garbage = True  # a killed run may have left unreferenced chunks
+        self._spaces: dict[Path, Space] = {}  # by the folder of the checkpoints
         self._base: Path | None = None
         self._background_path: Path | None = None
 
@@ -88,6 +89,7 @@ class Plugin(Base):
         wait([future for saving, future in saves[:-_MAX_LAGGING_SAVES] if saving.done()])
         base = self._base if self._deltas and self._base and self._will_exist(self._base) else None
         counts = {key: checkpoint.get(key) for key in ("epoch", "global_step")}
+        replaced = self._note_replaced(file)
         saving = self._store.save_in_background(
             name_of(file),
             encoding.encode(checkpoint),
@@ -95,7 +97,7 @@ class Plugin(Base):
             base=name_of(base) if base else None,
         )
         self._base = file
-        self._queue(file, partial(self._finish_save, file, saving), saving=saving)
+        self._queue(file, partial(self._finish_save, file, saving, replaced), saving=saving)
         if file != self._background_path:
             self._wait()
 
@@ -180,31 +182,44 @@ class Plugin(Base):
         self._thread, self._jobs, self._has_failed = None, [], False
         if thread is not None:
             thread.shutdown()  # a forked child would inherit the executor without its thread
+        for space in list(self._spaces.values()) if jobs else ():
+            space.finish()
         for job in jobs:
             if (error := job.future.exception()) is not None:
                 error.add_note(f"raised for the checkpoint {job.path}")
                 raise error
 
-    def _finish_save(self, path: Path, saving: BackgroundSave) -> None:
-        self._has_garbage |= path.exists()
-        pointers.write(path, self._store, saving.result())
-        self._collect_garbage()
+    def _space_of(self, path: Path) -> Space:
+        if (folder := path.parent) not in self._spaces:
+            self._spaces[folder] = Space(self._store, name_of(folder))
+        return self._spaces[folder]
+
+    def _note_replaced(self, path: Path) -> list[GarbageList]:
+        """Record the chunks of the version that the next save replaces, once that is stored."""
+        space, noted = self._space_of(path), list[GarbageList]()
+
+        def note(_: object = None) -> None:
+            noted.append(space.note([name_of(path)]))
+
+        if pending := [job.saving for job in self._jobs if job.saving and job.path == path]:
+            Future.add_done_callback(pending[-1], note)  # it runs before the next save begins
+        else:
+            note()
+        return noted
+
+    def _finish_save(self, path: Path, saving: BackgroundSave, replaced: list[GarbageList]) -> None:
+        try:
+            pointers.write(path, self._store, saving.result())
+        finally:
+            for garbage in replaced:
+                self._space_of(path).release(garbage)
 
     def _copy(self, source: Path, target: Path) -> None:
-        pointers.write(target, self._store, self._store.copy(name_of(source), name_of(target)))
-        self._has_garbage = True
-        self._collect_garbage()
+        with self._space_of(target).releasing([name := name_of(target)]):
+            pointers.write(target, self._store, self._store.copy(name_of(source), name))
 
     def _remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)  # first, so that no pointer outlives its checkpoint
-        if self._store.exists(name_of(path)):
-            self._store.delete(name_of(path))
-            self._has_garbage = True
-        self._collect_garbage()
-
-    def _collect_garbage(self) -> None:
-        try:
-            if self._has_garbage:
-                self._has_garbage = self._store.gc().deferred_chunks > 0
-        except (CasStoreError, OSError) as error:
-            warnings.warn(f"could not free the space of old checkpoints: {error}", stacklevel=1)
+        if self._store.exists(name := name_of(path)):
+            with self._space_of(path).releasing([name]):
+                self._store.delete(name)

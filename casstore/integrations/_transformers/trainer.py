@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from casstore import BackgroundSave, Store
-from casstore.errors import NotFoundError
+from casstore.errors import ConflictError, NotFoundError
 from casstore.integrations._transformers.intercepting import PLACEHOLDER
 from casstore.integrations._transformers.loading import VirtualFolder
 from casstore.integrations._transformers.retention import BEST_STEP, TrainerCheckpoints
@@ -104,13 +104,17 @@ class StoreCallback(TrainerCallback):
                     f"Can't find a valid checkpoint at {resume}: it is neither a folder nor a name "
                     f"in {self._store.location}"
                 )
-        elif self._trainer.args.should_save and (latest := self._run.latest) is not None:
-            warnings.warn(
-                f"training starts afresh, though {self._run.name(latest)!r} exists, and will "
-                "replace the run's checkpoints: pass resume_from_checkpoint=True to continue it",
-                stacklevel=3,
-            )
+        else:
+            self._on_saving_ranks(self._refuse_to_start_over)
         return None
+
+    def _refuse_to_start_over(self) -> None:
+        if not self._run._may_go_back() and (latest := self._run.latest) is not None:
+            raise ConflictError(
+                f"training would start afresh, but {self._run.name(latest)!r} exists: pass "
+                "resume_from_checkpoint=True to resume() the run, or attach with restart=True to "
+                "abandon its steps"
+            )
 
     def _last_intact_step(self) -> int | None:
         resumed = self._run.resume(mmap=True)
@@ -121,8 +125,10 @@ class StoreCallback(TrainerCallback):
 
         def exists() -> bool:
             if (step := self._step_of(name)) is not None:
-                with suppress(NotFoundError):
+                try:
                     self._run.load(step, keys=[])
+                except NotFoundError:
+                    return False
             return self._store.exists(name)
 
         return all(self._on_saving_ranks(exists))
@@ -137,7 +143,7 @@ class StoreCallback(TrainerCallback):
 
     def _finalize_training(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
         # Wait for the saves only. Waiting for the mirror would keep other ranks in a collective.
-        self._on_saving_ranks(self._store.close)
+        self._on_saving_ranks(partial(self._run._finish_saves, None))
         # Hide the folders of earlier runs. Trainer would delete them, because none is the best.
         with (
             TemporaryDirectory() as empty,

@@ -1,10 +1,11 @@
-"""Runs a mirror's uploads in the background, and retries them after a failure."""
+"""Runs uploads or collections in the background, and retries them after a failure."""
 
 import itertools
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 
 from casstore._core import Backoff, Job
 
@@ -12,7 +13,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 _POLL_SECONDS = 0.02
 
 
-class Uploader:
+class Worker:
     """Calls `work` until a call that began after the latest `start` has succeeded.
 
     `start` and `finish` wait for no lock, so a signal handler may call them at any moment. `warn`
@@ -30,8 +31,8 @@ class Uploader:
 
     def start(self) -> None:
         self._requested_at = next(self._clock)
-        try:  # not a daemon, so the last upload also finishes if the program never calls `close`
-            threading.Thread(target=self._serve, name="casstore-mirror", daemon=False).start()
+        try:  # not a daemon, so the last work also finishes if the program never calls `close`
+            threading.Thread(target=self._serve, name="casstore-run", daemon=False).start()
         except RuntimeError:  # the interpreter is exiting
             self._serve()
 
@@ -74,11 +75,9 @@ class Uploader:
         if not self._is_due():
             return
         try:
-            try:
-                run = job.start(self._work).result  # as a job, so that it can be cancelled
-            except RuntimeError:  # the interpreter is exiting
-                run = self._work
-            run()
+            # A job can be cancelled. It runs here, since `finish` may be using the pool's threads.
+            Context().run(job._run, self._work)
+            job.result()
         except BaseException as error:
             if self._stopped_at > began_at:
                 return
