@@ -8,6 +8,7 @@ from casstore import __version__
 from casstore.cli import _commands as commands
 from casstore.cli import _names as names
 from casstore.cli._output import CommandResult, printable
+from casstore.cli._runs import add_run_commands
 from casstore.cli._serve import add_serve_arguments, serve
 
 _JSON_HELP = "print JSON instead of text"
@@ -89,6 +90,8 @@ def make_parser() -> argparse.ArgumentParser:
     rm.add_argument("-r", "--recursive", action="store_true", help="also remove names below NAME")
     rm.add_argument("--dry-run", action="store_true", help=_DRY_RUN_HELP)
     rm.add_argument("--blob", action="store_true", help="NAME is the digest of a blob")
+
+    add_run_commands(verb)
 
     verb("stats", commands.stats)
     verb("check", commands.check)
