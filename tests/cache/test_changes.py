@@ -209,6 +209,14 @@ def test_an_argument_that_changes_under_the_call(quick_store, settings):
     assert quick_store.names() == []
 
 
+def test_a_file_that_appears_later_among_many_other_strings(cached):
+    hosts = [f"host{number}.org" for number in range(100)]
+    function = cached(lambda x: (hosts[x], os.path.exists("a.txt")))
+    assert function(0) == ("host0.org", False)
+    Path("a.txt").touch()
+    assert function(0) == ("host0.org", True)
+
+
 def test_too_many_files_to_check(cached, monkeypatch):
     monkeypatch.setattr(files, "_MAX_HELD_FILES", 2)
     paths = [Path(name) for name in "abc"]

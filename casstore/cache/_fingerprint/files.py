@@ -128,7 +128,8 @@ class HeldFiles:
         # The log that a configuration names grows all the time.
         paths = {path for path in paths if path in direct or not path.endswith(".log")}
         if len(paths) > _MAX_MISSING_FILES:
-            paths = set(islice(filter(os.path.exists, paths), 2 * _MAX_HELD_FILES))
+            existing = islice(filter(os.path.exists, paths), 2 * _MAX_HELD_FILES)
+            paths = paths.intersection(direct).union(existing)
         paths = {path for path in paths if path.endswith(_ARRAY_FOLDERS) or not os.path.isdir(path)}
         self.folders = sorted(filter(os.path.isdir, direct))
         self.paths = sorted(paths.union(os.path.abspath(f) for f in self.folders if direct[f]))
