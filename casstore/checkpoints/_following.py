@@ -47,6 +47,7 @@ class Follower:
 
     def next_step(self) -> int | None:
         """Return the lowest new step. List the steps each time, as old ones may be pruned."""
+        gone: set[int] = set()
         while (local := self._opened()) is not None:
             listing = local.listing()
             mirrored = self._mirror.steps(listing.history) if self._mirror else []
@@ -54,14 +55,14 @@ class Follower:
             steps = steps[-1:] if self._newest else steps
             self._forget_replaced(local, steps, has_gone_back=listing.history != self._history)
             self._history = listing.history
-            if (step := min(set(steps) - self._seen.keys(), default=None)) is None:
+            if (step := min(set(steps) - self._seen.keys() - gone, default=None)) is None:
                 break
             found = self._identities(local, [step])
             if found and local.listing().history == listing.history:
                 self._seen, self._idle = self._seen | found, None
                 return step
             if not found:  # it has just been pruned
-                break
+                gone.add(step)
         return None
 
     def _forget_replaced(self, local: Steps, steps: list[int], *, has_gone_back: bool) -> None:

@@ -35,7 +35,7 @@ class Mirror:
         self._opened: Steps | None = None
         self._seen: Listing | None = None  # so that listing a run needs no network
         self.uploading: int | None = None
-        """The step being uploaded. It is not pruned, or a slow upload might never finish."""
+        """The step being uploaded. It stays whole, or a slow upload might never finish."""
         self._saved: set[str] = set()  # the versions that this object saved
         self._first_blind_save: int | None = None  # made before the mirror was ever reached
         self._attempted: dict[int, tuple[Step, Exception | None]] = {}

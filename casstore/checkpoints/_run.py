@@ -108,6 +108,10 @@ class Checkpoints:
     def _listing(self) -> Listing:
         return self._local.listing() if self._has_store() else Listing()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self._options() | {"restart": self._is_restart_due()}
+        return partial(Checkpoints, **options), (self._source, self._prefix)
+
     def __enter__(self) -> Self:
         return self
 
@@ -359,7 +363,8 @@ class Checkpoints:
             newest = metas_of(local.infos(listing.steps[-1:])).get(listing.steps[-1])
             self._parent = newest.get(PARENT) if isinstance(newest, dict) else None
         # A mirror that cannot be reached may have later steps, which the user means to leave.
-        is_blind = mirror is not None and mirror.is_unknown and (is_restart or self._has_loaded)
+        is_deliberate = is_restart or (self._has_loaded and not self._has_resumed)
+        is_blind = mirror is not None and mirror.is_unknown and is_deliberate
         is_rollback = bool(leaving) or (is_blind and (last is None or bool(last.failure)))
         # A step that this object saves twice in a row is simply replaced.
         is_repeat = last is not None and leaving == [last.step] == [step] and not last.failure
@@ -528,7 +533,7 @@ class Checkpoints:
             current = self._behind if self._behind in steps else None
             current = max(metas_of(infos) or steps) if current is None else current
             return local.prune(
-                listing, infos, current, [self._mirror.uploading] if self._mirror else []
+                listing, infos, current, busy=self._mirror.uploading if self._mirror else None
             )
 
         return local.changing(prune)

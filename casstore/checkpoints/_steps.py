@@ -105,7 +105,10 @@ class Steps:
 
     def is_abandoned(self, step: int) -> bool:
         """Return whether a step's name may still exist, although a rollback has abandoned it."""
-        change = self._read_record().change
+        try:
+            change = self._read_record().change
+        except CorruptError:  # that must not keep a step from being loaded by its number
+            return False
         return change is not None and step in change.leaving and step not in self.listing().steps
 
     def _read_record(self) -> Record:
@@ -229,15 +232,26 @@ class Steps:
         return self.listing()
 
     def prune(
-        self, listing: Listing, infos: Infos, current: int, held: Collection[int | None]
+        self,
+        listing: Listing,
+        infos: Infos,
+        current: int,
+        *,
+        held: Collection[int] = (),
+        busy: int | None = None,
     ) -> list[int]:
-        """Apply the rules to a settled listing, but delete no `held` step. Return those deleted."""
+        """Apply the rules to a settled listing, and return the deleted steps.
+
+        A `held` step may be archived but not deleted. The `busy` step stays as it is.
+        """
         if listing.record.change is None:
             self._drop_abandoned([step for step in listing.abandoned if step < current])
         expired, retention = self.rules.expired(infos, current), self.rules.retention
-        deleted = self.delete([step for step in expired if step not in held], infos)
+        deleted = self.delete(
+            [step for step in expired if step not in held and step != busy], infos
+        )
         for step in retention.archivable(metas_of(infos), current):
-            if (info := infos[step]) and step not in expired:
+            if (info := infos[step]) and step not in expired and step != busy:
                 self._archive(step, info, retention.archive_keys or [])
         if not retention.keeps_all or listing.record.version is not None:
             self.space.start()

@@ -1,6 +1,8 @@
 """A run has one history: rollbacks, `rewind`, `fork`, `delete`, followers, and their commands."""
 
+import json
 import math
+import pickle
 import shutil
 import threading
 import warnings
@@ -12,6 +14,7 @@ import pytest
 from casstore import AsyncStore, ConflictError, CorruptError, NotFoundError, ReadOnlyError, Store
 from casstore._core import Transaction
 from casstore.checkpoints import AsyncCheckpoints, Checkpoints
+from casstore.cli import main
 from tests.checkpoints.test_run import chunk_of, full_disk, state, train
 from tests.helpers import assert_same, files_in, flip
 
@@ -137,6 +140,7 @@ def test_a_damaged_history_is_an_error_that_says_what_to_do(store):
     flip(next(path for path in files_in(store, "names") if "history" in path.name), 60)
     with pytest.raises(CorruptError, match=r"Restore 'run/\.history', or delete it"):
         run.resume()
+    assert_same(run.load(1), state(1))
     store.delete("run/.history")
     assert run.resume()[0] == 1
 
@@ -200,6 +204,11 @@ def test_a_follower_gets_the_steps_that_were_saved_anew(store):
     assert [next(steps), next(steps)] == [2, 3]
     store.save("run/1", "by another program")
     assert next(steps) == 1
+
+
+def test_a_run_can_be_sent_to_another_process(store):
+    run = train(Checkpoints(store, "run", keep_last=2, restart=True), [1, 2])
+    assert train(pickle.loads(pickle.dumps(run)), [3]).steps() == [2, 3]
 
 
 def test_a_follower_of_the_newest_may_start_before_the_store(tmp_path):
@@ -313,6 +322,21 @@ def test_a_rollback_on_a_bucket(bucket):
     store = Store(bucket.location)
     run = train(Checkpoints(store, "run", keep_last=2), [1, 2, 3, 2])
     assert (run.steps(), abandoned(store)) == ([2], [2, 3])
+
+
+def test_the_commands(store, mirror, capsys):
+    def command(*arguments):
+        status = main(["--json", arguments[0], store.location, "run", *arguments[1:]])
+        return json.loads(capsys.readouterr().out) if status == 0 else status
+
+    train(Checkpoints(store, "run", mirror=mirror), [1, 2, 3, 4])
+    assert command("rewind", "3", "--mirror", mirror.location) == {"abandoned": [4], "latest": 3}
+    assert command("fork", "2", "other") == {"parent": "run/2", "name": "other/2"}
+    assert command("delete", "2") == {"deleted": "run/2"}
+    assert (steps_in(store), steps_in(mirror)) == ([1, 3], [1, 2, 3])
+    assert command("delete", "2") == command("rewind", "0") == command("fork", "1", "other") == 1
+    assert command("restart") == {"abandoned": [1, 3], "latest": None}
+    assert (abandoned(store), steps_in(store, "other")) == ([1, 3], [2])
 
 
 @pytest.mark.anyio

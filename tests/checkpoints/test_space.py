@@ -14,6 +14,7 @@ from casstore._repository.gc.garbage import Garbage
 from casstore._runtime.mounts import Mount
 from casstore.checkpoints import Checkpoints
 from tests.checkpoints import nfs
+from tests.checkpoints.test_mirror import slow_line
 from tests.checkpoints.test_run import chunk_of, state, train
 from tests.helpers import assert_same, drifted, files_in, flip, weights
 
@@ -200,6 +201,18 @@ def test_old_steps_keep_only_their_archive_keys_on_both_sides(store, tmp_path):
         expected = [{"model": full(1)["model"]}, {"model": full(3)["model"]}, full(5), full(6)]
         assert_same(side.load_many(side.names()), expected)
         assert chunks_in(side) == 6
+
+
+def test_a_step_is_not_archived_during_its_upload(store, tmp_path):
+    mirror = Store(tmp_path / "mirror", durable=False)
+    run = Checkpoints(store, "run", keep_every=1, archive_keys=["model"], mirror=mirror)
+    with slow_line() as (_, begun):
+        run.save(1, full(1))
+        begun.acquire()
+        run.save(2, full(2)), store.close()
+        assert_same(store.load("run/1"), full(1))
+    run.close()
+    assert list(store.load("run/1")) == list(mirror.load("run/1")) == ["model"]
 
 
 def test_resume_passes_over_archived_steps(store):

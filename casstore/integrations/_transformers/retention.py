@@ -40,6 +40,9 @@ class TrainerCheckpoints(Checkpoints):
         if self._mirror is not None and self._mirror.is_unknown and self.latest is None:
             self._mirror.refresh()  # raise, or the training would start over
 
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"keep_last": None}  # that alone would delete the best step
+
     def _check_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         """Accept a step that has not been evaluated."""
 
