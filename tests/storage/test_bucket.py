@@ -475,7 +475,7 @@ def test_a_cache_in_an_open_folder_is_private_or_its_groups(bucket, mode, allowe
     assert copy.parent.stat().st_mode & 0o007 == 0
 
 
-@pytest.mark.parametrize("collected", ["here", "on another host first"])
+@pytest.mark.parametrize("collected", ["here", "offline", "on another host first"])
 def test_gc_removes_the_copies_of_deleted_chunks(bucket, new_place, another_host, collected):
     store, neighbour = Store(bucket.location), Store(new_place("bucket").location)
     for each, name, seed in [(store, "kept", 0), (neighbour, "v", 1)]:

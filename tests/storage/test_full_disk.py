@@ -95,7 +95,7 @@ def test_a_push_holds_only_the_blobs_that_are_on_their_way(store, bucket, disk, 
     fill(disk, inodes=False)
     monkeypatch.setattr("casstore._backends.bucket.spilling.MAX_MEMORY_BYTES", 10 * MIB)
     monkeypatch.setattr("casstore._backends.bucket.backend.Bucket.concurrency", 1)
-    monkeypatch.setattr("casstore._backends.base.io_concurrency", lambda: 1)
+    monkeypatch.setattr("casstore._runtime.threads.io_concurrency", lambda: 1)
     store.push(bucket.location)
     assert Store(bucket.location).digests() == digests
 

@@ -430,6 +430,7 @@ CHANGES = {
     "pushes": changes_by_push,
     "a blob": changes_of_a_blob,
     "a cache": changes_of_a_cache,
+    "an offline gc": changes_after_an_offline_gc,
 }
 
 

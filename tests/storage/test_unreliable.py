@@ -281,6 +281,8 @@ def test_a_tombstone_is_no_name(bucket, minio, remote, another_host, tmp_path):
     with a_day_later():
         remote.gc()
     assert bucket.paths("names") == ["names/v.manifest"]
+    remote.gc(offline=True)
+    assert bucket.paths("names") == []
 
     copy = Store(tmp_path / "copy")
     (tmp_path / "copy/names/v.manifest").write_bytes(tombstone)
