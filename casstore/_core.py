@@ -5,33 +5,66 @@ the entry point: `Repository.of(store)` returns the one behind a `Store` or an `
 """
 
 from casstore._backends.base import KEY_BYTES, InMemory
+from casstore._backends.opening import resolve_location
 from casstore._engine import engine
 from casstore._engine.jobs import Check, OpenFile, Read
 from casstore._format import limits, manifest, names, tree
 from casstore._format.checksums import CHECKSUM_BYTES, running_checksum
 from casstore._format.chunks import Chunk
 from casstore._format.datasets import (
+    CODE,
     MAX_SHARDS,
     Generation,
+    JobNode,
+    Listing,
     Pack,
+    Page,
     Shard,
+    decode_job_node,
     decode_packs,
+    encode_job_node,
+    encode_page,
     encode_segment,
     encode_shard,
-    parts_up_to,
+    has_jobs,
+    is_named,
 )
 from casstore._format.digests import parse_digest
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec, check_spec
 from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest, parsing
 from casstore._format.names import check_name
-from casstore._format.packs import ENTRY, decode_index, encode_pack, short_hash
+from casstore._format.packs import (
+    ENTRY,
+    Column,
+    Key,
+    Span,
+    decode_directory,
+    decode_index,
+    encode_pack,
+    short_hash,
+)
 from casstore._format.slices import Selection, plan
-from casstore._format.tree import BYTES, Branch, Node, Path, Tensor, format_path, tensors_in
+from casstore._format.tree import (
+    BYTES,
+    Branch,
+    Node,
+    Path,
+    Tensor,
+    format_path,
+    node_at,
+    path_of,
+    tensors_in,
+)
+from casstore._gpu.devices import DeviceSource, cupy_runs_on
 from casstore._repository.committing import Dependencies
+from casstore._repository.gc.lists import GarbageList, GarbageLists
+from casstore._repository.gc.scoped import Pause, ScopedCollection, count_names
 from casstore._repository.generations import Generations
+from casstore._repository.listing import children_of, names_below
 from casstore._repository.manifests import ManifestFile
 from casstore._repository.objects.base import Objects
 from casstore._repository.objects.content import Content
+from casstore._repository.objects.patching import Base
 from casstore._repository.objects.reading import ChunkReader
 from casstore._repository.objects.sources import FileSource, MemorySource, Source, Traits
 from casstore._repository.ordering import Ticket
@@ -47,17 +80,36 @@ from casstore._runtime.jobs import AsyncRunner, Job, shielded
 from casstore._runtime.locks import Lock
 from casstore._runtime.memory import Memory, as_memory
 from casstore._runtime.output import replacing
-from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share, optional_module
+from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share
 from casstore._runtime.progress import begin_stage, showing_progress
 from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore._values.adapters import allocate_on_host, source_of
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes
 from casstore._values.diagnosis import diagnose
+from casstore._values.file_content import (
+    FORMAT,
+    HEADER,
+    FileContent,
+    is_bytes,
+    parts_of_file,
+    path_in_folder,
+)
+from casstore._values.info import describe
 from casstore._values.loading import load_many, load_tree, to_device
+from casstore._values.registry import is_record_class
+from casstore._values.registry.base import name_of
+from casstore._values.safetensors import DTYPES, METADATA, PACKED_FLOAT4, parse_header, parse_json
 from casstore._values.saving import fill_inline, place_inline, save
-from casstore._values.tree.containers import codec_for, keeps_frameworks, make_container
+from casstore._values.tree.containers import (
+    classes_in,
+    codec_for,
+    fallback_classes,
+    keeps_frameworks,
+    make_container,
+)
 from casstore._values.tree.extent import SizeGuard
 from casstore._values.tree.flattening import PLAIN_TYPES, Flattened
 from casstore._values.tree.rebuilding import rebuild
 from casstore._values.tree.requests import Request
+from casstore._values.uploading import FileUpload

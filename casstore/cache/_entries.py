@@ -23,6 +23,7 @@ from casstore._core import (
     Repository,
     Request,
     check_name,
+    fallback_classes,
     fill_inline,
     limits,
     load_many,
@@ -33,7 +34,6 @@ from casstore._core import (
     scratch,
     shielded,
 )
-from casstore._values.tree.containers import fallback_classes
 from casstore.cache._quick_reads import FIRST_READ_BYTES, NeedsFullLoadError, decode, read_large
 from casstore.cache._results import ResultTypes, load_on_own_devices
 from casstore.errors import (

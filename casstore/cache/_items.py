@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from casstore import AsyncStore, Store
-from casstore._core import Flattened, Repository, check_name, rebuild
-from casstore._values.tree.containers import fallback_classes
+from casstore._core import Flattened, Repository, check_name, fallback_classes, rebuild
 from casstore.cache._entries import MISS, Entries
 from casstore.cache._fingerprint.contents import code_in
 from casstore.cache._fingerprint.files import FileState, files_named_by, paths_in

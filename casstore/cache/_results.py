@@ -9,18 +9,18 @@ from typing import Any
 
 from casstore._core import (
     Branch,
+    DeviceSource,
     Flattened,
     Request,
     Snapshot,
     Tensor,
+    classes_in,
+    is_record_class,
     load_tree,
+    name_of,
     rebuild,
     tensors_in,
 )
-from casstore._gpu.devices import DeviceSource
-from casstore._values.registry import is_record_class
-from casstore._values.registry.base import name_of
-from casstore._values.tree.containers import classes_in
 from casstore.errors import LimitError, MismatchError, UnsupportedValueError
 
 DEVICES = "devices"

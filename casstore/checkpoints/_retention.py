@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from casstore._core import Path
-from casstore._format.tree import path_of
+from casstore._core import Path, path_of
 from casstore.checkpoints._stored import is_archived
 
 _OVERHEAD = 0.02  # the most extra space that small patches may take at any step

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from casstore import AsyncStore, BackgroundSave, Store
-from casstore._core import PerProcess, Repository, check_name
-from casstore._repository.objects.patching import Base
+from casstore._core import Base, PerProcess, Repository, check_name
 from casstore.checkpoints._following import Follower
 from casstore.checkpoints._history import Rollback
 from casstore.checkpoints._mirror import Mirror

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from casstore import BackgroundSave
-from casstore._repository.gc.lists import GarbageList
+from casstore._core import GarbageList
 
 
 class Plan(NamedTuple):

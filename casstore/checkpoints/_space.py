@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from casstore import Store
-from casstore._core import PerProcess, Repository
-from casstore._repository.gc.lists import GarbageList, GarbageLists
-from casstore._repository.gc.scoped import Pause, ScopedCollection, count_names
+from casstore._core import (
+    GarbageList,
+    GarbageLists,
+    Pause,
+    PerProcess,
+    Repository,
+    ScopedCollection,
+    count_names,
+)
 from casstore.checkpoints._worker import Worker
 from casstore.errors import CasStoreError
 

@@ -6,8 +6,17 @@ from typing import Any, NamedTuple, Self
 from blake3 import blake3
 
 from casstore import Store
-from casstore._core import Branch, Manifest, Node, Path, Repository, Transaction, manifest, rebuild
-from casstore._format.tree import node_at
+from casstore._core import (
+    Branch,
+    Manifest,
+    Node,
+    Path,
+    Repository,
+    Transaction,
+    manifest,
+    node_at,
+    rebuild,
+)
 from casstore.errors import CorruptError, NotFoundError
 
 ARCHIVED, PARENT = "archived", "parent"

@@ -21,12 +21,12 @@ from casstore._core import (
     Repository,
     Snapshot,
     Usage,
+    describe,
+    is_bytes,
     parallel_map,
     rebuild,
     tensors_in,
 )
-from casstore._values.file_content import is_bytes
-from casstore._values.info import describe
 from casstore.cli._output import (
     CommandResult,
     counted,

@@ -4,8 +4,18 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from casstore._core import Branch, Chunk, Node, Tensor, manifest, parse_digest, tensors_in, tree
-from casstore._format.packs import Key, Span
+from casstore._core import (
+    Branch,
+    Chunk,
+    Key,
+    Node,
+    Span,
+    Tensor,
+    manifest,
+    parse_digest,
+    tensors_in,
+    tree,
+)
 from casstore.datasets._errors import SpecError
 
 Keys = tuple[Key, ...]

@@ -8,15 +8,20 @@ folder of the generation whose writer made them.
 import os
 from collections import defaultdict
 
-from casstore._core import Generation, Generations, Manifest, Transaction, names, short_hash
-from casstore._format.datasets import (
+from casstore._core import (
+    Generation,
+    Generations,
     JobNode,
     Listing,
+    Manifest,
     Page,
+    Transaction,
     decode_job_node,
     encode_job_node,
     encode_page,
     is_named,
+    names,
+    short_hash,
 )
 
 _APPENDS_IN_ROOT = 16

@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from casstore._core import Generation, Generations, Shard, limits, names
-from casstore._format.datasets import Listing, is_named
+from casstore._core import Generation, Generations, Listing, Shard, is_named, limits, names
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._program import Arguments, same_arguments
 from casstore.datasets._view import decode_meta

@@ -6,17 +6,18 @@ from typing import NamedTuple
 from casstore._core import (
     CHECKSUM_BYTES,
     ENTRY,
+    Column,
     Content,
     InMemory,
     Objects,
     Pack,
+    decode_directory,
     decode_index,
     engine,
     parallel_map,
     parsing,
     short_hash,
 )
-from casstore._format.packs import Column, decode_directory
 from casstore.datasets._fields import Keys, joined, projection_of
 from casstore.errors import CorruptError
 

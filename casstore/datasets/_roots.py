@@ -5,8 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from casstore._core import Generation, Manifest, ReplacedError, Repository, Shard, Transaction
-from casstore._format.datasets import Listing, has_jobs, is_named
+from casstore._core import (
+    Generation,
+    Listing,
+    Manifest,
+    ReplacedError,
+    Repository,
+    Shard,
+    Transaction,
+    has_jobs,
+    is_named,
+)
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError
 from casstore.datasets._generations import WritableGenerations

@@ -10,6 +10,7 @@ from typing import Any, Self
 from casstore import AsyncStore, Info, Store
 from casstore._core import (
     CHECKSUM_BYTES,
+    CODE,
     ENTRY,
     MAX_SHARDS,
     Chunk,
@@ -19,8 +20,8 @@ from casstore._core import (
     Shard,
     Transaction,
     check_name,
+    is_named,
 )
-from casstore._format.datasets import CODE, is_named
 from casstore.datasets import _specs
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._generations import WritableGenerations, lock_name

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from casstore import Store, StoredFile
-from casstore._core import Repository
-from casstore._values.uploading import FileUpload
+from casstore._core import FileUpload, Repository
 from casstore.errors import ConflictError
 
 _COPY_BYTES = 4 << 20

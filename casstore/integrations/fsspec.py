@@ -16,9 +16,7 @@ except ModuleNotFoundError:
     raise ModuleNotFoundError(_ADVICE, name="fsspec") from None
 
 from casstore import AsyncStore, Info, Store, StoredFile
-from casstore._backends.opening import resolve_location
-from casstore._core import Repository, parallel_map
-from casstore._repository.listing import children_of, names_below
+from casstore._core import Repository, children_of, names_below, parallel_map, resolve_location
 from casstore.errors import CorruptError, FormatError, NotFoundError
 from casstore.integrations._fsspec_writing import NewFile, exists_error
 from casstore.store import Key, Location, blocking_of

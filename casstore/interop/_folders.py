@@ -19,18 +19,21 @@ from typing import Any, BinaryIO, TypeGuard
 
 from casstore import Info, Store
 from casstore._core import (
+    FORMAT,
+    HEADER,
     Branch,
     FileSource,
     Node,
     Request,
     Snapshot,
     format_path,
+    is_bytes,
     load_tree,
+    parts_of_file,
     rebuild,
     replacing,
     showing_progress,
 )
-from casstore._values.file_content import FORMAT, HEADER, is_bytes, parts_of_file
 from casstore.errors import FormatError, UnsupportedValueError
 from casstore.interop import _safetensors, _torch_files
 from casstore.interop._shared import FlatValue, Imported, export, require_sync_store, write_pieces

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from casstore import Info, Store
-from casstore._core import showing_progress
-from casstore._values.safetensors import parse_json
+from casstore._core import parse_json, showing_progress
 from casstore.errors import FormatError
 from casstore.interop import _dcp_folders, _mlfs, _numpy_files, _safetensors, _torch_files, _weights
 from casstore.interop._shared import Imported, require_sync_store

@@ -15,8 +15,15 @@ from uuid import UUID
 
 import numpy as np
 
-from casstore._core import ITEM_BYTES, FileSource, Tensor
-from casstore._values.safetensors import DTYPES, METADATA, PACKED_FLOAT4, parse_header
+from casstore._core import (
+    DTYPES,
+    ITEM_BYTES,
+    METADATA,
+    PACKED_FLOAT4,
+    FileSource,
+    Tensor,
+    parse_header,
+)
 from casstore.errors import FormatError, LimitError, UnsupportedValueError
 from casstore.interop._shared import FlatValue, Imported, check_size, write_pieces
 

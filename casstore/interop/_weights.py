@@ -4,7 +4,7 @@ import pickle
 import re
 from pathlib import Path
 
-from casstore._values.safetensors import parse_json
+from casstore._core import parse_json
 from casstore.errors import FormatError
 
 DCP_METADATA = ".metadata"

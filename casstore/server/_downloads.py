@@ -15,6 +15,7 @@ from starlette.responses import Response
 from casstore import Store, TensorSpec
 from casstore._core import (
     Branch,
+    FileContent,
     Node,
     Path,
     Repository,
@@ -24,9 +25,10 @@ from casstore._core import (
     as_memory,
     check_spec,
     parse_digest,
+    parts_of_file,
+    path_in_folder,
     tensors_in,
 )
-from casstore._values.file_content import FileContent, parts_of_file, path_in_folder
 from casstore.errors import NotFoundError, UnsupportedValueError
 from casstore.server import _file_tree
 from casstore.server import _protocol as protocol

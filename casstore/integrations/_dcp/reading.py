@@ -24,11 +24,11 @@ from casstore._core import (
     Request,
     Snapshot,
     Tensor,
+    cupy_runs_on,
     load_tree,
     rebuild,
     tensors_in,
 )
-from casstore._gpu.devices import cupy_runs_on
 from casstore.errors import (
     CasStoreError,
     ConflictError,

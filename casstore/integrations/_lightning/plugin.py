@@ -14,7 +14,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.cloud_io import _load as load_file
 
 from casstore import BackgroundSave, Store
-from casstore._repository.gc.lists import GarbageList
+from casstore._core import GarbageList
 from casstore.checkpoints._space import Space
 from casstore.errors import ConflictError, NotFoundError
 from casstore.integrations._lightning import encoding, pointers
