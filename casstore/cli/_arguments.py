@@ -7,6 +7,7 @@ from typing import NoReturn
 from casstore import __version__
 from casstore.cli import _commands as commands
 from casstore.cli import _names as names
+from casstore.cli._files import add_file_commands
 from casstore.cli._output import CommandResult, printable
 from casstore.cli._runs import add_run_commands
 from casstore.cli._serve import add_serve_arguments, serve
@@ -50,20 +51,7 @@ def make_parser() -> argparse.ArgumentParser:
     get.add_argument("digest", metavar="DIGEST")
     get.add_argument("-o", "--output", metavar="FILE", help="write to FILE, not standard output")
 
-    import_ = verb("import", commands.import_)
-    import_.add_argument("source", metavar="SOURCE", help="a file, a sharded index, or a folder")
-    import_.add_argument("name", metavar="NAME")
-    import_.add_argument("--folder", action="store_true", help="keep every file, byte for byte")
-    import_.add_argument("--base", metavar="NAME", help="store only the changes from this value")
-    import_.add_argument("--no-overwrite", action="store_true", help="fail if NAME exists")
-    import_.add_argument("--compression", choices=["zstd"], help="compress the stored data")
-
-    export = verb("export", commands.export)
-    export.add_argument("name", metavar="NAME")
-    export.add_argument("file", metavar="FILE", help="a .safetensors or .npz file, or a folder")
-    part = export.add_mutually_exclusive_group()
-    part.add_argument("--key", help="export only this top-level key of the value")
-    part.add_argument("--folder", action="store_true", help="restore a folder from import --folder")
+    add_file_commands(verb)
 
     ls = verb("ls", names.ls)
     ls.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=_PREFIX_HELP)

@@ -1,9 +1,8 @@
-"""The commands for blobs, files and whole stores. Each function's docstring is its help text."""
+"""The commands for blobs and whole stores. Each function's docstring is its help text."""
 
 import os
 import stat
 import sys
-import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -12,8 +11,7 @@ from pathlib import Path
 from casstore import Store, __version__
 from casstore._core import begin_stage, diagnose, replacing
 from casstore.cli._output import CommandResult, counted, format_size, printable, table
-from casstore.cli._stores import describe_contents, open_existing, summary
-from casstore.interop import _read_folder, _read_path, export_file, export_folder
+from casstore.cli._stores import open_existing
 
 
 def put(options: Namespace) -> CommandResult:
@@ -34,46 +32,6 @@ def get(options: Namespace) -> CommandResult:
     with nullcontext(sys.stdout.buffer) if to_stdout else replacing(Path(options.output)) as file:
         nbytes = sum(map(file.write, pieces))
     return CommandResult({"digest": options.digest, "file": options.output, "nbytes": nbytes}, [])
-
-
-def import_(options: Namespace) -> CommandResult:
-    """store a model's file or folder under a name"""
-    # Read the source before opening the store, so that a bad source does not create a store.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", RuntimeWarning)
-        path = Path(options.source)
-        source = _read_folder(path, options.store) if options.folder else _read_path(path)
-    if options.base is not None:
-        open_existing(options)  # a new store cannot hold the base
-    store = Store(options.store, compression=options.compression)
-    replaced, overwrite = store.exists(options.name), not options.no_overwrite
-    saved = store.save(
-        options.name, source.value, meta=source.meta, overwrite=overwrite, base=options.base
-    )
-    messages = [str(warning.message) for warning in caught]
-    line = f"imported {saved.name}: {describe_contents(saved)}, {format_size(saved.nbytes)}"
-    lines = [f"{line}, and replaced its earlier value" if replaced else line]
-    if source.skipped:
-        count = counted(len(source.skipped), "name")
-        lines.append(f"skipped {count}, which --folder keeps: {source.list_skipped()}")
-    data = {"tensors": len(saved.tensors), "replaced": replaced, "skipped": source.skipped}
-    data |= {"warnings": messages}
-    return CommandResult(summary(saved) | data, list(map(printable, lines + messages)))
-
-
-def export(options: Namespace) -> CommandResult:
-    """write a value as a safetensors or .npz file, or restore an imported folder"""
-    store, path = open_existing(options), Path(options.file)
-    if options.folder:
-        export_folder(store, options.name, options.file)
-        nbytes = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    else:
-        key = () if options.key is None else options.key
-        export_file(store, options.name, options.file, key=key)
-        nbytes = path.stat().st_size
-    line = printable(f"exported {options.name} to {options.file}: {format_size(nbytes)}")
-    return CommandResult({"name": options.name, "file": options.file, "nbytes": nbytes}, [line])
 
 
 def stats(options: Namespace) -> CommandResult:
