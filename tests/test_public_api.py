@@ -14,7 +14,10 @@ import casstore
 from casstore.cli._arguments import make_parser
 
 PINNED = Path(__file__).with_name("public_api.txt")
-HANDLES = {"Reader", "Writer", "AsyncReader", "AsyncWriter"}
+HANDLES = {
+    *("Reader", "Writer", "AsyncReader", "AsyncWriter"),
+    *("StoredFile", "AsyncStoredFile", "DerivedDataset"),
+}
 PROTOCOLS = {
     *("__enter__", "__aenter__", "__iter__", "__aiter__", "__next__", "__anext__", "__await__"),
     *("__len__", "__getitem__", "__getitems__", "__contains__", "__setitem__", "__delitem__"),
