@@ -72,6 +72,7 @@ def test_a_read_of_a_replaced_file_on_nfs_starts_again(host, name):
         pytest.raises(NotFoundError, store.load, name)
         rivals.append(lambda: (rival.delete_blob(digest), rival.put(b"blob")))
         assert store.get(digest) == b"blob"
+    assert not rivals
 
 
 @pytest.mark.parametrize("mount", [("gpfs",), ("nfs", "nolock"), ("fuse.sshfs",)])
