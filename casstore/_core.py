@@ -43,7 +43,7 @@ from casstore._format.packs import (
     encode_pack,
     short_hash,
 )
-from casstore._format.slices import Selection, plan
+from casstore._format.slices import Selection, boxes, plan
 from casstore._format.tree import (
     BYTES,
     Branch,
@@ -86,6 +86,7 @@ from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore._values.adapters import allocate_on_host, source_of
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes
+from casstore._values.comparing import compare
 from casstore._values.diagnosis import diagnose
 from casstore._values.file_content import (
     FORMAT,

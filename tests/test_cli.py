@@ -249,6 +249,8 @@ def test_ls_marks_files_and_archived_steps_and_shows_the_metric(cli, store):
     assert file.split()[:5] == ["upload", "a", "file", "5", "B"]
     kinds = [(row["archived"], row["is_file"]) for row in cli("ls store --json")]
     assert kinds == [(True, False), (False, True)]
+    store.save("run/2", {}, meta={"metrics": metrics | {(long := "eval/" * 20): 7}})
+    assert cli(f"ls store run --sort {long}").splitlines()[1].endswith(f"  {long}=7 ...")
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
@@ -261,7 +263,7 @@ def test_ls_and_du_hold_little_for_each_name(tmp_path, monkeypatch, flags):
         finally:
             tracemalloc.stop()
 
-    for constant in ("cli._names._PAGE_NAMES", "cli._output._PAGE_ROWS"):
+    for constant in ("cli._listing._PAGE_NAMES", "cli._output._PAGE_ROWS"):
         monkeypatch.setattr(f"casstore.{constant}", 10)
     monkeypatch.setattr("casstore._repository.reports.usage._PAGE_NAMES", 10)
     store, peaks = Store(tmp_path / "store", durable=False), []

@@ -6,7 +6,10 @@ from typing import NoReturn
 
 from casstore import __version__
 from casstore.cli import _commands as commands
+from casstore.cli import _inspecting as inspecting
+from casstore.cli import _listing as listing
 from casstore.cli import _names as names
+from casstore.cli import _usage as usage
 from casstore.cli._files import add_file_commands
 from casstore.cli._output import CommandResult, printable
 from casstore.cli._runs import add_run_commands
@@ -53,20 +56,33 @@ def make_parser() -> argparse.ArgumentParser:
 
     add_file_commands(verb)
 
-    ls = verb("ls", names.ls)
+    ls = verb("ls", listing.ls)
     ls.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=_PREFIX_HELP)
     ls.add_argument("--blobs", action="store_true", help="list blobs instead of names")
     ls.add_argument("--sort", metavar="METRIC", help="sort by this metadata value, lowest first")
     ls.add_argument("--reverse", action="store_true", help="reverse the order")
 
-    verb("info", names.info).add_argument("name", metavar="NAME")
+    info = verb("info", inspecting.info)
+    info.add_argument("name", metavar="NAME", help="a name, or with --stats also a run")
+    info.add_argument(
+        "--stats", action="store_true", help="read the tensors, and summarize their numbers"
+    )
 
-    diff = verb("diff", names.diff)
+    diff = verb("diff", inspecting.diff)
     diff.add_argument("old", metavar="A")
     diff.add_argument("new", metavar="B")
+    diff.add_argument(
+        "--stats", action="store_true", help="show how many elements changed, and by how much"
+    )
 
-    du = verb("du", names.du)
+    du = verb("du", usage.du)
     du.add_argument("prefix", metavar="PREFIX", nargs="?", default="", help=_PREFIX_HELP)
+    du.add_argument(
+        "--by",
+        choices=["name", "run", "key"],
+        default="name",
+        help="show a row for each name (the default), each run, or each top-level key",
+    )
 
     cp = verb("cp", names.cp)
     cp.add_argument("source", metavar="NAME")

@@ -11,6 +11,7 @@ from datetime import datetime
 from itertools import chain, islice
 from typing import Any
 
+_CELL_CHARACTERS = 72
 _PAGE_ROWS = 1000
 
 
@@ -76,6 +77,20 @@ def jsonable(value: Any) -> Any:
 def printable(text: str) -> str:
     """Escape newlines and terminal control characters, which names are allowed to contain."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(jsonable(value), ensure_ascii=False)
+
+
+def truncate(text: str, keep: int = 0) -> str:
+    """Shorten a long cell of a table, but keep at least its first `keep` characters."""
+    length = max(_CELL_CHARACTERS - 3, keep + 1)
+    return text if len(text) <= length + 3 else f"{text[:length]}..."
+
+
+def key_label(key: object) -> str:
+    return ("/".join(map(str, key)) or "()") if isinstance(key, tuple) else str(key)
 
 
 def counted(count: int, noun: str) -> str:

@@ -18,6 +18,10 @@ def summary(info: Info) -> dict[str, Any]:
     return {field: getattr(info, field) for field in fields}
 
 
+def local_time(info: Info) -> str:
+    return f"{info.saved_at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
 def describe_contents(info: Info) -> str:
     if not info.is_dataset:
         return counted(len(info.tensors), "tensor")
