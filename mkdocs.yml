@@ -19,6 +19,7 @@ nav:
       - lightning.md
       - flax.md
       - distributed.md
+      - serving.md
       - named-files.md
       - blobs.md
       - async.md

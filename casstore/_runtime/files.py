@@ -21,6 +21,7 @@ _WRITEV_BUFFERS = 512
 _ONE_READ_BYTES = 1 << 20
 _CLOCK_TICK_NS = 20_000_000
 _HANDLE_BYTES = 128
+_RENAME_EXCHANGE = 2
 _AT_FDCWD, _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW = -100, 0x200, 0x400
 
 
@@ -273,6 +274,18 @@ def sync_file_system(fd: int) -> None:
     if libc.syncfs(fd) != 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths atomically. Return False if the system or the file system cannot."""
+    if not hasattr(libc, "renameat2"):
+        return False
+    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    if not libc.renameat2(*paths, _RENAME_EXCHANGE):
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code), second)
 
 
 def remove_if_present(path: str) -> None:

@@ -15,13 +15,17 @@ from casstore._runtime import files
 @overload
 def replacing(path: Path) -> AbstractContextManager[BinaryIO]: ...
 @overload
-def replacing(path: Path, *, folder: Literal[True]) -> AbstractContextManager[Path]: ...
-def replacing(path: Path, *, folder: bool = False) -> AbstractContextManager[Any]:
+def replacing(
+    path: Path, *, folder: Literal[True], replace: bool = False
+) -> AbstractContextManager[Path]: ...
+def replacing(
+    path: Path, *, folder: bool = False, replace: bool = False
+) -> AbstractContextManager[Any]:
     """Yield a temporary file or folder, which replaces `path` once it is complete and synced.
 
-    A folder can only replace an empty folder.
+    A folder can only replace an empty folder, unless `replace` is set.
     """
-    return _new_folder(path) if folder else _new_file(path)
+    return _new_folder(path, replace) if folder else _new_file(path)
 
 
 def _temporary_beside(target: Path) -> Path:
@@ -29,9 +33,9 @@ def _temporary_beside(target: Path) -> Path:
 
 
 @contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
+def _new_folder(path: Path, replace: bool) -> Iterator[Path]:
     target = path.resolve()
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    if target.exists() and not (target.is_dir() and (replace or not any(target.iterdir()))):
         raise FileExistsError(
             errno.EEXIST, "The target exists and is not an empty folder", str(path)
         )
@@ -46,7 +50,10 @@ def _new_folder(path: Path) -> Iterator[Path]:
             files.sync_path(folder)
         if target.exists():
             shutil.copymode(target, temporary)
-        os.rename(temporary, target)  # fails if the target is no longer empty
+        if replace and target.exists():
+            _exchange(temporary, target)
+        else:
+            os.rename(temporary, target)  # fails if the target is no longer empty
     except BaseException as error:
         shutil.rmtree(temporary, ignore_errors=True)
         if isinstance(error, OSError) and isinstance(error.filename, str):
@@ -54,6 +61,22 @@ def _new_folder(path: Path) -> Iterator[Path]:
         raise
     with suppress(PermissionError):
         files.sync_path(str(target.parent))
+    shutil.rmtree(temporary, ignore_errors=True)  # the folder that was replaced
+
+
+def _exchange(new: Path, target: Path) -> None:
+    """Swap two folders. Where that cannot be atomic, as on NFS, `target` is briefly absent."""
+    if files.exchange(str(new), str(target)):
+        return
+    old = new.with_suffix(".old")
+    try:
+        os.rename(target, old)
+        os.rename(new, target)
+    except BaseException:
+        with suppress(OSError):
+            os.rename(old, target)
+        raise
+    os.rename(old, new)
 
 
 def _raise(error: OSError) -> None:

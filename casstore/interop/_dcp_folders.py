@@ -13,7 +13,7 @@ import zstandard
 from casstore import TensorSpec
 from casstore._core import ITEM_BYTES, check_spec
 from casstore.errors import FormatError, LimitError, UnsupportedValueError
-from casstore.interop import _torch_files
+from casstore.interop import _torch_files, _zips
 from casstore.interop._shared import Imported
 from casstore.interop._streams import DeferredSource
 from casstore.interop._weights import resolve_member
@@ -64,7 +64,10 @@ class _ByteRange(NamedTuple):
             raise FormatError(f"{self.path} is damaged: {error}") from None
 
     def load(self, key: str) -> Any:
-        return _torch_files.load(io.BytesIO(self.read()), self.path, f"{key!r} in {self.path}")
+        data, label = self.read(), f"{key!r} in {self.path}"
+        if data.startswith(_zips.MAGIC):
+            _zips.check_crcs(io.BytesIO(data), label)
+        return _torch_files.load(io.BytesIO(data), self.path, label)
 
 
 class _Shard(NamedTuple):

@@ -8,6 +8,7 @@ from casstore._core import Node, Snapshot, replacing
 from casstore.errors import FormatError
 from casstore.interop import _numpy_files, _safetensors
 from casstore.interop._shared import FlatValue, export, require_sync_store
+from casstore.interop._step_names import resolve_name
 from casstore.store import Key, Progress
 
 _WRITERS = {".safetensors": _safetensors.write, ".npz": _numpy_files.write_npz}
@@ -28,8 +29,9 @@ def export_file(
     require_sync_store(store)
     if (write := _WRITERS.get(Path(path).suffix.lower())) is None:
         raise FormatError(
-            f"cannot export to {path}: its name must end in .safetensors or .npz. "
-            "For a folder, use export_folder, or the command's --folder"
+            f"cannot export to {path}: its name must end in .safetensors or .npz. For a model's "
+            "folder, use export_model, or the command's --model. For an imported folder, use "
+            "export_folder, or --folder"
         )
 
     def write_file(snapshot: Snapshot, root: Node) -> None:
@@ -37,4 +39,4 @@ def export_file(
         with replacing(Path(path)) as file:
             write(file, value)
 
-    export(store, name, key, progress, write_file)
+    export(store, resolve_name(store, name), key, progress, write_file)

@@ -1,31 +1,37 @@
 """Detects the format of a file or folder, and imports its tensors."""
 
 import os
+import re
 import stat
 import warnings
 import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from casstore import Info, Store
-from casstore._core import parse_json, showing_progress
+from casstore._core import Source, parse_json, showing_progress, source_of
 from casstore.errors import FormatError
-from casstore.interop import _dcp_folders, _mlfs, _numpy_files, _safetensors, _torch_files, _weights
+from casstore.interop import (
+    _dcp_folders,
+    _foreign,
+    _indexes,
+    _mlfs,
+    _numpy_files,
+    _safetensors,
+    _torch_files,
+    _weights,
+    _zips,
+)
 from casstore.interop._shared import Imported, require_sync_store
 from casstore.store import Progress
 
 _KNOWN_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".json")
+_PART_OF_MODEL = re.compile(r"model|weights|consolidated|layer|part|shard|rank|\d[-_]of[-_]\d")
 _MAX_INDEX_BYTES = 256 << 20
-_UNSUPPORTED_SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer: fetch the real file with `git lfs pull`",
-    b"GGUF": "a GGUF file, which is not supported",
-    b"\x89HDF": "an HDF5 file, which is not supported",
-    b"\x1f\x8b": "compressed with gzip: unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
-    b"<!DOCTYPE": "a web page, perhaps from a download that failed",
-    b"<!doctype": "a web page, perhaps from a download that failed",
-    b"<html": "a web page, perhaps from a download that failed",
-}
 
 
 def import_file(
@@ -67,38 +73,64 @@ def read_path(path: Path) -> Imported:
     if suffix == _mlfs.SUFFIX or (
         suffix not in _KNOWN_SUFFIXES and _mlfs.meta_path(path).is_file()
     ):
+        if suffix == _mlfs.SUFFIX:
+            _foreign.refuse_checkpoint_file(path)
         return _mlfs.read(path)
     if suffix == ".distcp":
         raise _partial_checkpoint_error(path)
     if path.name.lower() == _weights.DCP_METADATA:
         return _dcp_folders.read(path)
-    return _read_index(path) if suffix == ".json" else _read_tensor_file(path)
+    if suffix == ".json":
+        return read_index(path)
+    source = _read_tensor_file(path)
+    _refuse_part_of_model(path)
+    return source
 
 
 def _partial_checkpoint_error(path: Path) -> FormatError:
-    return FormatError(
-        f"{path} is only a part of a distributed checkpoint: "
-        f"import its folder, {path.absolute().parent}"
-    )
+    folder = path.absolute().parent
+    advice = f"import its folder, {folder}"
+    if not (folder / _weights.DCP_METADATA).is_file():
+        advice = f"copy the checkpoint's {_weights.DCP_METADATA} beside it, and {advice}"
+    return FormatError(f"{path} is only a part of a distributed checkpoint: {advice}")
+
+
+def _refuse_part_of_model(path: Path) -> None:
+    """Raise if a file is one shard of a model, as its name or an index beside it shows."""
+    names = list(_weights.STANDARD_NAMES)
+    # Listing the folder for any file would make it quadratic to import a folder of samples.
+    if _PART_OF_MODEL.search(path.name.lower()):
+        with suppress(PermissionError):
+            names = sorted(os.listdir(path.parent))
+    for index in (path.parent / name for name in names if _indexes.is_index(name)):
+        try:
+            shards = {Path(name) for name in _weight_map(index).values()}
+        except (FormatError, OSError):
+            continue
+        if Path(path.name) in shards and len(shards) > 1:
+            raise FormatError(f"{path} is only one of {len(shards)} shards: import {index}")
+    if (count := _indexes.shard_count(path.name)) > 1:
+        raise FormatError(
+            f"{path} is only one of {count} shards: import the model's *.index.json, "
+            "from a folder that has them all"
+        )
+    _weights.refuse_rank_file(str(path.absolute().parent), path.name, names)
 
 
 def _read_tensor_file(path: Path) -> Imported:
     """Detect the format from the content, since suffixes like `.bin` and `.ckpt` are ambiguous."""
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(_foreign.START_BYTES)
     if _safetensors.has_signature(start):
         return _safetensors.read(path)
     if start.startswith(_numpy_files.MAGIC):
         return _numpy_files.read_npy(path)
-    if start.startswith((b"PK\3\4", b"PK\5\6")):
+    if start.startswith(_zips.MAGIC):
         return _read_zip(path)
-    for magic, kind in _UNSUPPORTED_SIGNATURES.items():
-        if start.lstrip().startswith(magic):
-            raise FormatError(f"{path} is {kind}")
+    _foreign.refuse_by_content(path, start)
+    _foreign.refuse_by_name(path)
     if len(start) < 10:
-        raise FormatError(
-            f"{path} is truncated to {len(start)} bytes" if start else f"{path} is empty"
-        )
+        raise FormatError(f"{path} is truncated to {len(start)} bytes")
     if start.startswith(b"\x80") and path.suffix.lower() != ".safetensors":
         return _torch_files.read(path, zipped=False)
     raise FormatError(
@@ -107,27 +139,45 @@ def _read_tensor_file(path: Path) -> Imported:
 
 
 def _read_zip(path: Path) -> Imported:
-    with _numpy_files.reporting_zip_errors(path):
-        members = (archive := zipfile.ZipFile(path)).infolist()
-        if all(member.filename.lower().endswith(".npy") for member in members):
-            return _numpy_files.read_npz(archive, path)
-        archive.close()
-    if not any(member.filename.endswith("/data.pkl") for member in members):
-        raise FormatError(f"{path} is a zip archive, but neither an .npz nor a torch file")
-    if min(member.header_offset for member in members) > 0:  # several archives, concatenated
-        raise _partial_checkpoint_error(path)
-    return _torch_files.read(path, zipped=True)
+    with _zips.reporting_zip_errors(path), ExitStack() as closing:
+        archive = closing.enter_context(zipfile.ZipFile(path))
+        names = archive.namelist()
+        is_torch = any(name.endswith("/data.pkl") for name in names)
+        if _zips.follows_other_data(archive):
+            if is_torch and (path.parent / _weights.DCP_METADATA).is_file():
+                raise _partial_checkpoint_error(path)
+            raise FormatError(
+                f"{path} has several archives end to end, or other data before its archive, so "
+                "it is only a part of what was saved that can be read"
+            )
+        _zips.refuse_trailing_data(archive, path)
+        if all(name.lower().endswith(".npy") for name in names):
+            source = _numpy_files.read_npz(archive, path)
+            closing.pop_all()
+            return source
+    if is_torch:
+        return _torch_files.read(path, zipped=True)
+    if "model.weights.h5" in names:
+        raise _foreign.unsupported_error(path, "a Keras model")
+    raise FormatError(f"{path} is a zip archive, but neither an .npz nor a torch file")
 
 
 def _read_model_folder(folder: Path) -> Imported:
-    has_mlfs = any(map(_mlfs.is_meta, folder.rglob("*")))
+    paths = list(folder.rglob("*"))
+    foreign = _foreign.format_of(path.name for path in paths)
+    # TensorFlow has .meta files too, but those do not describe a file of the same name.
+    has_mlfs = any(
+        _mlfs.is_meta(path) and (not foreign or path.with_suffix("").exists()) for path in paths
+    )
     if (weights := _weights.find_weights(folder, has_mlfs=has_mlfs)) is None:
-        if not has_mlfs:
-            raise FormatError(
-                f"{folder} has no safetensors or torch file, sharded index or MLFS .meta file: "
-                "import_folder, or the command's --folder, keeps any files as they are"
-            )
-        return _mlfs.read(folder)
+        if has_mlfs:
+            return _mlfs.read(folder)
+        if foreign is not None:
+            raise _foreign.unsupported_error(folder, foreign)
+        raise FormatError(
+            f"{folder} has no safetensors or torch file, sharded index or MLFS .meta file: "
+            "import_folder, or the command's --folder, keeps any files as they are"
+        )
     source = read_path(weights)
     return source._replace(skipped=_unread(folder, folder, {weights, *map(Path, source.files)}))
 
@@ -143,26 +193,34 @@ def _unread(top: Path, folder: Path, read: set[Path]) -> list[str]:
     return names
 
 
-def _read_index(path: Path) -> Imported:
+def _weight_map(path: Path) -> dict[str, str]:
     with path.open("rb") as file:
-        index = parse_json(file.read(_MAX_INDEX_BYTES), str(path))
-    files = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise FormatError(f"{path} is not a sharded index: it has no weight_map of file names")
-    tensors: dict[str, Any] = {}
+        text = file.read(_MAX_INDEX_BYTES)
+    if (placeholder := _foreign.describe_placeholder(text[: _foreign.START_BYTES])) is not None:
+        raise FormatError(f"{path} is {placeholder}")
+    return _indexes.weight_map(parse_json(text, str(path)), str(path))
+
+
+def read_index(path: Path, read: Callable[[Path], Imported] = _read_tensor_file) -> Imported:
+    """Join the shards that an index names. `read` reads one shard."""
+    files = _weight_map(path)
+    paths = {name: _weights.resolve_member(path, name, "shard") for name in files.values()}
     meta: dict[str, Any] = {}
     shards: dict[str, Any] = {}
-    for name in dict.fromkeys(files.values()):
-        shards[name], shard_meta, *_ = _read_tensor_file(
-            _weights.resolve_member(path, name, "shard")
-        )
+    for name, shard_path in paths.items():
+        shards[name], shard_meta, *_ = read(shard_path)
         if not isinstance(shards[name], dict):
             raise FormatError(f"{path} names {name!r}, which holds no named tensors")
         meta = (shard_meta if isinstance(shard_meta, dict) else {}) | meta
-    for key, name in files.items():
-        if key not in shards[name]:
-            raise FormatError(f"{path} puts {key!r} in {name!r}, which does not have it")
-        tensors[key] = shards[name][key]
-    for shard in shards.values():  # also keep tensors that the index does not list
-        tensors |= {key: tensor for key, tensor in shard.items() if key not in tensors}
-    return Imported(tensors, meta or None, [path.parent / name for name in shards])
+    tensors = _indexes.join(str(path), files, shards, _is_same)
+    return Imported(tensors, meta or None, list(paths.values()))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    ours, theirs = (
+        each if isinstance(each, Source) else source_of(each) for each in (first, second)
+    )
+    if ours is None or theirs is None:
+        return ours is theirs and repr(first) == repr(second)
+    pairs = zip(ours.pieces(), theirs.pieces(), strict=True)
+    return ours.spec == theirs.spec and all(np.array_equal(*pair) for pair in pairs)

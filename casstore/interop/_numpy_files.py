@@ -1,14 +1,12 @@
 """Reads `.npy` and `.npz`, and writes `.npz`, without pickle."""
 
-import errno
 import io
 import math
 import os
 import tokenize
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, cast
@@ -18,13 +16,14 @@ from numpy.lib import format as npy
 
 from casstore import TensorSpec
 from casstore._core import Branch, FileSource, Node, Tensor, check_spec, rebuild, source_of
-from casstore.errors import CasStoreError, FormatError, UnsupportedValueError
+from casstore.errors import FormatError, UnsupportedValueError
+from casstore.interop import _safetensors
 from casstore.interop._shared import FlatValue, Imported, check_size, write_pieces
 from casstore.interop._streams import DeferredSource, Read, SequentialSource
+from casstore.interop._zips import reporting_zip_errors
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 16 << 10
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 _BUILTIN_DTYPES = {np.dtype(code).name for code in np.typecodes["All"]}
 
 
@@ -102,18 +101,6 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, skip: int, l
     return read
 
 
-@contextmanager
-def reporting_zip_errors(label: object) -> Iterator[None]:
-    try:
-        yield
-    except CasStoreError:
-        raise
-    except (*_ZIP_ERRORS, ValueError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise
-        raise FormatError(f"{label} is a truncated or damaged zip archive: {error}") from None
-
-
 def read_npz(archive: zipfile.ZipFile, path: Path) -> Imported:
     """Read the headers. The archive stays open for as long as the arrays' sources live."""
     arrays: dict[str, Any] = {}
@@ -171,9 +158,8 @@ def _npy_header(key: str, node: Tensor | Branch) -> tuple[bytes, Tensor]:
         raise UnsupportedValueError(
             f"cannot export {key!r}: .npz has no {node.extra!s} of {node.spec}"
         )
-    raise UnsupportedValueError(
-        f"cannot export {key!r}: .npz has no {node.spec.dtype}, so try .safetensors"
-    )
+    advice = ", so try .safetensors" if _safetensors.has_dtype(node.spec.dtype) else ""
+    raise UnsupportedValueError(f"cannot export {key!r}: .npz has no {node.spec.dtype}{advice}")
 
 
 def _new_member(archive: zipfile.ZipFile, key: str) -> IO[bytes]:
@@ -185,8 +171,9 @@ def _new_member(archive: zipfile.ZipFile, key: str) -> IO[bytes]:
 def _as_array(key: str, value: Any) -> Any:
     is_number = isinstance(value, int | float | complex | np.number | np.bool_ | np.datetime64)
     if not is_number or (array := np.asarray(value)).dtype.hasobject:
+        is_text = isinstance(value, str | None)
         raise UnsupportedValueError(
             f".npz holds only arrays and numbers, and {key!r} is a {type(value).__name__}: "
-            "export one key of the value, or export to .safetensors"
+            f"export one key of the value{', or export to .safetensors' if is_text else ''}"
         )
     return array

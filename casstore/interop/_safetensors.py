@@ -21,11 +21,11 @@ from casstore._core import (
     METADATA,
     PACKED_FLOAT4,
     FileSource,
-    Tensor,
+    TensorSpec,
     parse_header,
 )
 from casstore.errors import FormatError, LimitError, UnsupportedValueError
-from casstore.interop._shared import FlatValue, Imported, check_size, write_pieces
+from casstore.interop._shared import FlatValue, Imported, check_size, require_dense, write_pieces
 
 _MAX_HEADER_BYTES = 100_000_000
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -67,31 +67,44 @@ def parse(path: Path) -> Parsed:
 
 
 def write(file: BinaryIO, flat: FlatValue) -> None:
-    arrays = {}
-    for key, node in flat.arrays("tensor").items():
-        if not isinstance(node, Tensor):
-            raise UnsupportedValueError(
-                f"cannot export {key!r}: safetensors has no {node.extra!s} of {node.spec}"
-            )
-        arrays[key] = node
-    header: dict[str, Any] = {}
-    if (metadata := _metadata(flat)) is not None:
-        header[METADATA] = metadata
+    arrays = {key: require_dense(key, node) for key, node in flat.arrays("tensor").items()}
+    metadata = _metadata(flat)
+    # Float4 is loaded with torch only because NumPy lacks it.
+    if any(each.kind == "torch" and each.spec.dtype != PACKED_FLOAT4 for each in arrays.values()):
+        metadata = _marked_for_torch(metadata or {})
+    order = write_header(file, {key: tensor.spec for key, tensor in arrays.items()}, metadata)
+    write_pieces(flat.snapshot, (arrays[key] for key in order), file)
+
+
+def _marked_for_torch(metadata: dict[str, str]) -> dict[str, str]:
+    """Add `format: pt`, without which transformers 4 refuses a file."""
+    if (own := metadata.get("format", "pt")) != "pt":
+        metadata = {"meta.format": own} | metadata
+    return metadata | {"format": "pt"}
+
+
+def has_dtype(dtype: str) -> bool:
+    return dtype in _CODES
+
+
+def write_header(
+    file: BinaryIO, specs: dict[str, TensorSpec], metadata: dict[str, str] | None
+) -> list[str]:
+    """Write the header, and return the keys in the order in which their content must follow."""
+    header: dict[str, Any] = {} if metadata is None else {METADATA: metadata}
     # Wide elements go first, so that every tensor is aligned.
-    order = sorted(arrays, key=lambda key: -ITEM_BYTES[arrays[key].spec.dtype])
+    order = sorted(specs, key=lambda key: -ITEM_BYTES[specs[key].dtype])
     offsets, end = {}, 0
     for key in order:
-        start, end = end, end + arrays[key].spec.nbytes
+        start, end = end, end + specs[key].nbytes
         offsets[key] = [start, end]
-    for key, tensor in arrays.items():
+    for key, spec in specs.items():
         if key == METADATA:
             raise UnsupportedValueError(f"safetensors reserves the name {METADATA!r}")
-        if (code := _CODES.get(tensor.spec.dtype)) is None:
-            raise UnsupportedValueError(
-                f"cannot export {key!r}: safetensors has no {tensor.spec.dtype}"
-            )
-        shape = tensor.spec.shape
-        if tensor.spec.dtype == PACKED_FLOAT4:
+        if (code := _CODES.get(spec.dtype)) is None:
+            raise UnsupportedValueError(f"cannot export {key!r}: safetensors has no {spec.dtype}")
+        shape = spec.shape
+        if spec.dtype == PACKED_FLOAT4:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": offsets[key]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
@@ -99,7 +112,7 @@ def write(file: BinaryIO, flat: FlatValue) -> None:
     if len(text) > _MAX_HEADER_BYTES:
         raise LimitError(f"a safetensors header holds at most {_MAX_HEADER_BYTES:,} bytes")
     file.write(len(text).to_bytes(8, "little") + text)
-    write_pieces(flat.snapshot, (arrays[key] for key in order), file)
+    return order
 
 
 def _metadata(flat: FlatValue) -> dict[str, str] | None:

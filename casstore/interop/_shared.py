@@ -4,9 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeGuard
 
+import numpy as np
+
 from casstore import Store
 from casstore._core import (
+    FORMAT,
+    HEADER,
     Branch,
+    FileContent,
     Node,
     Path,
     Repository,
@@ -15,6 +20,7 @@ from casstore._core import (
     begin_stage,
     check_name,
     format_path,
+    is_bytes,
     rebuild,
     showing_progress,
     tensors_in,
@@ -78,6 +84,54 @@ def write_pieces(snapshot: Snapshot, pieces: Iterable[bytes | Tensor], file: IO[
             file.writelines(read().data for read in snapshot.stream(piece))
 
 
+def read_bytes(snapshot: Snapshot, node: bytes | Tensor, limit: int | None = None) -> bytes:
+    content = FileContent(snapshot, [node])
+    return content.read(0, min(content.size, limit or content.size))
+
+
+def have_same_content(snapshot: Snapshot, first: Tensor, second: Tensor) -> bool:
+    """Compare two stored tensors. They are read only if their digests cannot tell."""
+    if first.spec != second.spec:
+        return False
+    ours, theirs = ([chunk.digest for chunk in tensor.chunks] for tensor in (first, second))
+    if ours and ours == theirs:
+        return True
+    reads, ahead = iter(snapshot.stream(second)), np.empty(0, np.uint8)
+    for read in snapshot.stream(first):
+        piece = read()
+        while ahead.size < piece.size:
+            ahead = np.concatenate([ahead, next(reads)()])
+        if not np.array_equal(piece, ahead[: piece.size]):
+            return False
+        ahead = ahead[piece.size :]
+    return True
+
+
+def require_dense(key: str, node: Tensor | Branch) -> Tensor:
+    if isinstance(node, Branch):
+        raise UnsupportedValueError(
+            f"cannot export {key!r}: safetensors has no {node.extra!s} of {node.spec}"
+        )
+    return node
+
+
+def is_plain(node: Node) -> bool:
+    return not any(tensors_in(node))
+
+
+def is_folder(node: Node) -> bool:
+    """Return whether a value looks like one that `import_folder` or Trainer saves."""
+    if not isinstance(node, Branch) or node.kind not in ("dict", "ordered_dict"):
+        return False
+    files = {
+        key for key in node.children if {f"{key}{HEADER}", f"{key}{FORMAT}"} & node.children.keys()
+    }
+    return all(
+        key in files or str(key).endswith((HEADER, FORMAT)) or is_bytes(child) or is_folder(child)
+        for key, child in node.children.items()
+    )
+
+
 class FlatValue:
     """A stored tree, flattened for formats without nesting. Nested keys are joined with dots."""
 
@@ -90,25 +144,28 @@ class FlatValue:
             if (key := ".".join(map(str, path))) in self._nodes:
                 raise UnsupportedValueError(f"two entries would both be named {key!r}")
             if isinstance(node, Tensor) and not node.is_array:
+                advice = "export another part of the value, with key= or the command's --key"
+                if is_folder(root):
+                    advice = "for a folder, use export_folder, or the command's --folder"
                 raise UnsupportedValueError(
-                    f"{format_path(path)} is bytes, which cannot be exported"
+                    f"{format_path(path)} is bytes, which cannot be exported: {advice}"
                 )
             self._nodes[key] = node
 
     def arrays(self, bare_name: str) -> dict[str, Tensor | Branch]:
         """Return the arrays by key. An array stored as an object, such as text, is a `Branch`."""
-        if _is_array(self._root):
+        if is_array(self._root):
             return {bare_name: self._root}
-        return {key: node for key, node in self._nodes.items() if _is_array(node)}
+        return {key: node for key, node in self._nodes.items() if is_array(node)}
 
     def plain(self) -> dict[str, Any]:
         """Return the largest subtrees that hold no array, rebuilt as Python values."""
         nodes = self._nodes.items()
-        return {key: rebuild(node) for key, node in nodes if not _is_array(node)}
+        return {key: rebuild(node) for key, node in nodes if not is_array(node)}
 
 
-def _is_array(node: Node) -> TypeGuard[Tensor | Branch]:
-    return isinstance(node, Tensor | Branch) and node.spec is not None
+def is_array(node: Node) -> TypeGuard[Tensor | Branch]:
+    return isinstance(node, Tensor | Branch) and node.spec is not None and not is_bytes(node)
 
 
 def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
@@ -118,7 +175,7 @@ def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
     if isinstance(node, Branch) and should_descend and node.spec is None:
         for key, child in node.children.items():
             yield from _leaves(child, (*path, key))
-    elif path or _is_array(node):
+    elif path or is_array(node):
         yield path, node
     else:
         raise UnsupportedValueError("the value holds no array, so there is nothing to export")

@@ -1,5 +1,6 @@
 """Reads `torch.save` files with `weights_only=True`, so that no code in a file can run."""
 
+import os
 import pickle
 import pickletools
 import re
@@ -18,6 +19,7 @@ import numpy as np
 
 from casstore.errors import FormatError, UnsupportedValueError
 from casstore.interop._shared import Imported
+from casstore.interop._zips import check_crcs, trailing_data_error
 
 _DATA = (Namespace, Decimal, frozenset, range, slice)
 _TIMES = (date, datetime, time, timedelta, timezone)
@@ -79,7 +81,12 @@ def read(path: Path, *, zipped: bool) -> Imported:
     with path.open("rb") as file:
         # torch can only map a path, but it treats a path ending in .safetensors as that format.
         mapped = zipped and path.suffix != ".safetensors"
-        return Imported(load(path if mapped else file, path, str(path)))
+        if zipped:
+            check_crcs(path, str(path))
+        value = load(path if mapped else file, path, str(path))
+        if not zipped and (end := file.tell()) < (size := os.fstat(file.fileno()).st_size):
+            raise trailing_data_error(path, size - end)
+        return Imported(value)
 
 
 def load(source: Path | IO[bytes], path: Path, label: str) -> Any:
@@ -106,8 +113,9 @@ def _explain_unpickling_error(label: str, error: pickle.UnpicklingError) -> Exce
     cause = str(error.__context__ or error).partition("\n")[0]
     if refused := re.search(r"GLOBAL (\S+)", cause) or re.search(r"but got <class '(\S+)'", cause):
         return UnsupportedValueError(
-            f"{label} holds a pickled {refused[1]}, and loading that could run code: save a "
-            "state_dict() instead, or pass what you trust to torch.serialization.add_safe_globals"
+            f"{label} holds a pickled {refused[1]}, and loading that could run code: if you trust "
+            "the file, load it with torch.load(..., weights_only=False), and save its state_dict() "
+            "or its tensors"
         )
     if operand := re.search(r"Unsupported operand (\d+)", cause):
         opcode = next((op for op in pickletools.opcodes if ord(op.code) == int(operand[1])), None)
