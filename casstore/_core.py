@@ -44,15 +44,20 @@ from casstore._format.packs import (
     short_hash,
 )
 from casstore._format.slices import Selection, boxes, plan
+from casstore._format.tiling import Shape, tiles
 from casstore._format.tree import (
     BYTES,
+    SHARDED,
     Branch,
     Node,
     Path,
     Tensor,
+    as_one_tensor,
     format_path,
     node_at,
     path_of,
+    shard_record,
+    shards_in,
     tensors_in,
 )
 from casstore._gpu.devices import DeviceSource, cupy_runs_on
@@ -83,7 +88,7 @@ from casstore._runtime.output import replacing
 from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share
 from casstore._runtime.progress import begin_stage, showing_progress
 from casstore._runtime.threads import cpu_concurrency, parallel_map
-from casstore._values.adapters import allocate_on_host, source_of
+from casstore._values.adapters import allocate_on_host, imported_adapters, source_of
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes
 from casstore._values.comparing import compare
@@ -98,10 +103,10 @@ from casstore._values.file_content import (
 )
 from casstore._values.info import describe
 from casstore._values.loading import load_many, load_tree, to_device
-from casstore._values.registry import is_record_class
+from casstore._values.registry import codec_of, is_record_class
 from casstore._values.registry.base import name_of
 from casstore._values.safetensors import DTYPES, METADATA, PACKED_FLOAT4, parse_header, parse_json
-from casstore._values.saving import fill_inline, place_inline, save
+from casstore._values.saving import Save, fill_inline, place_inline, save
 from casstore._values.tree.containers import (
     classes_in,
     codec_for,

@@ -11,10 +11,9 @@ import numpy as np
 
 from casstore._format.chunks import Chunk
 from casstore._format.dtypes import ITEM_BYTES
+from casstore._format.tiling import Shape
 from casstore._format.tree import Tensor
 from casstore._runtime.memory import Memory
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +104,32 @@ class Selection:
         forwards = all(axis.step > 0 for axis in self._axes)
         return forwards and len(self.extent()) == math.prod(self.shape)
 
+    def bands(self, elements: int) -> Iterator["Selection"]:
+        """Split it into consecutive parts of the result, each of at most that many elements."""
+        lengths = tuple(map(len, self._axes))
+        for start in range(0, total := math.prod(lengths), elements):
+            for box in boxes(lengths, start, min(start + elements, total)):
+                outer = (*(range(index, index + 1) for index in box.fixed), box.rows)
+                axes = [a[at.start : at.stop] for a, at in zip(self._axes, outer, strict=False)]
+                yield _selection_of(self._array_shape, axes + self._axes[len(axes) :])
+
+    def in_shards(self, tensor: Tensor, out: Memory) -> Iterator[tuple[list["Piece"], Memory]]:
+        """Yield the pieces of each selected shard, and the view of `out` that they belong in.
+
+        The view has the shape of what the shard contributes, and then an axis for its bytes.
+        """
+        result = out.reshape(*map(len, self._axes), ITEM_BYTES[tensor.spec.dtype])
+        for offset, shard in tensor.shards:
+            axes, places = [], []
+            for axis, start, size in zip(self._axes, offset, shard.spec.shape, strict=False):
+                if not (found := _intersect(axis, range(start, start + size))):
+                    break
+                axes.append(range(found.start - start, found.stop - start, found.step))
+                places.append(slice(first := axis.index(found[0]), first + len(found)))
+            else:
+                pieces = plan(shard, out[:0], _selection_of(shard.spec.shape, axes))
+                yield pieces, result[tuple(places)]
+
     def cuts(self, start: int, size: int, item_bytes: int) -> list[Cut]:
         """Return the selected parts of the chunk that holds `size` bytes from offset `start`."""
         cuts = []
@@ -129,6 +154,11 @@ class Selection:
             shape = tuple(map(len, ranges))
             cuts.append(Cut(source, shape, tuple(strides), item_bytes, target, size))
         return cuts
+
+
+def _selection_of(shape: Shape, axes: list[range]) -> Selection:
+    slices = (slice(axis.start, None if axis.stop < 0 else axis.stop, axis.step) for axis in axes)
+    return Selection(shape, tuple(slices))
 
 
 class Piece(NamedTuple):
@@ -166,6 +196,8 @@ class Piece(NamedTuple):
 
 def plan(tensor: Tensor, inline: Memory, selection: Selection | None = None) -> list[Piece]:
     """Return the pieces of a tensor, or of a selection from it, in the order of the result."""
+    if tensor.shards:
+        raise ValueError("a tensor in shards has no consecutive pieces: use Snapshot.gather")
     if selection is None and len(tensor.chunks) == 1:  # a fast path for the usual case
         return [Piece(chunk := tensor.chunks[0], 0, chunk.size, 0, chunk.size)]
     item = ITEM_BYTES[tensor.spec.dtype]

@@ -3,7 +3,7 @@
 import base64
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from numbers import Integral
@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from casstore._format import dtypes, limits
 from casstore._format.chunks import Chunk
 from casstore._format.dtypes import TensorSpec
+from casstore._format.tiling import Shape, tiles
 from casstore.errors import FormatError, NotFoundError
 
 Segment: TypeAlias = str | int
@@ -24,6 +25,8 @@ FRAMEWORKS = ("numpy", "torch", "cupy", "jax")
 BYTES = "bytes"
 SPEC = "_spec_"
 """The key under which an object that represents an array stores its dtype and shape."""
+SHARDED = "casstore.Sharded"
+"""The type name of the record that stores a tensor in shards."""
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _LISTED_KEYS = 8
@@ -40,6 +43,11 @@ class Tensor:
     """Properties that the framework needs to restore the array, such as `requires_grad`."""
     chunks: list[Chunk] = field(default_factory=list)
     inline_at: int | None = None
+    shards: "Sequence[tuple[Shape, Tensor]]" = ()
+    """The offset and content of each shard, if they are not consecutive, as columns are not.
+
+    `chunks` then has the chunks of all shards, which are not in the order of the elements.
+    """
 
     @property
     def is_array(self) -> bool:
@@ -132,6 +140,50 @@ def _describe_keys(node: Node) -> str:
     return f"has the keys {keys}{more}" if keys else "is empty"
 
 
+def shard_record(shape: Shape, shards: Sequence[tuple[Shape, Node]]) -> Branch:
+    """Return the stored form of a tensor that is kept in shards."""
+
+    def sequence(kind: str, items: Sequence[Node]) -> Branch:
+        return Branch(kind, dict(enumerate(items)))
+
+    fields: dict[Segment, Node] = {
+        "shape": sequence("tuple", shape),
+        "offsets": sequence("list", [sequence("tuple", offset) for offset, _ in shards]),
+        "shards": sequence("list", [node for _, node in shards]),
+    }
+    return Branch("record", fields, SHARDED)
+
+
+def shards_in(record: Branch) -> tuple[Shape, list[tuple[Shape, Node]]]:
+    """Reverse `shard_record`. The caller must check that the shards fit the shape."""
+
+    def items(node: Node) -> list[Node]:
+        return list(node.children.values()) if isinstance(node, Branch) else []
+
+    def numbers(node: Node) -> Shape:
+        return tuple(dim for dim in items(node) if type(dim) is int and dim >= 0)
+
+    shape, offsets, nodes = map(record.children.get, ("shape", "offsets", "shards"))
+    return numbers(shape), list(zip(map(numbers, items(offsets)), items(nodes), strict=False))
+
+
+def as_one_tensor(record: Branch) -> Node:
+    """Return a record of dense shards as one tensor, and any other record unchanged."""
+    shape, found = shards_in(record)
+    shards = [(at, node) for at, node in found if isinstance(node, Tensor) and node.chunks]
+    if not shards or [node for _, node in shards] != [node for _, node in tensors_in(record)]:
+        return record
+    first = shards[0][1]
+    is_uniform = first.is_array and all(
+        (node.kind, node.spec.dtype) == (first.kind, first.spec.dtype) and not node.shards
+        for _, node in shards
+    )
+    if not (is_uniform and tiles(shape, [(offset, node.spec.shape) for offset, node in shards])):
+        return record
+    chunks = [chunk for _, node in shards for chunk in node.chunks]
+    return Tensor(first.kind, TensorSpec(first.spec.dtype, shape), {}, chunks, shards=shards)
+
+
 def to_json(node: Node, table: list[Chunk], depth: int = 1) -> Any:
     """Encode a tree, and append its chunks to `table`. A node's JSON array starts with a tag."""
     match node:
@@ -145,6 +197,8 @@ def to_json(node: Node, table: list[Chunk], depth: int = 1) -> Any:
             return ["bytes", base64.b64encode(node).decode()]
         case Scalar():
             return ["scalar", node.dtype, node.data.hex()]
+        case Tensor() if node.shards:
+            return to_json(shard_record(node.spec.shape, node.shards), table, depth)
         case Tensor():
             place = [len(table), len(node.chunks)] if node.inline_at is None else node.inline_at
             table += node.chunks
@@ -188,7 +242,8 @@ def from_json(item: Any, table: list[Chunk], inline_bytes: int) -> Node:
             return tensor(*item[1:])
         match item:
             case [str(kind), list(values), list(keys), extra] if kind in MAPPINGS:
-                return _mapping(kind, keys, values, extra, descend(depth))
+                branch = _mapping(kind, keys, values, extra, descend(depth))
+                return as_one_tensor(branch) if extra == SHARDED and kind == "record" else branch
             case [str(kind), list(values)] if kind in SEQUENCES:
                 children: dict[Segment, Node] = dict(enumerate(map(descend(depth), values)))
                 if kind != "size" or all(type(dim) is int for dim in children.values()):

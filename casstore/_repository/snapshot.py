@@ -1,15 +1,20 @@
 """One version of a name, and the interpretation of errors that occur while it is read."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from casstore._format.chunks import Chunk
+from casstore._format.dtypes import ITEM_BYTES
 from casstore._format.slices import Piece, Selection, plan
 from casstore._format.tree import Node, Tensor, node_at, path_of
 from casstore._repository.manifests import ManifestFile, Manifests, check_version
 from casstore._repository.objects.base import MissingObjectError, Objects
 from casstore._repository.objects.reading import ChunkReader
+from casstore._runtime.buffers import BUFFER_BYTES
 from casstore._runtime.memory import Memory, as_memory
 from casstore._runtime.progress import advance
 from casstore.errors import CasStoreError, ConflictError, CorruptError
@@ -17,6 +22,7 @@ from casstore.errors import CasStoreError, ConflictError, CorruptError
 R = TypeVar("R")
 
 ATTEMPTS = 8
+_GATHER_BYTES = 64 << 20  # the most temporary memory for joining shards
 
 
 class ReplacedError(ConflictError):
@@ -86,9 +92,36 @@ class Snapshot:
         The functions may be called on any thread. `inline` is the content of an inline tensor that
         is stored outside this manifest.
         """
+        if tensor.shards:
+            return self._stream_shards(tensor, selection or Selection(tensor.spec.shape, ...))
         own = inline is None and tensor.inline_at is not None
         content = self.read_inline() if own else as_memory(inline or b"")
         return self.reads_of(plan(tensor, content, selection))
+
+    def _stream_shards(self, tensor: Tensor, selection: Selection) -> list[Callable[[], Memory]]:
+        item = ITEM_BYTES[tensor.spec.dtype]
+
+        def read(band: Selection) -> Memory:
+            self.gather(tensor, band, out := np.empty(math.prod(band.shape) * item, np.uint8))
+            return out
+
+        return [partial(read, band) for band in selection.bands(BUFFER_BYTES // item)]
+
+    def gather(self, tensor: Tensor, selection: Selection, out: Memory) -> None:
+        """Fill `out` with a selection from a tensor that is stored in shards."""
+        item = ITEM_BYTES[tensor.spec.dtype]
+        for band in selection.bands(_GATHER_BYTES // item):
+            size = math.prod(band.shape) * item
+            reads, copies = [], []
+            for pieces, view in band.in_shards(tensor, out[:size]):
+                if not (buffer := view).flags.c_contiguous:
+                    copies.append((view, buffer := np.empty(view.shape, np.uint8)))
+                flat = buffer.reshape(-1)
+                reads += [(piece, flat[piece.offset :][: piece.size]) for piece in pieces]
+            self._reader.fill(reads)
+            for view, buffer in copies:
+                view[...] = buffer
+            out = out[size:]
 
     def reads_of(self, pieces: list[Piece]) -> list[Callable[[], Memory]]:
         """Like `stream`, for pieces that are planned already."""

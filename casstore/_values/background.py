@@ -167,8 +167,9 @@ class BackgroundQueue:
         flattened: Flattened,
         overwrite: bool,
         if_version: str | None,
+        write: Callable[[Repository, Save], Info] = save_alone,
     ) -> BackgroundSave:
-        """Copy the arrays, and queue the save."""
+        """Copy the arrays, and queue the call of `write`, which must close the ticket."""
         self._repository.require_writable()
         future = BackgroundSave()
         future._callbacks = self._callbacks
@@ -181,7 +182,7 @@ class BackgroundQueue:
                 self._wait_until(ticket, _has_room)
                 copy = private_copy(flattened)
                 save = Save(ticket.names[0], copy, overwrite, if_version, ticket.base, ticket)
-                work = partial(save_alone, self._repository, save)
+                work = partial(write, self._repository, save)
                 self._wait_until(ticket, lambda ahead: all(each.is_queued for each in ahead))
             except BaseException:
                 # Close it now, because the caller may be in a signal handler that waits for it.

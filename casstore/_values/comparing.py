@@ -59,9 +59,13 @@ def _are_same(snapshots: list[Snapshot], old: Node, new: Node) -> bool:
         return encode_json(to_json(old, [])) == encode_json(to_json(new, []))
     if (old.spec, old.is_array) != (new.spec, new.is_array):
         return False
-    if old.chunks and [chunk.size for chunk in old.chunks] == [chunk.size for chunk in new.chunks]:
+    if old.chunks and _layout_of(old) == _layout_of(new):
         return old.chunks == new.chunks
     return _digest_of(snapshots[0], old) == _digest_of(snapshots[1], new)
+
+
+def _layout_of(tensor: Tensor) -> object:
+    return [chunk.size for chunk in tensor.chunks], [(at, part.spec) for at, part in tensor.shards]
 
 
 def _digest_of(snapshot: Snapshot, tensor: Tensor) -> bytes:

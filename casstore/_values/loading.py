@@ -9,7 +9,7 @@ from typing import Any
 from casstore._engine.jobs import Destination
 from casstore._format.chunks import Chunk
 from casstore._format.names import check_name
-from casstore._format.slices import Piece, plan
+from casstore._format.slices import Piece, Selection, plan
 from casstore._format.tree import Key, Node, Tensor, path_of
 from casstore._repository.objects.base import Objects
 from casstore._repository.objects.reading import ChunkReader
@@ -68,11 +68,30 @@ class _Load:
         self._request = request
         self.reads: list[tuple[Piece, Any]] = []
         self.mapped: list[tuple[Piece, Any]] = []
+        self._snapshot = snapshot
+        self._sharded: list[tuple[Tensor, Selection, Memory | DeviceSpan]] = []
         for tensor, target in targets.items():
-            if (memory := target.memory) is not None:
+            if (memory := target.memory) is not None and tensor.shards:
+                selection = selected.slices.get(tensor) or Selection(tensor.spec.shape, ...)
+                self._sharded.append((tensor, selection, memory))
+            elif memory is not None:
                 reads = self.mapped if target.is_reserved else self.reads
                 for piece in plan(tensor, inline, selected.slices.get(tensor)):
                     reads.append((piece, memory[piece.offset : piece.offset + piece.size]))
+
+    def gather_shards(self) -> None:
+        """Fill the targets of the tensors that are stored in shards. The host joins those."""
+        for tensor, selection, memory in self._sharded:
+            count_bytes(memory.size)
+            if not isinstance(memory, DeviceSpan):
+                self._snapshot.gather(tensor, selection, memory)
+                continue
+            from casstore._gpu.load import upload_checked
+
+            start = 0
+            for read in self._snapshot.stream(tensor, selection):
+                upload_checked([(band := read(), memory[start : start + band.size])])
+                start += band.size
 
     def finish(self) -> Any:
         count_bytes(sum(piece.size for piece, _ in (*self.reads, *self.mapped)))
@@ -107,6 +126,8 @@ def _fill(chunks: Objects, loads: list[_Load], request: Request) -> None:
         from casstore._gpu.load import fill_on_gpu
 
         fill_on_gpu(chunks, reads, incremental=request.incremental)
+    for load in loads:
+        load.gather_shards()
 
 
 def _catch_up(reader: ChunkReader, reads: list[tuple[Piece, Memory]]) -> list[tuple[Piece, Memory]]:

@@ -11,6 +11,7 @@ from casstore import AsyncStore, BackgroundSave, Store
 from casstore._core import AsyncRunner, PerProcess
 from casstore.checkpoints._following import Follower
 from casstore.checkpoints._run import Checkpoints
+from casstore.checkpoints._states import with_state_dicts
 from casstore.store import Key, Location
 
 R = TypeVar("R")
@@ -43,6 +44,7 @@ class AsyncCheckpoints:
         mirror: Store | AsyncStore | Location | None = None,
         restart: bool = False,
         archive_keys: Sequence[Key] | None = None,
+        distributed: bool = False,
     ) -> None:
         if not isinstance(store, AsyncStore | str | os.PathLike):
             raise TypeError(f"expected an AsyncStore or a location, not {type(store).__name__}")
@@ -59,6 +61,7 @@ class AsyncCheckpoints:
             mirror=mirror,
             restart=restart,
             archive_keys=archive_keys,
+            distributed=distributed,
         )
         self._runner = PerProcess(AsyncRunner)
         self._saving = (
@@ -79,6 +82,8 @@ class AsyncCheckpoints:
         return self._run
 
     async def __aenter__(self) -> Self:
+        if not self._run._ranks.is_connected:
+            await self._complete(self._run._ranks.connect)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -99,13 +104,18 @@ class AsyncCheckpoints:
 
     async def _finish_uploads(self, pending: BaseException | None) -> None:
         # A cancelled task does not wait for the network. The upload continues in the background.
-        if self._run._mirror and not isinstance(pending, anyio.get_cancelled_exc_class()):
+        has_work = self._run._mirror or self._run._is_distributed
+        if has_work and not isinstance(pending, anyio.get_cancelled_exc_class()):
             await self._call(self._run._finish_uploads, pending)
 
     aclose = close
 
     async def _call(self, function: Callable[..., R], *arguments: Any) -> R:
         return await self._runner().run(partial(function, *arguments))
+
+    async def _complete(self, function: Callable[..., R], *arguments: Any) -> R:
+        """Like `_call`, but a cancelled task waits for the call."""
+        return await self._runner().run(partial(function, *arguments), wait_if_cancelled=True)
 
     def name(self, step: int) -> str:
         return self._run.name(step)
@@ -125,29 +135,49 @@ class AsyncCheckpoints:
         self, step: int, state: Any, metrics: Mapping[str, Any] | None = None
     ) -> BackgroundSave:
         """Copy the state's arrays and start saving them. Await the result to wait for the save."""
+        if self._run._is_distributed:
+            async with self._saving:
+                return await self._save_share(step, state, metrics)
+        state = with_state_dicts(state)
         step, meta = self._run._step_and_meta(step, state, metrics)
         async with self._saving:
-            plan = await self._runner().run(
-                partial(self._run._plan, step, meta), wait_if_cancelled=True
-            )
+            plan = await self._complete(self._run._planner.plan, step, meta)
             try:
                 saving = await self._store.save_in_background(
                     self.name(step), state, meta=plan.meta, base=plan.base
                 )
             except BaseException:
-                self._run._end(plan)
+                self._run._planner.end(plan)
                 raise
             # On a thread, because `_track` prunes at once if the save has already finished.
             await self._runner().clean_up(partial(self._run._track, step, saving, plan))
         return saving
 
+    async def _save_share(
+        self, step: int, state: Any, metrics: Mapping[str, Any] | None
+    ) -> BackgroundSave:
+        try:  # on the caller's thread, because CUDA streams are per thread
+            share = self._run._share_of(step, state, metrics)
+        except Exception as error:
+            await self._complete(self._run._view.saves().wait)
+            await self._complete(self._run._ranks.fail, error)
+            raise
+        return await self._complete(self._run._save_share, *share)
+
+    async def restore(self, state: Any, *, step: int | None = None) -> int | None:
+        async with self._saving:
+            return await self._complete(partial(self._run.restore, state, step=step))
+
     async def load(self, step: int, **load_options: Any) -> Any:
-        name = await self._call(self._run._locate, step)
+        name = await self._call(self._run._view.locate, step)
         state = await self._store.load(name, **load_options)
-        self._run._has_loaded = True
+        self._run._planner.has_loaded = True
         return state
 
     async def resume(self, **load_options: Any) -> tuple[int, Any] | None:
+        if self._run._is_distributed:
+            async with self._saving:
+                return await self._complete(partial(self._run.resume, **load_options))
         search = await self._call(self._run._start_resuming)
         while search and (step := await self._call(search.next_step)) is not None:
             try:
@@ -176,7 +206,7 @@ class AsyncCheckpoints:
 
     async def rewind(self, step: int) -> None:
         async with self._saving:
-            await self._runner().run(partial(self._run.rewind, step), wait_if_cancelled=True)
+            await self._complete(self._run.rewind, step)
 
     async def fork(self, step: int, name: str) -> "AsyncCheckpoints":
         run = await self._call(self._run.fork, step, name)

@@ -33,7 +33,8 @@ class Mirror:
         self._local, self._prune_local = local, prune_local
         self._target = target.sync if isinstance(target, AsyncStore) else target
         self._opened: Steps | None = None
-        self._seen: Listing | None = None  # so that listing a run needs no network
+        self.seen: Listing | None = None
+        """Its last listing, so that listing a run needs no network."""
         self.uploading: int | None = None
         """The step being uploaded. It stays whole, or a slow upload might never finish."""
         self._saved: set[str] = set()  # the versions that this object saved
@@ -62,11 +63,11 @@ class Mirror:
     @property
     def is_unknown(self) -> bool:
         """Whether the mirror has not been reached so far."""
-        return self._seen is None
+        return self.seen is None
 
     def steps(self, history: History) -> list[int]:
         """Return the steps of a history that the mirror had when it was last listed."""
-        seen = self._seen or Listing()
+        seen = self.seen or Listing()
         return history.survivors(seen.steps, seen.history)
 
     def refresh(self, *, is_resuming: bool = False) -> None:
@@ -100,7 +101,7 @@ class Mirror:
             except ConflictError:
                 if local.listing().record == ours.record:  # otherwise another rank was quicker
                     raise
-        self._seen, self._first_blind_save = theirs, None
+        self.seen, self._first_blind_save = theirs, None
 
     def _conflict(self, event: str) -> ConflictError:
         return ConflictError(
@@ -202,14 +203,14 @@ class Mirror:
             info and (step not in attempted or attempted[step][0].identity != info.identity)
             for step, info in self._local.infos(ours.steps).items()
         )
-        has_history = (self._seen or Listing()).history.includes(ours.history)
+        has_history = (self.seen or Listing()).history.includes(ours.history)
         return is_behind or not has_history or self._is_pruning_due
 
     def _advance(self, tried: set[str], pick: Callable[[list[int]], int]) -> bool:
         """Make the next change to the mirror. Return False if there is none."""
         self.refresh()
         remote, local = self._remote, self._local
-        theirs = self._seen or Listing()
+        theirs = self.seen or Listing()
         if not theirs.steps and not Repository.of(remote.store).store_exists():
             Store(remote.store.location)  # its disk has been replaced
         infos = local.infos((ours := local.listing()).steps)
@@ -217,7 +218,7 @@ class Mirror:
             return True
         if theirs.record.change is not None and self._has_written:
             theirs = remote.settle(withdraw=True)
-        self._seen = theirs = remote.apply_deletions(theirs, ours.history.deletions)
+        self.seen = theirs = remote.apply_deletions(theirs, ours.history.deletions)
         rollbacks = ours.history.rollbacks_beyond(theirs.history)
         found = remote.infos(ours.history.survivors(theirs.steps, theirs.history))
         missing = self._missing(infos, found, tried)
@@ -311,7 +312,7 @@ class Mirror:
             needed = local.keys() - self._local.rules.expired(remote | local, max(verified))
             listing = self._remote.settle()
             self._remote.prune(listing, remote, max(verified), held=needed)
-            self._seen = self._remote.listing()
+            self.seen = self._remote.listing()
         except (CasStoreError, OSError) as error:
             warnings.warn(f"could not prune the mirror {self.location}: {error}", stacklevel=1)
         except BaseException:  # it was cancelled

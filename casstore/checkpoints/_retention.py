@@ -71,6 +71,13 @@ class Retention:
                 scores.append((float(value) * (1 if self.mode == "min" else -1), step))
         return [step for _, step in sorted(scores)]
 
+    def unranked(self, metas: Mapping[int, Any]) -> list[int]:
+        """Return the steps of another program that cannot be ranked, and so may be the best."""
+        foreign = (
+            s for s, meta in metas.items() if not (isinstance(meta, dict) and "metrics" in meta)
+        )
+        return sorted(foreign) if self.keep_best else []
+
     def expired(self, steps: list[int], metas: Mapping[int, Any], current: int) -> list[int]:
         """Return the steps that may be deleted from a run whose newest durable step is `current`.
 
@@ -79,7 +86,7 @@ class Retention:
         """
         if self.keeps_all or not (recent := self._recent(metas, current)):
             return []
-        kept = {*recent, *self.ranked(metas)[: self.keep_best]}
+        kept = {*recent, *self.ranked(metas)[: self.keep_best], *self.unranked(metas)}
         return [s for s in steps if s < max(recent) and s not in kept and not self.is_milestone(s)]
 
     def archivable(self, metas: Mapping[int, Any], current: int) -> list[int]:

@@ -17,6 +17,7 @@ from casstore._core import (
     node_at,
     rebuild,
 )
+from casstore.checkpoints._per_rank import paths_for
 from casstore.errors import CorruptError, NotFoundError
 
 ARCHIVED, PARENT = "archived", "parent"
@@ -101,6 +102,7 @@ def archive(store: Store, name: str, step: int, info: Step, keys: list[Path]) ->
     root = Repository.of(store).snapshot(name, inline=False).node()
     for key in keys:
         node_at(name, root, key)
+    keys = keys + paths_for(root, keys)
     meta = extended(info.meta, step, **{ARCHIVED: info.identity})
     with store.writer(name, source=name, meta=meta, if_version=info.version) as writer:
         for path in _paths_outside(root, keys, ()):

@@ -44,7 +44,7 @@ def rewind(options: Namespace) -> CommandResult:
 
 def restart(options: Namespace) -> CommandResult:
     """abandon all steps of a run"""
-    return _going_back(options, lambda run: run._abandon(0))
+    return _going_back(options, lambda run: run._upkeep.abandon(0))
 
 
 def fork(options: Namespace) -> CommandResult:

@@ -132,7 +132,8 @@ class StoredArray(NamedTuple):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return the verified elements from `start` to `stop`, in C order."""
         node, shape = self.node, self.spec.shape
-        if isinstance(node, Tensor):  # without its shape, a range touches each chunk only once
+        # Without its shape, a range touches each chunk only once.
+        if isinstance(node, Tensor) and not node.shards:
             shape = (math.prod(shape),)
             node = Tensor(
                 "numpy", TensorSpec(self.spec.dtype, shape), {}, node.chunks, node.inline_at

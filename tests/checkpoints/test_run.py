@@ -95,7 +95,8 @@ def test_metrics_may_be_tensors_and_a_missing_one_is_a_warning(store):
             run.save(2, 0, {"los": 0.0})
         run.save(torch.tensor(3), 0)
     metrics = {"loss": 0.25, "lr": 0.5, "phase": "warm"}
-    assert (run.steps(), store.info("run/1").meta) == ([1, 3], {"step": 1, "metrics": metrics})
+    meta = {"step": 1, "metrics": metrics, "best_by": {"metric": "loss", "mode": "min"}}
+    assert (run.steps(), store.info("run/1").meta) == ([1, 3], meta)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from casstore import ConflictError, CorruptError
 from casstore._core import Transaction
 from casstore._runtime.locks import Lock
-from casstore.integrations._dcp import writing
+from casstore.checkpoints import _shards
 from casstore.integrations.torch import StorageReader, StorageWriter
 from tests.distributed.ranks import (
     PATIENCE,
@@ -49,12 +49,12 @@ def pause_after(owner, attribute, times=1):
 def save_with_pauses(store, points):
     """`points` has, for each rank, the step after which it pauses."""
     writer = StorageWriter(store, "c")
-    writing.BATCH_BYTES = 1
+    _shards.BATCH_BYTES = 1
     match points[dist.get_rank()]:
         case "first chunk":  # inside the collection lock
             pause_after(Transaction, "put")
         case "first batch":
-            pause_after(writing, "_store_batch")
+            pause_after(_shards.Batches, "finish")
         case "planning":
             write_data = writer.write_data
             writer.write_data = lambda *arguments: (pause(), write_data(*arguments))[1]

@@ -72,11 +72,7 @@ def test_it_is_an_ordinary_value(saved):
     assert saved.info("c").tensors["model", "rows"] == TensorSpec("float32", (4201, 1000))
     assert saved.check().ok
     assert saved.gc().removed_chunks == 0
-    value, expected = saved.load("c"), model()
-    columns, whole = value["model"].pop("columns"), expected.pop("columns")
-    assert_same(value, {"model": expected, **common()})
-    assert (columns["shape"], columns["offsets"]) == ((301, 500), [(0, 0), (0, 250)])
-    assert_same(torch.cat(columns["shards"], 1), whole)
+    assert_same(saved.load("c"), {"model": model(), **common()})
     saved.copy("c", "copy")
     assert_same(load({"model": blank(model())}, saved, "copy"), {"model": model()})
     saved.delete("copy")

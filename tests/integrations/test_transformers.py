@@ -190,7 +190,7 @@ def test_a_failed_save_stops_the_training_and_deletes_nothing(store, tmp_path, d
     trainer = trainer_for(tmp_path / "out", save_total_limit=1)
     run = attach(trainer, store, "run")
     disk.is_full_for = lambda name: name == f"run/{step}"
-    trainer.add_callback(At(4, lambda: wait([run._last[1]])))
+    trainer.add_callback(At(4, lambda: wait([run._planner.last.future])))
     with pytest.raises(OSError, match="No space left"):
         trainer.train()
     assert (trainer.state.global_step, run.steps()) == (min(step + 1, 8), [step - 2])

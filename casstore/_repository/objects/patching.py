@@ -51,6 +51,9 @@ class Base(str):
         base.share, base.lasting = share, lasting
         return base
 
+    def __reduce__(self) -> tuple[type, tuple[str, float, list[Path]]]:
+        return Base, (self[:], self.share, self.lasting)
+
 
 class Revision(NamedTuple):
     """New content, and the stored version that it may be a patch against."""

@@ -254,7 +254,8 @@ def codec_of(value: Any) -> Codec | None:
         if hasattr(value, "device_mesh"):
             raise UnsupportedValueError(
                 "a DTensor holds only this rank's shard: save it with "
-                "torch.distributed.checkpoint and casstore.integrations.torch.StorageWriter"
+                "Checkpoints(..., distributed=True), or with torch.distributed.checkpoint and "
+                "casstore.integrations.torch.StorageWriter"
             )
         return subclass_codec(cls, name) if _allowed_class(name := name_of(cls)) is cls else None
     if value.layout in (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS):

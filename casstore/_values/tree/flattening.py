@@ -149,6 +149,10 @@ class _Flattener:
             return open_object(value, codec)
         if (opened := open_container(value)) is None:
             kind = name_of(type(value)).removeprefix("builtins.")
+            if hasattr(type(value), "state_dict"):
+                raise UnsupportedValueError(
+                    f"a {kind} is not data: save its state_dict(), or pass it to Checkpoints.save"
+                )
             raise UnsupportedValueError(f"{kind} is not supported")
         is_unregistered = opened.codec is None and opened.kind in ("record", "object")
         if is_unregistered and self.classes and self.classes(opened.extra) is not type(value):

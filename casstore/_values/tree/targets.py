@@ -27,7 +27,7 @@ def make_targets(pairs: Pairs, selected: SelectedParts, request: Request) -> dic
             if request.in_place and isinstance(template, ArrayTemplate):
                 return _in_place_target(tensor, template, claimed, tensor not in selected.slices)
             placement, target = _placement(tensor, template, request), None
-            if request.mmap and tensor not in selected.slices:
+            if request.mmap and tensor not in selected.slices and not tensor.shards:
                 target = _mappable_target(tensor, placement)
             spec = selected.spec(tensor)
             return target or placement.adapter.allocate(spec, tensor.traits, placement)

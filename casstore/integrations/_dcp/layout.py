@@ -15,8 +15,8 @@ from casstore._core import (
     rebuild,
     tensors_in,
 )
+from casstore.checkpoints._shards import Sharded, is_sharded, is_tensor_object, split
 from casstore.errors import UnsupportedValueError
-from casstore.integrations._dcp.shards import Sharded, is_sharded, is_tensor_object, split
 
 _META_KEY = "torch.distributed.checkpoint"
 _MAPPINGS = ("dict", "ordered_dict", "counter")

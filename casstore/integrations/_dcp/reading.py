@@ -24,11 +24,12 @@ from casstore._core import (
     Request,
     Snapshot,
     Tensor,
-    cupy_runs_on,
     load_tree,
     rebuild,
     tensors_in,
 )
+from casstore.checkpoints._shards import Sharded, slices_of
+from casstore.checkpoints._torch import can_read_into, is_on_supported_device
 from casstore.errors import (
     CasStoreError,
     ConflictError,
@@ -38,7 +39,6 @@ from casstore.errors import (
     UnsupportedValueError,
 )
 from casstore.integrations._dcp import layout
-from casstore.integrations._dcp.shards import Sharded, slices_of
 from casstore.store import Key
 
 TEMPORARY_BYTES = 256 << 20
@@ -237,13 +237,10 @@ class Reader:
 
     def _prepare(self, item: ReadItem, stored: Tensor) -> _TensorRead:
         target, lengths = self._target(item).detach(), item.lengths
-        dtype = _TORCH_DTYPES[stored.spec.dtype]
-        on_cuda = target.is_cuda and torch.version.hip is None
-        is_supported = target.is_cpu or (on_cuda and cupy_runs_on(target.device.index))
-        is_plain = type(target) is torch.Tensor and target.layout == torch.strided
-        if is_supported and is_plain and target.dtype == dtype and target.is_contiguous():
+        if can_read_into(target, stored.spec.dtype):
             return _TensorRead(item, stored, target, target)
-        buffer = torch.empty(lengths, dtype=dtype, device=target.device if is_supported else "cpu")
+        device = target.device if is_on_supported_device(target) else "cpu"
+        buffer = torch.empty(lengths, dtype=_TORCH_DTYPES[stored.spec.dtype], device=device)
         return _TensorRead(item, stored, target, buffer)
 
     def _read_batch(self, batch: list[_TensorRead]) -> None:

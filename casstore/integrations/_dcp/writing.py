@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
@@ -18,28 +16,24 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from casstore import TensorSpec
 from casstore._core import (
-    ITEM_BYTES,
     Branch,
     Chunk,
     Flattened,
     Memory,
-    MemorySource,
     Node,
     Path,
     PendingChunks,
     Repository,
-    Source,
     Tensor,
     Transaction,
     check_spec,
-    save,
     tensors_in,
 )
-from casstore.errors import ConflictError, CorruptError, MismatchError, UnsupportedValueError
-from casstore.integrations._dcp import layout, shards
-from casstore.integrations._dcp.shards import Shard, Sharded
+from casstore.checkpoints import _shards as shards
+from casstore.checkpoints._shards import Shard, Sharded
+from casstore.errors import CorruptError, MismatchError, UnsupportedValueError
+from casstore.integrations._dcp import layout
 
-BATCH_BYTES = 1 << 30  # a larger batch blocks gc for longer, and a smaller one idles the disk more
 _TRANSFORMED_BATCH_BYTES = 256 << 20  # a custom planner may allocate a copy of each tensor
 
 
@@ -69,11 +63,9 @@ def write_items(
     """Store and pin the chunks of one rank's items, in batches."""
     in_base = _base_items(repository, base)
     pins = repository.pending_chunks()
-    limit = BATCH_BYTES if _uses_default_resolving(planner) else _TRANSFORMED_BATCH_BYTES
+    limit = shards.BATCH_BYTES if _uses_default_resolving(planner) else _TRANSFORMED_BATCH_BYTES
     results = []
-    batch: dict[Tensor, Source] = {}
-    bases: dict[Tensor, list[Chunk]] = {}
-    batch_bytes = 0
+    batches = shards.Batches(repository, pins, limit)
     try:
         for item in items:
             flattened = _resolve(item, planner)
@@ -86,33 +78,14 @@ def write_items(
                 if size <= Flattened.INLINE_BYTES:
                     written.inline[tensor] = source.copy().memory
                 else:
-                    batch[tensor] = source
-                    bases[tensor] = _base_chunks(in_base.get(item.index.fqn), item, path, tensor)
-                    batch_bytes += tensor.spec.nbytes
+                    earlier = _base_chunks(in_base.get(item.index.fqn), item, path, tensor)
+                    batches.add(tensor, source, earlier)
             results.append(WriteResult(item.index, flattened.nbytes, written))
-            if batch_bytes >= limit:
-                _store_batch(repository, pins, batch, bases)
-                batch, bases, batch_bytes = {}, {}, 0
-        if batch_bytes:
-            _store_batch(repository, pins, batch, bases)
+        batches.finish()
     except BaseException:
         pins.close()
         raise
     return results
-
-
-def _store_batch(
-    repository: Repository,
-    pins: PendingChunks,
-    batch: dict[Tensor, Source],
-    bases: dict[Tensor, list[Chunk]],
-) -> None:
-    # Use one short transaction for each batch. A transaction that stayed open while waiting for
-    # another rank could deadlock, because that rank may be waiting for gc.
-    def store(transaction: Transaction) -> None:
-        pins.pin(transaction, transaction.put(batch, bases=bases))
-
-    repository.write(None, store)
 
 
 def _base_items(repository: Repository, base: str | None) -> dict[str, Sharded | Node]:
@@ -131,29 +104,10 @@ def _base_items(repository: Repository, base: str | None) -> dict[str, Sharded |
 def _base_chunks(
     in_base: Sharded | Node, item: WriteItem, path: Path, tensor: Tensor
 ) -> list[Chunk]:
-    """Return the base's chunks from the start of this shard, or none if no chunk starts there.
-
-    If the shard is stored as an object, `path` leads to `tensor` within that object.
-    """
     if not isinstance(in_base, Sharded) or (planned := item.tensor_data) is None:
         return []
-    if in_base.spec.shape != tuple(planned.size):
-        return []
-    offset = tuple(planned.chunk.offsets)
-    for shard_offset, shard in in_base.shards:
-        stored = dict(tensors_in(shard)).get(path) if shard_offset == offset else None
-        if stored is not None and stored.spec == tensor.spec:
-            return stored.chunks
-    whole = in_base.shards[0].tensor
-    if path or len(in_base.shards) > 1 or not isinstance(whole, Tensor):
-        return []
-    if whole.spec.dtype != tensor.spec.dtype or not tensor.spec.nbytes:
-        return []
-    # Consecutive shards were joined into one tensor, which kept their chunks.
-    chunks = whole.chunks
-    start = int(np.ravel_multi_index(offset, in_base.spec.shape)) * ITEM_BYTES[in_base.spec.dtype]
-    starts = list(accumulate((chunk.size for chunk in chunks), initial=0))
-    return chunks[starts.index(start) :] if start in starts else []
+    shape, offset = tuple(planned.size), tuple(planned.chunk.offsets)
+    return shards.base_chunks(in_base, shape, offset, path, tensor)
 
 
 def _uses_default_resolving(planner: SavePlanner) -> bool:
@@ -200,7 +154,7 @@ def _object_of(item: WriteItem, planner: Any) -> Any:
 
 def prepare_commit(
     name: str, metadata: Metadata, results: list[list[WriteResult]], overwrite: bool
-) -> Callable[[Transaction], None]:
+) -> Callable[[Transaction], object]:
     """Join the ranks' results into one tree, and return the function that commits it."""
     if added := vars(metadata).keys() - {field.name for field in fields(Metadata)}:
         raise UnsupportedValueError(
@@ -223,23 +177,7 @@ def prepare_commit(
         for key, described in metadata.state_dict_metadata.items()
     }
     flattened = Flattened(*layout.to_trees(nodes, metadata.planner_data))
-    tensors = [tensor for _, tensor in tensors_in(flattened.value)]
-    for tensor in tensors:
-        if (memory := inline.get(tensor)) is not None:
-            flattened.sources[tensor] = MemorySource(
-                tensor.kind, tensor.spec, tensor.traits, memory
-            )
-
-    def commit(transaction: Transaction) -> None:
-        # A rank's pins end when it dies, and one path may lead to different disks on two hosts.
-        if missing := transaction.count_missing(c for tensor in tensors for c in tensor.chunks):
-            raise ConflictError(
-                f"{name!r} is not saved, because the coordinator cannot find {missing} of its "
-                "chunks: the ranks do not share one store, or gc ran offline or after a rank died"
-            )
-        save(name, flattened, overwrite, None, transaction)
-
-    return commit
+    return shards.committing(name, flattened, inline, overwrite=overwrite)
 
 
 def _node_of(
@@ -264,4 +202,4 @@ def _node_of(
         if math.prod(result.storage_data.node.spec.shape)
     }
     unique = [Shard(offset, node) for offset, node in by_offset.items()]
-    return shards.join(key, Sharded(spec, unique), inline)
+    return shards.join(repr(key), Sharded(spec, unique), inline)
