@@ -7,7 +7,7 @@ the entry point: `Repository.of(store)` returns the one behind a `Store` or an `
 from casstore._backends.base import KEY_BYTES, InMemory
 from casstore._backends.opening import resolve_location
 from casstore._engine import engine
-from casstore._engine.jobs import Check, OpenFile, Read
+from casstore._engine.jobs import PackFile, Stack
 from casstore._format import limits, manifest, names, tree
 from casstore._format.checksums import CHECKSUM_BYTES, running_checksum
 from casstore._format.chunks import Chunk
@@ -31,7 +31,7 @@ from casstore._format.datasets import (
 )
 from casstore._format.digests import parse_digest
 from casstore._format.dtypes import ITEM_BYTES, TensorSpec, check_spec
-from casstore._format.manifest import HEAD_SIZE_FIELD, Manifest, parsing
+from casstore._format.manifest import Manifest, parsing
 from casstore._format.names import check_name
 from casstore._format.packs import (
     ENTRY,
@@ -41,6 +41,7 @@ from casstore._format.packs import (
     decode_directory,
     decode_index,
     encode_pack,
+    layout_numbers,
     short_hash,
 )
 from casstore._format.slices import Selection, boxes, plan
@@ -80,11 +81,12 @@ from casstore._repository.snapshot import ReplacedError, Snapshot
 from casstore._repository.transaction import Transaction
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import Backoff, check_cancelled
-from casstore._runtime.files import File, mark_used
-from casstore._runtime.jobs import AsyncRunner, Job, shielded
+from casstore._runtime.files import File
+from casstore._runtime.jobs import AsyncRunner, Job, let_others_run, shielded
 from casstore._runtime.locks import Lock
 from casstore._runtime.memory import Memory, as_memory
 from casstore._runtime.output import replacing
+from casstore._runtime.page_cache import cached_bytes, evict
 from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share
 from casstore._runtime.progress import begin_stage, showing_progress
 from casstore._runtime.threads import cpu_concurrency, parallel_map
@@ -102,6 +104,7 @@ from casstore._values.file_content import (
     path_in_folder,
 )
 from casstore._values.info import describe
+from casstore._values.inline import InlineValue
 from casstore._values.loading import load_many, load_tree, to_device
 from casstore._values.registry import codec_of, is_record_class
 from casstore._values.registry.base import name_of

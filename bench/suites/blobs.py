@@ -162,8 +162,8 @@ def _race_puts(session: Session, folder: Path, count: int) -> None:
         }
         contenders = [_putter(name, *way, count) for name, way in ways.items()]
         rates = session.race(f"Durable puts of {count:,} blobs", contenders, count, "blobs/s")
-    for name in (name for name in rates if name.startswith(serial)):
-        session.target(f"put_many, over {name}", rates.over(name), at_least=3)
+    for name, aim in ((serial, 8), (f"{serial}, {_THREADS} threads", 3)):
+        session.target(f"put_many, over {name}", rates.over(name), at_least=aim)
 
 
 async def _with_aiofiles(path: Path) -> bytes:
@@ -193,7 +193,7 @@ def _race_gets(session: Session, folder: Path, count: int) -> None:
         getter("anyio.to_thread", partial(anyio.to_thread.run_sync, Path.read_bytes), paths),
     ]
     rates = session.race("Awaited gets, one after another", contenders, count, "blobs/s")
-    session.target("await get, over aiofiles", rates.over("aiofiles"), at_least=10)
+    session.target("await get, over aiofiles", rates.over("aiofiles"), at_least=20)
 
 
 def callers(session: Session, folder: Path) -> None:

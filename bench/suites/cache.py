@@ -97,7 +97,7 @@ def _gets(session: Session, folder: Path, label: str, value: Any, count: int) ->
 
 
 def _first_gets(session: Session, folder: Path, value: bytes, count: int) -> None:
-    """Time gets that cycle through more keys than casstore remembers digests and heads for."""
+    """Time gets over more entries than the CPU's caches hold."""
     caches = {
         "casstore (LRU, checked)": _ours(folder / "ours", durable=False),
         "diskcache": _DiskCache(folder / "diskcache"),
@@ -105,7 +105,11 @@ def _first_gets(session: Session, folder: Path, value: bytes, count: int) -> Non
     keys = [f"key-{number}" for number in np.random.default_rng(0).permutation(count)]
     contenders = [_getter(name, cache, keys, value, 1) for name, cache in caches.items()]
     os.sync()
-    session.race(f"Gets of 4 KiB of bytes, over {count:,} keys", contenders, count, "gets/s")
+    title = f"Gets of 4 KiB of bytes, over {count:,} keys"
+    rates = session.race(title, contenders, count, "gets/s")
+    session.target(
+        f"{title}, over diskcache", rates.over("diskcache", contenders[0].name), at_least=1
+    )
 
 
 def _putter(name: str, cache: Any, value: bytes, count: int) -> Contender:
@@ -134,7 +138,9 @@ def _puts(session: Session, folder: Path, label: str, value: bytes, count: int) 
         }
         contenders = [_putter(name, cache, value, count) for name, cache in caches.items()]
         kind = "Durable puts (peers plus fsync)" if durable else "Puts without syncs"
-        session.race(f"{kind} of {label}", contenders, count, "puts/s")
+        rates = session.race(f"{kind} of {label}", contenders, count, "puts/s")
+        ratio = rates.over("diskcache, LRU", contenders[0].name)
+        session.target(f"{kind} of {label}, over diskcache with LRU", ratio, at_least=0.7)
 
 
 def _microseconds(work: Callable[[], object], calls: int) -> float:
@@ -195,17 +201,32 @@ def _memoizing(session: Session, folder: Path) -> None:
     session.report("memoize, of a function that reads a model", rows)
 
 
+def gets(session: Session, folder: Path) -> None:
+    small, (label, large) = _value(4 * _KIB), _large_value(session)
+    many, few = (8, 2) if session.quick else (500, 8)
+    _gets(session, folder / "get-small", "4 KiB of bytes", small, many)
+    _first_gets(session, folder / "get-first", small, 40 * many)
+    _gets(session, folder / "get-array", "a 4 KiB array", np.frombuffer(small, np.float32), many)
+    _gets(session, folder / "get-large", f"{label} of bytes", large, few)
+
+
+def puts(session: Session, folder: Path) -> None:
+    some, few = (4, 2) if session.quick else (50, 8)
+    _puts(session, folder / "put-small", "4 KiB", _value(4 * _KIB), some)
+    _puts(session, folder / "put-large", *_large_value(session), few)
+
+
+def _value(size: int) -> bytes:
+    return np.random.default_rng(0).bytes(size)
+
+
+def _large_value(session: Session) -> tuple[str, bytes]:
+    return ("128 KiB", _value(128 * _KIB)) if session.quick else ("4 MiB", _value(4 * _MIB))
+
+
 def run(session: Session, folder: Path) -> None:
     session.note_versions("diskcache", "jax")
     _tuning(session, folder / "tuning")  # first, while the kernel has nothing to write back
     _memoizing(session, folder / "memoizing")
-    random = np.random.default_rng(0)
-    small, large = random.bytes(4 * _KIB), random.bytes(128 * _KIB if session.quick else 4 * _MIB)
-    large_label = "128 KiB" if session.quick else "4 MiB"
-    many, some, few = (8, 4, 2) if session.quick else (500, 50, 8)
-    _gets(session, folder / "get-small", "4 KiB of bytes", small, many)
-    _first_gets(session, folder / "get-first", small, 40 * many)
-    _gets(session, folder / "get-array", "a 4 KiB array", np.frombuffer(small, np.float32), many)
-    _gets(session, folder / "get-large", f"{large_label} of bytes", large, few)
-    _puts(session, folder / "put-small", "4 KiB", small, some)
-    _puts(session, folder / "put-large", large_label, large, few)
+    gets(session, folder)
+    puts(session, folder)

@@ -14,11 +14,13 @@ import lmdb
 import numpy as np
 import safetensors.numpy
 
+from bench.busy_thread import BusyThread
 from bench.harness import Contender, Session
 from casstore import Store
 from casstore.datasets import CachedDataset, Dataset, DatasetWriter, save_dataset
 
 BATCH = 256
+_LMDB = "LMDB and pickle"
 
 
 def run(session: Session, folder: Path) -> None:
@@ -141,18 +143,46 @@ def _race_samples(session: Session, folder: Path, side: int, steps: int) -> None
     with database, database.begin(buffers=True) as reading:
         peers: dict[str, Callable[[int], Any]] = {
             "a safetensors file each": lambda index: safetensors.numpy.load_file(files[index]),
-            "LMDB and pickle": lambda index: pickle.loads(reading.get(b"%08d" % index)),
+            _LMDB: lambda index: pickle.loads(reading.get(b"%08d" % index)),
         }
         kind, is_small = f"{images[0].nbytes / 1000:.0f} KB samples", side <= 64
+        aims = (1.5, 3) if is_small else (0.7, 1.3)
         for title, ours, loop, aim in (
-            (f"Random {kind}", partial(one_by_one, data.__getitem__), one_by_one, is_small * 1.0),
-            (f"Stacked batches of {BATCH} {kind}", batches, stacked, 1.5 if is_small else 1.3),
+            (f"Random {kind}", partial(one_by_one, data.__getitem__), one_by_one, aims[0]),
+            (f"Stacked batches of {BATCH} {kind}", batches, stacked, aims[1]),
         ):
             contenders = [Contender("casstore", ours, verify=verify)]
             contenders += [Contender(k, partial(loop, v), verify=verify) for k, v in peers.items()]
             rates = session.race(title, contenders, count, "samples/s")
-            if aim:
-                session.target(f"{title}, over LMDB", rates.over("LMDB and pickle"), at_least=aim)
+            session.target(f"{title}, over LMDB", rates.over(_LMDB), at_least=aim)
+        if is_small:
+            loops = {"casstore": batches, _LMDB: partial(stacked, peers[_LMDB])}
+            _race_beside_a_thread(session, kind, loops, count, verify)
+
+
+def _race_beside_a_thread(
+    session: Session, kind: str, epochs: dict[str, Callable], count: int, verify: Callable
+) -> None:
+    repeats = 1 if session.quick else 4
+
+    def repeated(epoch: Callable[[], Any], thread: BusyThread | None) -> Any:
+        if thread is not None:
+            thread.start()
+        try:
+            return deque((epoch() for _ in range(repeats)), maxlen=1)[0]
+        finally:
+            if thread is not None:
+                thread.stop()
+
+    contenders = [
+        Contender(name + suffix, partial(repeated, epoch, thread), verify=verify)
+        for name, epoch in epochs.items()
+        for suffix, thread in (("", None), (", beside the thread", BusyThread()))
+    ]
+    title = f"Batches of {kind} beside a busy Python thread"
+    rates = session.race(title, contenders, repeats * count, "samples/s")
+    share = rates.over("casstore", "casstore, beside the thread")
+    session.target(f"{title}, over their idle rate", share, at_least=0.4)
 
 
 def _race_monai(session: Session, folder: Path, side: int) -> None:
@@ -192,7 +222,8 @@ def _race_monai(session: Session, folder: Path, side: int) -> None:
     contenders = [Contender(k, partial(epoch, v), verify=verify) for k, v in datasets.items()]
     title = f"MONAI hits, two volumes of {side}^3 an item"
     rates = session.race(title, contenders, count, "items/s")
-    session.target(f"{title}, over MONAI's", rates.over("MONAI, keeping metadata"), at_least=1.2)
+    ratio = rates.over("MONAI, dropping it (default)")
+    session.target(f"{title}, over MONAI's default", ratio, at_least=1.2)
 
 
 def growth(session: Session, folder: Path) -> None:

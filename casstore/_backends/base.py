@@ -289,8 +289,11 @@ class Backend(ABC):
     def drop_cached_except(self, digests: Collection[str]) -> None:
         """Remove this machine's copies of the store's chunks, apart from these."""
 
-    def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
-        """Return a small file's content if that needs no waiting, or else None."""
+    def read_if_cached(self, path: str, max_bytes: int, touch: bool = False) -> bytes | None:
+        """Return a small file's content if that needs no waiting, or else None.
+
+        With `touch`, a file that is returned also counts as used in its `LruFolder`.
+        """
         return None
 
     def folder(self, tree: str) -> Folder | None:

@@ -107,11 +107,11 @@ class Directory(Backend):
                     found[f"{folder}/{entry.name}"] = None
             yield folder, found
 
-    def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
+    def read_if_cached(self, path: str, max_bytes: int, touch: bool = False) -> bytes | None:
         # On a network file system, even opening a cached file can wait for the server.
         if not self.local.mount.is_local:
             return None
-        return engine.read_if_cached(f"{self.root}/{path}", max_bytes)
+        return engine.read_if_cached(f"{self.root}/{path}", max_bytes, touch)
 
     def folder(self, tree: str) -> Folder:
         return Folder(self.local.locate(tree), self.local.mount.on_block_device)

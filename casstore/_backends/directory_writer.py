@@ -78,11 +78,12 @@ class DirectoryWriter(Writer):
         file = self._sealed(payload, sync=self.waits_for_each_file, is_chunk=_is_chunk(path))
         self.add_written({file.location: path})
 
-    def write_chunks(
+    def write_objects(
         self, jobs: Sequence[Write], folder: Folder, *, compress: bool, counted: bool
     ) -> list[Written]:
         """Have the engine write temporary files, at locations from `staging`, for `add_written`."""
-        options = self._options(sync=self.waits_for_each_file, is_chunk=True)
+        is_chunk = os.path.basename(folder.path) == "chunks"
+        options = self._options(sync=self.waits_for_each_file, is_chunk=is_chunk)
         return engine.write(jobs, folder, options, compress=compress, counted=counted)
 
     def add_written(self, paths: dict[str, str]) -> None:

@@ -196,6 +196,8 @@ class _Ledger:
 
     def _folder_changed_at(self) -> int:
         try:
+            if self._local.mount.is_local:
+                return os.stat(self._local.locate(self._folder)).st_ctime_ns
             # `open` makes NFS ask the server, while `stat` may answer from the client's cache.
             with Descriptor(self._local.locate(self._folder), os.O_RDONLY) as folder:
                 return os.fstat(folder.fd).st_ctime_ns

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from casstore._engine.jobs import (
     Answer,
@@ -16,7 +16,9 @@ from casstore._engine.jobs import (
     FileOptions,
     Files,
     Folder,
+    PackFile,
     Read,
+    Stack,
     Verify,
     Write,
     Written,
@@ -46,6 +48,19 @@ class Engine(ABC):
         counted: bool = False,
     ) -> list[Failure | None]:
         """Open, read or map, decompress, patch, check and gather. No two jobs may share memory."""
+
+    @abstractmethod
+    def stack(self, jobs: Sequence[Stack]) -> list[list[bytes | None]]:
+        """Read, check and stack records. Return the rest of each, or None if it failed in any way.
+
+        The row of a failed record may hold anything.
+        """
+
+    @abstractmethod
+    def read_record(
+        self, pack: PackFile, position: int, starts: tuple[int, ...], outs: list[Any], end: int, /
+    ) -> bytes | None:
+        """Like `stack` for one record, without the cost of a batch. `outs` may have any dtype."""
 
     @abstractmethod
     def verify(
@@ -104,8 +119,11 @@ class Engine(ABC):
         A failed call's answer is its error, and no later stage runs.
         """
 
-    def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
-        """Return a small file's content, if the engine can get it without any waiting."""
+    def read_if_cached(self, path: str, max_bytes: int, mark_used: bool, /) -> bytes | None:
+        """Return a small file's content, if the engine can get it without any waiting.
+
+        With `mark_used`, a file that is returned is also treated as by `files.mark_used`.
+        """
         return None
 
     def require(self, *stages: Sequence[FileCall]) -> list[list[Answer]]:

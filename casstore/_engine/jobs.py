@@ -74,6 +74,31 @@ class Read(NamedTuple):
         return cls(chunk, out, 0, chunk.size, None, applied)
 
 
+class PackFile(NamedTuple):
+    """An open, uncompressed pack of a dataset, with its checked index."""
+
+    fd: int
+    size: int
+    entries: bytes
+    checksums: bytes
+    """Without them, records are checked by their digests."""
+    verify: bool
+
+
+class Stack(NamedTuple):
+    """Read records of one layout, and copy the same parts of each into its row of some arrays."""
+
+    packs: Sequence[PackFile | None]
+    """The pack of each row's record, or None to leave the row as it is."""
+    positions: Sequence[int]
+    starts: Sequence[int]
+    """Where each part starts in a record. The parts are in order, and do not overlap."""
+    outs: Sequence[Memory]
+    """The memory for each part, which has one row for each record."""
+    rest_from: int
+    """The bytes of each record from here on are returned. No part may reach past this."""
+
+
 class Verify(NamedTuple):
     """Check every byte of one file: its index, its frames, and its content against the digest."""
 
@@ -161,6 +186,7 @@ FileCall: TypeAlias = (
     | tuple[Literal["make_folder"], str, bool]
     | tuple[Literal["create"], str, Sequence[Data], FileOptions]
     | tuple[Literal["sync_file_system"], int]
+    | tuple[Literal["fetch"], int, int]
 )
 """An operation on a file or folder, with its arguments.
 
@@ -172,6 +198,7 @@ FileCall: TypeAlias = (
 | `make_folder` | `mkdir`. The flag shares the folder with the group. | |
 | `rename`, `link`, `unlink` | Those calls | |
 | `sync`, `sync_file_system` | `fsync` of a file or folder, and `syncfs` of a descriptor | |
+| `fetch` | Asks for a descriptor's first bytes in the page cache, in huge pages if possible | |
 
 `make_folder` and `link` ignore an existing target, and `unlink` ignores a missing file.
 """

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from casstore._engine._native import Engine as Threads
-from casstore._engine._native import Task, encoded_bound, matches, read_if_cached
+from casstore._engine._native import Task, encoded_bound, matches, read_if_cached, read_record
 from casstore._engine.interface import Engine
 from casstore._engine.jobs import (
     Answer,
@@ -19,6 +19,7 @@ from casstore._engine.jobs import (
     Files,
     Folder,
     Read,
+    Stack,
     Status,
     Verify,
     Write,
@@ -50,11 +51,13 @@ def _run(task: Task, is_short: bool, counted: bool = False) -> Any:
     A short batch runs on the calling thread. A long batch gets its own threads, so that the calling
     thread can run signal handlers, report progress and notice cancellation.
     """
+    if is_short:
+        task.run()
+        if counted and task.progress:
+            advance(task.progress)
+        return task.results()
     with task:  # leaving it stops the batch, and waits for its threads
-        if is_short:
-            task.run()
-        else:
-            task.start()
+        task.start()
         reported, is_done = 0, False
         while not is_done:
             if not (is_done := task.wait(POLL_SECONDS)):
@@ -67,6 +70,10 @@ def _run(task: Task, is_short: bool, counted: bool = False) -> Any:
 
 class NativeEngine(Engine):
     name = "native"
+    # These run for every sample or cache hit, so no Python frame is put before them.
+    matches = staticmethod(matches)
+    read_record = staticmethod(read_record)
+    read_if_cached = staticmethod(read_if_cached)
 
     def read(
         self,
@@ -82,15 +89,17 @@ class NativeEngine(Engine):
         is_short = _is_short(jobs, (j.stop - j.start if is_exact else j.chunk.size for j in jobs))
         return list(_run(_threads().read(jobs, files, check, destination), is_short, counted))
 
+    def stack(self, jobs: Sequence[Stack]) -> list[list[bytes | None]]:
+        check_cancelled()
+        is_short = _is_short(jobs, (len(job.packs) * (job.rest_from + PAGE) for job in jobs))
+        return list(_run(_threads().stack(jobs), is_short))
+
     def verify(
         self, jobs: Sequence[Verify], *, may_be_cold: bool = False, counted: bool = False
     ) -> list[int | Failure]:
         check_cancelled()
         is_short = _is_short(jobs, (job.size or _SHORT_BYTES + 1 for job in jobs))
         return list(_run(_threads().verify(jobs, may_be_cold), is_short, counted))
-
-    def matches(self, content: Data, checksum: bytes, digest: bytes) -> bool:
-        return matches(content, checksum, digest)
 
     def hash(self, contents: Sequence[Data]) -> list[Chunk]:
         found = _run(_threads().hash(contents, True), _is_short(contents, map(len, contents)))
@@ -146,8 +155,7 @@ class NativeEngine(Engine):
         return list(map(convert, results, jobs))
 
     def call(self, *stages: Sequence[FileCall]) -> list[list[Answer]]:
-        found = _run(_threads().call(stages), sum(map(len, stages)) <= _SHORT_JOBS)
+        if not (count := sum(map(len, stages))):
+            return [[] for _ in stages]
+        found = _run(_threads().call(stages), count <= _SHORT_JOBS)
         return [[Status(*raw) if type(raw) is tuple else raw for raw in stage] for stage in found]
-
-    def read_if_cached(self, path: str, max_bytes: int) -> bytes | None:
-        return read_if_cached(path, max_bytes)

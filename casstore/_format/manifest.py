@@ -229,21 +229,6 @@ def head_size(start: bytes, file_size: int, path: str) -> int:
 
 def decode_head(head: bytes, file_size: int, path: str, name: str | None = None) -> Manifest:
     """Verify and decode a head. Pass the `name` that belongs at `path`, if known, to save time."""
-    stored_name, features, saved_at_ns, digest, table, document, rest = split_head(
-        head, file_size, path
-    )
-    if name is None or stored_name != names.encode_text(name):
-        name = name_in(head, path)
-    if name is None:
-        raise CorruptError(f"{path} is the manifest of another name")
-    version, sizes = head[len(MAGIC) :][:16].hex(), (len(head), file_size - len(head))
-    return Manifest(name, version, saved_at_ns, *sizes, digest, table, document, features, rest)
-
-
-def split_head(
-    head: bytes, file_size: int, path: str
-) -> tuple[bytes, int, int, bytes, bytes, bytes, bytes]:
-    """Verify a head. Return its name, features, time, inline digest, table, JSON and the rest."""
     magic, stated, _, version, features, name_bytes, rows, text_bytes, inline, digest, saved, _ = (
         _FIXED.unpack_from(head.ljust(_NAME_AT))
     )
@@ -262,8 +247,13 @@ def split_head(
         raise CorruptError(f"{path} has {file_size:,} bytes, but its header states another size")
     if size > limits.MANIFEST_HEAD_BYTES or inline > limits.MANIFEST_INLINE_BYTES:
         _enforce_limits(size, inline)
-    name, table = head[_NAME_AT:table_at], head[table_at:text_at]
-    return name, features, saved, digest, table, head[text_at:end], head[end:]
+    is_expected = name is not None and head[_NAME_AT:table_at] == names.encode_text(name)
+    if (name := name if is_expected else name_in(head, path)) is None:
+        raise CorruptError(f"{path} is the manifest of another name")
+    table, text, rest = head[table_at:text_at], head[text_at:end], head[end:]
+    return Manifest(
+        name, stated[:16].hex(), saved, size, inline, digest, table, text, features, rest
+    )
 
 
 def name_in(start: bytes, path: str) -> str | None:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from casstore._format.checksums import checksum
 from casstore._format.manifest import encode_json, parse_json
@@ -123,6 +124,11 @@ class Column:
             return self._data[start : start + size]
         offset, digest = _REFERENCE.unpack_from(self._data, start)
         return offset, size - _IS_REFERENCE, digest
+
+
+def layout_numbers(index: bytes, elements: int) -> NDArray[np.uint32]:
+    """Return a view of the layout number in each entry of an index."""
+    return np.frombuffer(index, "<u4", elements * ENTRY.size // 4)[2 :: ENTRY.size // 4]
 
 
 def decode_index(index: bytes, elements: int) -> tuple[bytes, list[bytes], bytes]:

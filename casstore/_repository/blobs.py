@@ -7,12 +7,13 @@ from typing import Any
 
 from blake3 import blake3
 
+from casstore._backends.directory_writer import DirectoryWriter
 from casstore._backends.staging import StagedFile
 from casstore._engine import engine
-from casstore._engine.jobs import Encoded
+from casstore._engine.jobs import Encoded, Write
 from casstore._format import digests, frames, limits
 from casstore._repository.group_commit import MAX_GROUPED_BYTES, Group, QueuedWrite
-from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError
+from casstore._repository.objects.base import SMALL_FILE_BYTES, MissingObjectError, Objects
 from casstore._repository.repository import Repository
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import check_cancelled
@@ -68,13 +69,39 @@ def _store_batch(repository: Repository, datas: list[Data]) -> list[tuple[str, b
             private[:] = as_memory(data)
             return add(private.data)
 
+    stored: dict[int, tuple[str, bool]] = {}
     with repository.writer() as writer:
-        writer.expect(small_files := sum(len(data) <= SMALL_FILE_BYTES for data in datas))
-        if small_files == len(datas) and writer.threads_for_small_files == 1:
-            stored = parallel_map(add_copy, datas, 1)
+        small = {n: data for n, data in enumerate(datas) if len(data) <= SMALL_FILE_BYTES}
+        writer.expect(len(small))
+        if len(small) > 1 and isinstance(writer, DirectoryWriter):
+            stored = _write_new(repository.blobs, writer, small)
+            claims |= dict.fromkeys(digest for digest, _ in stored.values())
+        left = [number for number in range(len(datas)) if number not in stored]
+        others = [datas[number] for number in left]
+        if len(small) == len(datas) and writer.threads_for_small_files == 1:
+            stored.update(zip(left, parallel_map(add_copy, others, 1), strict=True))
         else:
-            stored = repository.parallel_map(add_copy, datas)
+            stored.update(zip(left, repository.parallel_map(add_copy, others), strict=True))
         writer.flush()
+    return [stored[number] for number in range(len(datas))]
+
+
+def _write_new(
+    blobs: Objects, writer: DirectoryWriter, datas: dict[int, Data]
+) -> dict[int, tuple[str, bool]]:
+    """Write, in one batch, the blobs that have no file yet. Return the results of only those."""
+    folder, staging = blobs.backend.folder(blobs.tree), writer.staging
+    assert folder is not None
+    jobs = [Write(as_memory(data), None, staging.reserve()) for data in datas.values()]
+    results = writer.write_objects(jobs, folder, compress=blobs.compress, counted=False)
+    stored, paths = {}, {}
+    for number, job, (chunk, suffix) in zip(datas, jobs, results, strict=True):
+        if suffix is None:
+            staging.forget(job.location)
+        else:
+            stored[number] = chunk.digest, True
+            paths[job.location] = digests.path_of(blobs.tree, chunk.digest, suffix)
+    writer.add_written(paths)
     return stored
 
 
@@ -232,7 +259,7 @@ def get_if_cached(repository: Repository, digest: str) -> bytes | None:
     data = repository.backend.read_if_cached(
         digests.path_of(repository.blobs.tree, digest), _CACHED_READ_BYTES
     )
-    if data is None or (repository.verify and digests.digest_of(data) != digest):
+    if data is None or (repository.verify and not engine.matches(data, b"", bytes.fromhex(digest))):
         return None
     return data
 

@@ -1,34 +1,88 @@
 """Reads and lists a tree of manifests: `names/`, or the child manifests in `datasets/`."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+from blake3 import blake3
 
 from casstore._backends import tombstones
-from casstore._backends.base import Backend, Damage, InMemory
+from casstore._backends.base import Backend, Damage
 from casstore._engine import engine
+from casstore._engine.jobs import Check, Destination, OpenFile, Read, raise_errors
 from casstore._format import limits, manifest, names
+from casstore._format.checksums import running_checksum
+from casstore._format.chunks import Chunk
 from casstore._format.manifest import Manifest
-from casstore._runtime.files import Readable, again_if_stale
-from casstore.errors import ConflictError, CorruptError, NotFoundError
+from casstore._runtime.files import File, Readable, again_if_stale, mark_used
+from casstore._runtime.memory import HUGE_PAGE, Memory
+from casstore.errors import CasStoreError, ConflictError, CorruptError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
 _CACHED_INLINE_BYTES = 1 << 20
 
 
-class ManifestFile(NamedTuple):
+@dataclass(slots=True)  # quicker to construct than a named tuple
+class ManifestFile:
     """A manifest with the bytes of its file."""
 
     manifest: Manifest
     head: bytes
     inline: bytes | None
     """The inline tensors, not yet verified. None if they have not been read."""
+    file: File | None = None
+    """The open file, if `Manifests.open_at` has left the inline tensors in it."""
 
     def check_inline(self, *, by_checksum: bool = False) -> None:
         checksum = manifest.inline_checksum_in(self.manifest.rest) if by_checksum else b""
         if not engine.matches(self.inline or b"", checksum, self.manifest.inline_digest):
-            name = self.manifest.name
-            raise CorruptError(f"the small tensors in the manifest of {name!r} are damaged")
+            raise self._damaged()
+
+    def with_inline(self) -> "ManifestFile":
+        """Return a copy with the inline tensors of the open file."""
+        assert self.file is not None
+        size, start = self.manifest.inline_bytes, len(self.head)
+        inline = os.pread(self.file.fd, size, start)  # only this makes `bytes` without zeroing them
+        return replace(self, inline=inline if len(inline) == size else self.file.read(start, size))
+
+    def read_inline_into(self, parts: Sequence[tuple[int, Memory]], check: Check) -> None:
+        """Read and verify the open file's inline tensors, given the offset and memory of each."""
+        file = self.file
+        assert file is not None
+        whole, head = Chunk(self.manifest.inline_digest.hex(), file.size), len(self.head)
+        jobs = [
+            Read(
+                whole,
+                piece := out[at : at + HUGE_PAGE],
+                first := head + start + at,
+                first + piece.size,
+            )
+            for start, out in parts
+            for at in range(0, out.size, HUGE_PAGE)
+        ]
+        files = {whole.digest: OpenFile(file.fd)}
+        raise_errors(failures := engine.read(jobs, files, Check.NOTHING, Destination.FRESH))
+
+        def hashed(hasher: blake3 | running_checksum) -> bytes:
+            end = 0
+            for start, out in parts:
+                hasher.update(file.read(head + end, start - end) if start > end else b"")
+                hasher.update(out.data)
+                end = start + out.size
+            return hasher.digest()
+
+        if any(failures):
+            raise self._damaged()
+        checksum = manifest.inline_checksum_in(self.manifest.rest)
+        if check is Check.CHECKSUMS and checksum and hashed(running_checksum()) == checksum:
+            return
+        if check and hashed(blake3()) != self.manifest.inline_digest:
+            raise self._damaged()
+
+    def _damaged(self) -> CorruptError:
+        name = self.manifest.name
+        return CorruptError(f"the small tensors in the manifest of {name!r} are damaged")
 
 
 def check_version(found: Manifest, wanted: str | None) -> None:
@@ -58,14 +112,53 @@ class Manifests:
     def read_at(
         self, path: str, name: str | None = None, *, inline: bool = False
     ) -> ManifestFile | None:
+        most = _CACHED_INLINE_BYTES if inline else _FIRST_READ_BYTES
+        return self.read_if_cached(path, name, most) or self._read(path, name, inline=inline)
+
+    def read_if_cached(
+        self, path: str, name: str | None, max_bytes: int = _FIRST_READ_BYTES, touch: bool = False
+    ) -> ManifestFile | None:
+        """Return a small manifest with a valid head if that needs no waiting, or else None."""
+        if (data := self.backend.read_if_cached(path, max_bytes, touch)) is None:
+            return None
+        size = int.from_bytes(data[manifest.HEAD_SIZE_FIELD], "little")
+        try:
+            decoded = manifest.decode_head(head := data[:size], len(data), path, name)
+        except CasStoreError:
+            return None  # `_read` tells the cause
+        return ManifestFile(decoded, head, data[size:]) if size <= len(data) else None
+
+    def open_at(self, path: str, name: str, touch: bool) -> ManifestFile | None:
+        """Like `read_at`, but leave a local file open in place of reading large inline tensors.
+
+        The caller must release it. With `touch`, a local file counts as used in its `LruFolder`.
+        """
+        return self._read(path, name, inline=True, keep_open=True, touch=touch)
+
+    def _read(
+        self,
+        path: str,
+        name: str | None,
+        *,
+        inline: bool,
+        keep_open: bool = False,
+        touch: bool = False,
+    ) -> ManifestFile | None:
         def read() -> ManifestFile | None:
-            most = _CACHED_INLINE_BYTES if inline else _FIRST_READ_BYTES
-            if (data := self.backend.read_if_cached(path, most)) is not None:
-                return _read(InMemory(data, path), name, inline)
             if (file := self.backend.open(path)) is None:
                 return None
-            with file:
-                return _read(file, name, inline)
+            with ExitStack() as opened:
+                stored = _read_head(opened.enter_context(file), name)
+                if touch and isinstance(file, File):
+                    mark_used(file.fd)
+                if stored is None or stored.inline is not None or not inline:
+                    return stored
+                if keep_open and isinstance(file, File):
+                    stored.file = file
+                    opened.pop_all()
+                else:
+                    stored.inline = file.read(len(stored.head), stored.manifest.inline_bytes)
+                return stored
 
         try:
             return again_if_stale(read)
@@ -137,15 +230,12 @@ class Manifests:
         return NotFoundError(f"there is no value named {name!r} in {self.backend.root}")
 
 
-def _read(file: Readable, name: str | None, with_inline: bool) -> ManifestFile | None:
+def _read_head(file: Readable, name: str | None) -> ManifestFile | None:
     start = file.read(0, min(file.size, _FIRST_READ_BYTES))
     if tombstones.is_one(start):  # another tool has copied it from a bucket
         return None
     size = manifest.head_size(start, file.size, file.label)
     head = start[:size] if size <= len(start) else file.read(0, size)
     decoded = manifest.decode_head(head, file.size, file.label, name)
-    if len(start) == file.size or not decoded.inline_bytes:
-        return ManifestFile(decoded, head, start[size:])
-    return ManifestFile(
-        decoded, head, file.read(size, decoded.inline_bytes) if with_inline else None
-    )
+    is_whole = len(start) == file.size or not decoded.inline_bytes
+    return ManifestFile(decoded, head, start[size:] if is_whole else None)

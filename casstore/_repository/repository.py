@@ -38,6 +38,8 @@ class Repository:
         self.durable, self.verify, self.read_only = durable, bool(verify), read_only
         self.blobs = Objects(backend, "blobs", compress=compress, verify=verify, cached=False)
         self.chunks = Chunks(backend, compress=compress, verify=verify)
+        self.check = self.chunks.check
+        """How reads are verified."""
         self.manifests = Manifests(backend)
         self.generations = Generations(self.manifests)
         self.location = backend.root

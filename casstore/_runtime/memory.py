@@ -24,6 +24,8 @@ MADV_POPULATE_READ = 22  # Linux 5.14
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+# This one keeps the GIL, for advice that takes no time. Beside a busy thread, releasing costs 5 ms.
+_advise_at_once = ctypes.PYFUNCTYPE(ctypes.c_int, *libc.madvise.argtypes)(("madvise", libc))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +79,9 @@ def huge_memory(size: int) -> Memory:
 
 def prefer_huge_pages(memory: Memory) -> None:
     """Make the first touch of fresh memory cheaper: one fault fills 2 MiB instead of 4 KiB."""
-    if memory.size >= HUGE_PAGE:
-        address = address_of(memory)
-        advise(address + -address % mmap.PAGESIZE, address + memory.size, MADV_HUGEPAGE)
+    if memory.size >= HUGE_PAGE and sys.platform == "linux":
+        lead = -(address := address_of(memory)) % PAGE
+        _advise_at_once(address + lead, memory.size - lead, MADV_HUGEPAGE)
 
 
 def blank_bytes(size: int) -> tuple[Memory, Callable[[], bytes]]:

@@ -1,4 +1,4 @@
-"""Queries and fills Linux's page cache. Both do nothing where `cachestat` is unavailable."""
+"""Queries, fills and empties Linux's page cache, as far as the kernel allows."""
 
 import ctypes
 import mmap
@@ -31,3 +31,9 @@ def read_ahead(fd: int, size: int) -> None:
     if cached_bytes(fd, 0, size) == 0:
         with suppress(AttributeError, OSError):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def evict(fd: int) -> None:
+    """Drop a file's clean pages from the page cache."""
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

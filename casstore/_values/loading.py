@@ -21,6 +21,7 @@ from casstore._runtime.memory import DeviceSpan, Memory
 from casstore._runtime.operations import count_bytes
 from casstore._runtime.progress import advance
 from casstore._values.adapters import allocate_on_host
+from casstore._values.inline import InlineValue
 from casstore._values.tree.flattening import Flattened
 from casstore._values.tree.rebuilding import Assembly
 from casstore._values.tree.requests import Request
@@ -31,11 +32,24 @@ from casstore.errors import ConflictError, CorruptError
 
 def load_many(repository: Repository, names: Sequence[str], request: Request) -> list[Any]:
     def use(snapshots: list[Snapshot]) -> list[Any]:
+        if request.is_plain and (values := _load_inline(snapshots)) is not None:
+            return values
         loads = [_Load(each, each.manifest.value, request) for each in snapshots]
         _fill(repository.chunks, loads, request)
         return [load.finish() for load in loads]
 
     return repository.read_many([check_name(name) for name in names], use)
+
+
+def _load_inline(snapshots: list[Snapshot]) -> list[Any] | None:
+    """Return the values if all are plain data and inline NumPy arrays, or else None."""
+    pairs = []
+    for snapshot in snapshots:
+        if (parsed := InlineValue.of(snapshot.manifest)) is None or parsed.may_block:
+            return None
+        pairs.append((parsed, snapshot.read_inline().data))
+    count_bytes(sum(parsed.nbytes for parsed, _ in pairs))
+    return [parsed.build(inline) for parsed, inline in pairs]
 
 
 def load_tree(snapshot: Snapshot, root: Node, request: Request) -> Any:

@@ -4,6 +4,7 @@ An entry is a manifest that holds all of its tensors inline. It references no ch
 needs no transaction and removing it frees its space at once.
 """
 
+import errno
 import logging
 import operator
 import os
@@ -18,8 +19,10 @@ from typing import Any, TypeVar
 from casstore import AsyncStore, Store
 from casstore._core import (
     KEY_BYTES,
-    File,
+    Branch,
     Flattened,
+    InlineValue,
+    ManifestFile,
     Repository,
     Request,
     check_name,
@@ -28,14 +31,12 @@ from casstore._core import (
     limits,
     load_many,
     manifest,
-    mark_used,
     names,
     place_inline,
     scratch,
     shielded,
 )
-from casstore.cache._quick_reads import FIRST_READ_BYTES, NeedsFullLoadError, decode, read_large
-from casstore.cache._results import ResultTypes, load_on_own_devices
+from casstore.cache._results import DEVICES, ResultTypes, load_on_own_devices
 from casstore.errors import (
     CorruptError,
     DeviceError,
@@ -50,7 +51,6 @@ R = TypeVar("R")
 MISS: Any = object()
 
 _READ_ERRORS = (OSError, CorruptError, FormatError, LimitError)
-_QUICK_READ_ERRORS = (NeedsFullLoadError, *_READ_ERRORS)
 _DIGEST = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}")
 
 _log = logging.getLogger("casstore.cache")
@@ -64,6 +64,13 @@ def _check_max_bytes(max_bytes: Any) -> int | None:
     if max_bytes < 0:
         raise ValueError(f"max_bytes cannot be negative, but is {max_bytes}: use None for no limit")
     return operator.index(max_bytes)
+
+
+def _inline_on_host(stored: ManifestFile) -> InlineValue | None:
+    """Return an entry's tree, unless it was computed on a GPU or needs the general load."""
+    if (parsed := InlineValue.of(stored.manifest)) is None:
+        return None
+    return None if type(parsed.meta) is Branch and DEVICES in parsed.meta.children else parsed
 
 
 class Entries:
@@ -80,9 +87,10 @@ class Entries:
         if names.is_hashed(names.path_of(self._prefix + "00" * KEY_BYTES)):
             raise LimitError(f"the namespace {namespace[:40]!r}... is too long to be a path")
         folder = names.folder_of(self._prefix[:-1])
-        self._backend = repository.backend
+        self._backend, self._manifests = repository.backend, repository.manifests
+        self._check = repository.check
         self._lru = self._backend.lru_folder(folder, self.group, self.max_bytes, repository.durable)
-        self._directory = repository.directory and f"{repository.directory}/{folder}"
+        self._is_local, self._may_touch = repository.directory is not None, not repository.read_only
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.store, self.namespace, self.max_bytes)
@@ -98,12 +106,12 @@ class Entries:
 
     def touch(self, digest: str) -> None:
         """Mark an entry as recently used, which delays its eviction."""
-        if not self.repository.read_only:
+        if self._may_touch:
             self._lru.touch(digest)
 
     def map(self, function: Callable[[str], R], digests: Sequence[str]) -> list[R]:
         """Apply a function to each digest. Only a bucket's requests gain from threads."""
-        if self._directory is None and len(digests) > 1:
+        if not self._is_local and len(digests) > 1:
             return self.repository.parallel_map(function, digests)
         return [function(digest) for digest in digests]
 
@@ -133,27 +141,20 @@ class Entries:
     ) -> Any:
         """Return an entry's verified value, or `MISS` if there is none. Raise if it is damaged."""
         repository, name = self.repository, self._prefix + digest
-        if request is None and self._directory is not None:
-            path, fd = f"{self._directory}/{digest}{names.SUFFIX}", -1
-            try:
-                # A `File` would make a small hit a fifth slower. With `map` and unpacking, no
-                # Ctrl-C can arrive between opening and assigning, which would leak the descriptor.
-                (fd,) = map(os.open, (path,), (os.O_RDONLY,))
-                if len(data := os.read(fd, FIRST_READ_BYTES)) < FIRST_READ_BYTES:
-                    value = decode(data, name, repository.chunks)
-                else:
-                    with File(path, path) as file:
-                        value = read_large(file, name, repository.chunks)
-                if touch and not repository.read_only:
-                    mark_used(fd)
-                return value
-            except FileNotFoundError:
+        if request is None and self._is_local:
+            path, marks = self._lru.path_of(digest), touch and self._may_touch
+            stored = self._manifests.read_if_cached(path, name, touch=marks)
+            if (stored := stored or self._manifests.open_at(path, name, marks)) is None:
                 return MISS
-            except _QUICK_READ_ERRORS:
-                pass
+            try:
+                if (parsed := _inline_on_host(stored)) is not None:
+                    return parsed.load(stored, self._check)
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # another host has replaced it
+                    raise
             finally:
-                if fd >= 0:
-                    os.close(fd)
+                if stored.file is not None:
+                    stored.file.release()
         try:
             if own_devices:
                 value = repository.read(name, load_on_own_devices)
@@ -167,16 +168,15 @@ class Entries:
 
     def read_without_blocking(self, digest: str, types: ResultTypes | None = None) -> Any:
         """Return the value of a small, valid entry that is already in memory, or else `MISS`."""
-        data = self._backend.read_if_cached(self._lru.path_of(digest), FIRST_READ_BYTES)
-        if data is None:
-            return MISS
-        try:
-            with fallback_classes(None if types is None else types.require):
-                value = decode(data, self._prefix + digest, self.repository.chunks, may_block=False)
-        except (MismatchError, *_QUICK_READ_ERRORS):
-            return MISS
-        self.touch(digest)
-        return value
+        path, name = self._lru.path_of(digest), self._prefix + digest
+        if stored := self._manifests.read_if_cached(path, name, touch=self._may_touch):
+            try:
+                if (parsed := _inline_on_host(stored)) is not None and not parsed.may_block:
+                    with fallback_classes(None if types is None else types.require):
+                        return parsed.load(stored, self._check)
+            except (MismatchError, *_READ_ERRORS):
+                pass  # `read` reports it
+        return MISS
 
     def write(self, digest: str, flattened: Flattened) -> bool:
         """Store an entry and return True. On failure, warn and remove the key's older value."""

@@ -1,14 +1,17 @@
 """The batches of one epoch, prefetched on other threads."""
 
+import math
 import operator
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from casstore._core import AsyncRunner, Job, Pack, PerProcess, Request, to_device
+from casstore._core import AsyncRunner, Job, Pack, PerProcess, Request, let_others_run, to_device
 from casstore.datasets import _stacking
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import TorchDataset
@@ -18,17 +21,16 @@ from casstore.datasets._waiting import Wait
 from casstore.datasets._window import PackWindow
 from casstore.errors import MismatchError
 
-_BATCHES_AHEAD = 2
+_JOBS_AHEAD = 2
+_MAX_JOB_BYTES, _MAX_JOB_STEPS = 32 << 20, 32
 _NO_LOCK = nullcontext()
 
 
-class _Dataset(Protocol):
+class _Dataset(_stacking.Source, Protocol):
     """The parts of `Elements` that `Batches` uses."""
 
     _view: PackMap
     _concurrency: int
-
-    def _record(self, index: int) -> Record: ...
 
     def _fetch(self, indexes: Sequence[int], held: Mapping[str, Job[OpenPack]]) -> list[Record]: ...
 
@@ -37,6 +39,12 @@ class _Dataset(Protocol):
     def _reading(self) -> AbstractContextManager[None]: ...
 
     def _waiting_for(self, length: int) -> Wait: ...
+
+
+class _Fetched(NamedTuple):
+    batches: deque[Any]
+    next_steps: int
+    """How many steps the next job should take. It is 0 if this job had several, and failed."""
 
 
 class Batches(TorchDataset):
@@ -84,14 +92,20 @@ class Batches(TorchDataset):
         self._dataset._waiting_for(self._limit).block()
         with closing(self._prefetched(*self._start_epoch())) as jobs:
             for job in jobs:
-                yield job.result()
+                batches = job.result().batches
+                while batches:
+                    yield batches.popleft()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         await self._dataset._waiting_for(self._limit).wait()
         with closing(self._prefetched(*await AsyncRunner().run(self._start_epoch))) as jobs:
             for job in jobs:
                 await job.wait()
-                yield job.result()
+                batches = job.result().batches
+                while batches:
+                    yield batches.popleft()
+                    if batches:
+                        await let_others_run()
 
     def __getitem__(self, step: int) -> Any:
         """Return one batch. Packs are prefetched for a caller that asks for rising steps."""
@@ -103,7 +117,8 @@ class Batches(TorchDataset):
             raise IndexError(f"step {step} is out of range for {order.steps} batches")
         step %= order.steps
         try:
-            return self._fetch(order, step, window.move_to(step), self._request(), _NO_LOCK)
+            packs = window.move_to(step)
+            return self._fetch([order.indexes(step)], packs, self._request(), _NO_LOCK)[0][0]
         except BaseException:
             started.clear()  # so that a failed fetch of a pack is not kept
             raise
@@ -114,52 +129,92 @@ class Batches(TorchDataset):
         fetches_packs = dataset._concurrency > 1 or self._plan.shuffle == "packs"
         return order, PackWindow(order.visits() if fetches_packs else [], dataset._prefetch)
 
-    def _prefetched(self, order: Order, window: PackWindow) -> Generator[Job[Any], None, None]:
-        ahead: deque[Job[Any]] = deque()
+    def _prefetched(self, order: Order, window: PackWindow) -> Generator[Job[_Fetched], None, None]:
+        """Yield running jobs, in order. The caller must wait for each before it takes the next."""
+        ahead: deque[tuple[range, Job[_Fetched]]] = deque()
         shared = self._request(), threading.Lock()
+        step, count, limit = 0, 1, _MAX_JOB_STEPS
         try:
-            for step in range(order.steps):
-                # Start the packs' jobs first, or the batch's job could take the thread they need.
-                fetch = partial(self._fetch, order, step, window.move_to(step), *shared)
-                ahead.append(Job[Any]().start(fetch))
-                while len(ahead) > (_BATCHES_AHEAD if step < order.steps - 1 else 0):
-                    yield ahead[0]  # still in `ahead`, so that closing the generator cancels it
-                    ahead.popleft()
+            while ahead or step < order.steps:
+                while step < order.steps and len(ahead) <= _JOBS_AHEAD:
+                    steps = range(step, step := min(step + min(count, limit), order.steps))
+                    # Start the packs' jobs first, or this job could take the thread they need.
+                    packs = {k: job for each in steps for k, job in window.move_to(each).items()}
+                    fetch = partial(self._fetch_steps, order, steps, packs, *shared)
+                    ahead.append((steps, Job[_Fetched]().start(fetch)))
+                    del packs, fetch  # only the job may keep the packs open
+                steps, job = ahead[0]
+                yield job  # still in `ahead`, so that closing the generator cancels it
+                ahead.popleft()
+                if (count := job.result().next_steps) == 0:
+                    # Repeat the steps one by one, so that the error is raised in its turn.
+                    step, count, limit = steps.start, 1, 1
+                    while ahead:
+                        ahead.pop()[1].cancel()
         finally:
-            for job in ahead:
+            for _, job in ahead:
                 job.cancel()
             window.close()
 
-    def _fetch(
+    def _fetch_steps(
         self,
         order: Order,
-        step: int,
+        steps: range,
         packs: dict[str, Job[OpenPack]],
         request: Request,
         lock: AbstractContextManager[object],
-    ) -> Any:
-        dataset, framework = self._dataset, self._framework
+    ) -> _Fetched:
+        """Fetch some batches, and choose the size of the next job.
+
+        A small job that is slow has waited, for the GIL or the disk. A larger one waits about as
+        long, but memory is quickest if it is reused at once. So jobs grow only while they are slow.
+        """
+        start = time.monotonic()
+        with suppress(Exception) if len(steps) > 1 else nullcontext():
+            batches, size = self._fetch([*map(order.indexes, steps)], packs, request, lock)
+            is_slow = time.monotonic() - start > sys.getswitchinterval()
+            wanted = 4 * len(steps) if is_slow else len(steps) // 2
+            return _Fetched(deque(batches), max(1, min(wanted, int(_MAX_JOB_BYTES / (size + 1)))))
+        return _Fetched(deque(), 0)
+
+    def _fetch(
+        self,
+        steps: list[list[int]],
+        packs: dict[str, Job[OpenPack]],
+        request: Request,
+        lock: AbstractContextManager[object],
+    ) -> tuple[list[Any], float]:
+        """Return the batch for each list of indexes, and the bytes of the largest, or `inf`."""
+        dataset, size = self._dataset, math.inf
         try:
             with dataset._reading():
-                if dataset._concurrency > 1:
-                    # Only requests overlap. Threads that build batches would contend for the GIL.
-                    fetched = dataset._fetch(order.indexes(step), packs)
-                    build = _stacking.stack_fetched if self._collate is None else _stacking.elements
-                    with lock:
-                        batch = build(fetched, framework, dataset._concurrency)
+                if dataset._concurrency == 1 and self._collate is None:
+                    batches, size = _stacking.read_batches(dataset, steps, self._framework, lock)
                 else:
-                    with lock:
-                        batch = self._read_in_turn(order.indexes(step))
+                    batches = [self._read(indexes, packs, lock) for indexes in steps]
         except SpecError:
             raise
         except MismatchError as error:
             raise SpecError(f"{error}: pass collate= to combine such elements") from None
         if self._collate is not None:
-            batch = self._collate(batch)
-        return to_device(batch, request) if request.wants_gpu else batch
+            batches = list(map(self._collate, batches))
+        if request.wants_gpu:
+            return [to_device(batch, request) for batch in batches], math.inf
+        return batches, size
 
-    def _read_in_turn(self, indexes: list[int]) -> Any:
-        read, framework = self._dataset._record, self._framework
-        if self._collate is not None:
-            return [_stacking.element(read(index), framework) for index in indexes]
-        return _stacking.stack(lambda row: read(indexes[row]), len(indexes), framework, 1)
+    def _read(
+        self,
+        indexes: list[int],
+        packs: dict[str, Job[OpenPack]],
+        lock: AbstractContextManager[object],
+    ) -> Any:
+        """Return a batch from a bucket, or the elements for `collate`."""
+        dataset, framework = self._dataset, self._framework
+        if dataset._concurrency == 1:
+            with lock:
+                return [_stacking.read_element(dataset, index, framework) for index in indexes]
+        # Only requests overlap. Threads that build batches would contend for the GIL.
+        fetched = dataset._fetch(indexes, packs)
+        build = _stacking.stack_fetched if self._collate is None else _stacking.elements
+        with lock:
+            return build(fetched, framework, dataset._concurrency)

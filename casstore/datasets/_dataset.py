@@ -12,7 +12,7 @@ from casstore.datasets import _specs
 from casstore.datasets._derived import Selectable
 from casstore.datasets._errors import DatasetError, reporting_replacement, whole_number
 from casstore.datasets._fields import checked_keys, require_keys
-from casstore.datasets._open_packs import OpenPack, Record
+from casstore.datasets._open_packs import Located, OpenPack, Record
 from casstore.datasets._packs import PackReader
 from casstore.datasets._view import View, decode_meta
 from casstore.datasets._waiting import Wait
@@ -172,6 +172,10 @@ class Dataset(Selectable):
 
         subject = f"the writers of {self._view.name!r}"
         return Wait(subject, self._timeout, ready, lambda: [s.version for s in self._view.shards])
+
+    def _locate(self, index: int) -> Located:
+        pack, position = self._view.locate(index)
+        return self._packs.whole.get(pack.chunk.digest), position
 
     def _record(self, index: int) -> Record:
         pack, position = (view := self._view).locate(index)

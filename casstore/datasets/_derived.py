@@ -17,7 +17,7 @@ from casstore._core import Job, Pack, limits
 from casstore.datasets import _specs
 from casstore.datasets._errors import SpecError
 from casstore.datasets._indexing import listed_indexes
-from casstore.datasets._open_packs import OpenPack, Record
+from casstore.datasets._open_packs import Located, OpenPack, Record
 from casstore.datasets._orders import PackMap
 from casstore.datasets._sequence import Elements
 from casstore.errors import CorruptError
@@ -123,6 +123,10 @@ class DerivedDataset(Selectable):
 
     def _in_sources(self, indexes: _Indexes) -> _Indexes:
         return indexes if self._view.indexes is None else self._view.indexes[indexes]
+
+    def _locate(self, index: int) -> Located:
+        number, index = self._view.locate(index)
+        return self._stored[number]._locate(index)
 
     def _record(self, index: int) -> Record:
         number, index = self._view.locate(index)

@@ -8,12 +8,17 @@ from casstore._core import (
     ENTRY,
     Column,
     Content,
+    File,
     InMemory,
     Objects,
     Pack,
+    PackFile,
+    cached_bytes,
     decode_directory,
     decode_index,
     engine,
+    evict,
+    layout_numbers,
     parallel_map,
     parsing,
     short_hash,
@@ -23,9 +28,20 @@ from casstore.errors import CorruptError
 
 _unpack_entry, _ENTRY_BYTES = ENTRY.unpack_from, ENTRY.size
 
+_SEEK_BYTES = 256 << 10  # a disk reads about this much in sequence in the time of one random read
+_FETCH_AFTER_SHARE = 8
+
 Record = tuple[bytes, bytes, Objects]
 """An element's layout, its verified record, and where its large tensors are."""
 Records = dict[int, Record]
+
+
+def fetch_if_cold(file: File) -> None:
+    """Read a file into the page cache, if it is on a local disk and most of it is not there."""
+    cached = cached_bytes(file.fd, 0, file.size) if file.may_be_cold else None
+    if cached is not None and cached < file.size // 2:
+        evict(file.fd)  # a small page in the cache leaves no room for a huge one
+        engine.call([("fetch", file.fd, file.size)])
 
 
 class Index(NamedTuple):
@@ -36,6 +52,8 @@ class Index(NamedTuple):
     checksums: bytes
     columns: list[Column]
     """The column of each wanted key, or none if records are read whole."""
+    only_layout: bytes | None
+    """The layout of every element, if all have the same."""
 
     @classmethod
     def read(cls, content: Content, pack: Pack, keys: Keys | None, by_checksum: bool) -> "Index":
@@ -57,7 +75,15 @@ class Index(NamedTuple):
                     for key in keys:
                         data = verified(f"the column {key!r}", *places[key])
                         columns.append(Column(data, pack.elements))
-        return cls(entries, layouts, checksums if by_checksum else b"", columns)
+        by_checksum &= len(checksums) == pack.elements * CHECKSUM_BYTES
+        is_uniform = not layout_numbers(entries, pack.elements).any()
+        return cls(
+            entries,
+            layouts,
+            checksums if by_checksum else b"",
+            columns,
+            layouts[0] if is_uniform else None,
+        )
 
     @property
     def nbytes(self) -> int:
@@ -74,10 +100,33 @@ class OpenPack:
         self.is_whole = file.local_path is not None or isinstance(file, InMemory)
         """Whether the whole pack is on this machine. Otherwise every read is a request."""
         self._content, self._chunks, self._verify = content, chunks, chunks.verify
-        self._entries, self._layouts, self._checksums, self._columns = index
+        self._entries, self._layouts, self._checksums, self._columns, _ = index
         self._read: Callable[[int, int], bytes] = content.read_range
         if content.index is None:
             self._read = file.read
+        self.for_engine: PackFile | None = None
+        """The pack in the engine's form, if the engine should read its records."""
+        self._unspent = content.size // _FETCH_AFTER_SHARE
+        self.only_layout = index.only_layout
+
+    def layout_at(self, position: int) -> bytes | None:
+        number = _unpack_entry(self._entries, position * _ENTRY_BYTES)[2]
+        return self._layouts[number] if number < len(self._layouts) else None
+
+    def note_read(self, record_bytes: int, may_fetch: bool) -> None:
+        """Count a read by Python. After a few, the engine reads a raw, local pack instead.
+
+        If that is cold and `may_fetch`, it is first fetched whole. That is quicker than its records
+        one by one, and it fills the page cache with huge pages, which are quicker to copy from.
+        """
+        file, self._unspent = self.file, self._unspent - max(record_bytes, _SEEK_BYTES)
+        if self._unspent > 0 or self._content.index is not None or self.keys is not None:
+            return
+        if not isinstance(file, File):
+            return
+        if may_fetch:
+            fetch_if_cold(file)
+        self.for_engine = PackFile(file.fd, file.size, self._entries, self._checksums, self._verify)
 
     def record(self, position: int, read: Callable[[int, int], bytes] | None = None) -> Record:
         start, size, layout, expected = _unpack_entry(self._entries, position * _ENTRY_BYTES)
@@ -111,14 +160,18 @@ class OpenPack:
         return CorruptError(f"element {position} of {self.file.label} does not match its hash")
 
 
+Located = tuple[OpenPack | None, int]
+"""An element's pack, if that is open and whole, and its position there."""
+
+
 class OpenFields(OpenPack):
     """Gives records that have only the fields `keys`. Without columns, it cuts whole records."""
 
     keys: Keys
 
     def __init__(self, content: Content, index: Index, chunks: Objects, keys: Keys) -> None:
-        super().__init__(content, index, chunks)
         self.keys = keys
+        super().__init__(content, index, chunks)
 
     def record(self, position: int, read: Callable[[int, int], bytes] | None = None) -> Record:
         if not self._columns:

@@ -4,6 +4,7 @@ A pack in a bucket is either fetched whole or read by ranges, with a batch's req
 """
 
 import itertools
+import os
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -14,6 +15,7 @@ from typing import TypeVar
 from casstore._core import (
     BUFFER_BYTES,
     Content,
+    File,
     Job,
     Objects,
     Pack,
@@ -22,7 +24,14 @@ from casstore._core import (
     parallel_map,
 )
 from casstore.datasets._fields import Keys
-from casstore.datasets._open_packs import Index, OpenFields, OpenPack, Record, Records
+from casstore.datasets._open_packs import (
+    Index,
+    OpenFields,
+    OpenPack,
+    Record,
+    Records,
+    fetch_if_cold,
+)
 from casstore.errors import ConflictError, CorruptError
 
 R = TypeVar("R")
@@ -30,6 +39,7 @@ R = TypeVar("R")
 _MAX_INDEX_BYTES = 256 << 20
 _MIN_OPEN, _MAX_OPEN = 16, 1024
 _MAX_IN_MEMORY = 16
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _MAX_READING_AHEAD = 64
 
 # An open pack raises these if its copy is damaged, or its file was repaired or collected.
@@ -61,7 +71,7 @@ class PackReader:
         self.concurrency = chunks.backend.concurrency
         # Threads and forked children use these with no lock: every read passes its own offset,
         # and a dropped pack's file closes only when its last read has returned.
-        self._whole: dict[str, OpenPack] = {}
+        self.whole: dict[str, OpenPack] = {}
         self._ranged: dict[str, OpenPack] = {}
         self._reading_ahead: OrderedDict[str, OpenPack] = OrderedDict()
         self._on_local_disk: set[str] = set()
@@ -71,21 +81,27 @@ class PackReader:
         self._opening_locks = PerProcess(dict[str, "threading.RLock"])
 
     def read(self, pack: Pack, position: int, total_bytes: int) -> Record:
-        if (opened := self._whole.get(pack.chunk.digest)) is not None:
+        def use(opened: OpenPack) -> Record:
+            record = opened.record(position)
+            if opened.for_engine is None:
+                opened.note_read(len(record[1]), may_fetch=total_bytes <= _MEMORY_BYTES // 2)
+            return record
+
+        if (opened := self.whole.get(pack.chunk.digest)) is not None:
             try:
-                return opened.record(position)
+                return use(opened)
             except CorruptError:
-                self._whole.pop(pack.chunk.digest, None)  # open it again: it may have been repaired
-        whole = self._should_fetch_whole(pack, (position,), total_bytes)
-        return self._use(pack, whole, lambda opened: opened.record(position))
+                self.whole.pop(pack.chunk.digest, None)  # open it again: it may have been repaired
+        return self._use(pack, self._should_fetch_whole(pack, (position,), total_bytes), use)
 
     def prefetch(self, pack: Pack) -> OpenPack:
         """Fetch a whole pack, or its columns. Only the caller keeps it open."""
         whole = not self._wants_little_of(pack)
 
         def use(content: Content) -> OpenPack:
-            if whole:
-                content.file.prefetch()
+            if whole and isinstance(content.file, File):
+                fetch_if_cold(content.file)
+                content.file.prefetch()  # on other file systems
             return self._open(content, pack)
 
         return self.chunks.read(
@@ -110,7 +126,7 @@ class PackReader:
                 # In a mixture, another reader may have opened the same pack for other keys.
                 if digest in held and held[digest].result().keys == self._keys:
                     records[digest] = held[digest].result().records(positions)
-                elif (opened := self._whole.get(digest)) is not None:
+                elif (opened := self.whole.get(digest)) is not None:
                     records[digest] = opened.records(positions)
                 elif digest in self._on_local_disk:
                     records[digest] = self._from_cache(pack, positions)
@@ -180,7 +196,7 @@ class PackReader:
     def _use(self, pack: Pack, whole: bool, use: Callable[[OpenPack], R]) -> R:
         """Return `use(open pack)`, and keep the pack open. A stale pack is opened again."""
         digest = pack.chunk.digest
-        for kept in (self._whole, self._ranged):
+        for kept in (self.whole, self._ranged):
             if (opened := kept.get(digest)) is not None:
                 try:
                     result = use(opened)
@@ -209,13 +225,13 @@ class PackReader:
                 limit = max(_MIN_OPEN, min(limit, cache_bytes // BUFFER_BYTES // 4))
                 self._on_local_disk.add(digest)
             limit = descriptor_share(one_in=8, at_most=limit)
-        self._whole[digest] = opened
+        self.whole[digest] = opened
         queue.append((weakref.ref(self), digest))
         with suppress(IndexError):
             while len(queue) > limit:
                 owner, oldest = queue.popleft()
                 if (reader := owner()) is not None:
-                    reader._whole.pop(oldest, None)
+                    reader.whole.pop(oldest, None)
 
     def _keep_ranged(self, digest: str, opened: OpenPack) -> None:
         """Keep a remote pack open for as long as its index is kept, since opening costs a request.

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from casstore._core import (
     Memory,
     Node,
     Objects,
+    PackFile,
     Path,
     Tensor,
     allocate_on_host,
     as_memory,
     codec_for,
+    engine,
     fill_inline,
     keeps_frameworks,
     limits,
@@ -41,11 +44,16 @@ INLINE_BYTES = 1 << 20
 
 _SMALL_BYTES = 4096
 _ALIGNMENT = 16
+_NUMPY_ON_HOST = ("numpy", "cupy")
 _CHECKSUMS = "checksums"
 _DAMAGED = "the plain data of an element is damaged"
 _scan_json = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 
-Builder = Callable[[bytes, list[Any], Objects], Any]
+Builder = Callable[[bytes, Objects], Any]
+Reader = Callable[[PackFile, int], Any]
+
+UNREAD: Any = object()
+"""What a `Reader` returns if the engine could not read and verify the record."""
 
 
 def _is_slot(node: Node) -> bool:
@@ -130,6 +138,17 @@ class Layout:
         self._slots: dict[Path, int] = {}
         self._find_leaves(self.root, (), in_object=False)
         self._builders: dict[str | None, Builder] = {}
+        tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        self.is_self_contained = not self.objects and all(
+            tensor.inline_at is not None for tensor in tensors.values()
+        )
+        """Whether its records hold nothing but inline tensors and slots."""
+        self.tensors = dict(sorted(tensors.items(), key=lambda pair: pair[1].inline_at or 0))
+        """The tensors among the leaves, in the order in which they lie in a record."""
+        self.starts = tuple(tensor.inline_at or 0 for tensor in self.tensors.values())
+        places = [*self.tensors, *self.objects, *self._slots]
+        self._assemble = _assembler(self.root, (), {path: n for n, path in enumerate(places)})
+        self.readers: dict[str | None, Reader] = {}
 
     def _find_leaves(self, node: Node, path: Path, *, in_object: bool) -> None:
         if isinstance(node, Branch):
@@ -143,13 +162,12 @@ class Layout:
         if not in_object:
             self.leaves[path] = node if isinstance(node, Tensor) else self._slots[path]
 
-    def slots(self, record: bytes) -> list[Any]:
-        """Return the value of each slot in a record."""
+    def slots(self, text: bytes) -> list[Any]:
+        """Return the value of each slot, given the JSON at the end of a record."""
         if not self._slots:
             return []
         try:
-            text = record[self.inline_bytes :].decode("utf-8", "surrogatepass")
-            slots: list[Any] = _scan_json(text, 0)[0]
+            slots: list[Any] = _scan_json(text.decode("utf-8", "surrogatepass"), 0)[0]
             if len(slots) != len(self._slots):
                 raise ValueError
         except (ValueError, TypeError, RecursionError, StopIteration):
@@ -165,31 +183,48 @@ class Layout:
                 raise ValueError("a record does not match its layout")
         return [_decode_slots(c) if list in map(type, c) else c for c in columns]
 
+    def reader(self, framework: str | None) -> Reader:
+        """Return a function that has the engine read a record straight into an element's arrays."""
+        if not self.is_self_contained:
+            return self.readers.setdefault(framework, lambda pack, position: UNREAD)
+        starts, end, read_record = self.starts, self.inline_bytes, engine.read_record
+        tensors = [(_kind_of(tensor, framework), tensor) for tensor in self.tensors.values()]
+        assemble, slots, empty = self._assemble, self.slots, np.empty
+
+        def read(pack: PackFile, position: int) -> Any:
+            targets = [allocate_on_host(kind, t.spec, t.traits) for kind, t in tensors]
+            text = read_record(pack, position, starts, [out for out, _ in targets], end)
+            if text is None:
+                return UNREAD
+            finishers = [finish for _, finish in targets]
+            del targets  # with no view left, `finish` can return bytes without a copy
+            return assemble([finish() for finish in finishers] + slots(text))
+
+        if any(kind not in _NUMPY_ON_HOST for kind, _ in tensors):
+            return self.readers.setdefault(framework, read)
+        specs = [(tensor.spec.shape, numpy_dtype(tensor.spec.dtype)) for _, tensor in tensors]
+
+        def read_numpy(pack: PackFile, position: int) -> Any:
+            arrays = []
+            for shape, dtype in specs:
+                arrays.append(empty(shape, dtype))
+            text = read_record(pack, position, starts, arrays, end)
+            return UNREAD if text is None else assemble(arrays + slots(text))
+
+        return self.readers.setdefault(framework, read_numpy)
+
     def builder(self, framework: str | None) -> Builder:
-        """Return a function that builds an element from its record, its slots and the chunks."""
-        if (build := self._builders.get(framework)) is None:
-            build = self._builders[framework] = self._compile(self.root, (), framework)
-        return build
+        """Return a function that builds an element from its record and the chunks."""
+        if (build := self._builders.get(framework)) is not None:
+            return build
+        parts = [_tensor_builder(tensor, framework) for tensor in self.tensors.values()]
+        parts += [functools.partial(self.object_at, path, framework) for path in self.objects]
 
-    def _compile(self, node: Node, path: Path, framework: str | None) -> Builder:
-        if isinstance(node, Tensor):
-            return _tensor_builder(node, framework)
-        if not isinstance(node, Branch):
-            slot = self._slots[path]
-            return lambda record, slots, chunks: slots[slot]
-        if node.kind == "object":
-            return lambda record, slots, chunks: self.object_at(path, framework, record, chunks)
-        parts = [(k, self._compile(v, (*path, k), framework)) for k, v in node.children.items()]
+        def build_element(record: bytes, chunks: Objects) -> Any:
+            leaves = [part(record, chunks) for part in parts]
+            return self._assemble(leaves + self.slots(record[self.inline_bytes :]))
 
-        def build(record: bytes, slots: list[Any], chunks: Objects) -> Any:
-            children = {}
-            for key, part in parts:
-                children[key] = part(record, slots, chunks)
-            if node.kind == "dict":
-                return children
-            return make_container(node.kind, children, rebuild(node.extra))
-
-        return build
+        return self._builders.setdefault(framework, build_element)
 
     def object_at(self, path: Path, framework: str | None, record: bytes, chunks: Objects) -> Any:
         """Build the object at `path`. Look up its codec each time: it may be registered late."""
@@ -199,7 +234,7 @@ class Layout:
 
         def fill_slots(node: Node, where: Path, framework: str | None) -> Node:
             if isinstance(node, Tensor):
-                arrays[node] = _tensor_builder(node, framework)(record, [], chunks)
+                arrays[node] = _tensor_builder(node, framework)(record, chunks)
                 return node
             if not isinstance(node, Branch):
                 return tree.from_json(items[self._slots[where]], [], 0)
@@ -213,6 +248,27 @@ class Layout:
 layout_of = functools.lru_cache(maxsize=4096)(Layout)
 
 
+def _assembler(node: Node, path: Path, numbers: dict[Path, int]) -> Callable[[list[Any]], Any]:
+    """Return a function that builds a tree from a list of its leaves, which `numbers` indexes."""
+    if not isinstance(node, Branch) or node.kind == "object":
+        return itemgetter(numbers[path])
+    parts = [(key, _assembler(v, (*path, key), numbers)) for key, v in node.children.items()]
+
+    def assemble(leaves: list[Any]) -> Any:
+        children = {}
+        for key, part in parts:
+            children[key] = part(leaves)
+        if node.kind == "dict":
+            return children
+        return make_container(node.kind, children, rebuild(node.extra))
+
+    return assemble
+
+
+def _kind_of(tensor: Tensor, framework: str | None) -> str:
+    return BYTES if tensor.kind == BYTES else framework or tensor.kind
+
+
 def fill(tensor: Tensor, record: bytes, chunks: Objects, out: Memory) -> None:
     """Copy a tensor's bytes into `out`, from the record or from its chunks."""
     if tensor.inline_at is None:
@@ -224,12 +280,12 @@ def fill(tensor: Tensor, record: bytes, chunks: Objects, out: Memory) -> None:
 
 def _tensor_builder(tensor: Tensor, framework: str | None) -> Builder:
     spec, start = tensor.spec, tensor.inline_at
-    kind = BYTES if tensor.kind == BYTES else framework or tensor.kind
-    if start is not None and kind in ("numpy", "cupy"):
+    kind = _kind_of(tensor, framework)
+    if start is not None and kind in _NUMPY_ON_HOST:
         shape, dtype = spec.shape, numpy_dtype(spec.dtype)
-        return lambda record, slots, chunks: np.ndarray(shape, dtype, record, start).copy()
+        return lambda record, chunks: np.ndarray(shape, dtype, record, start).copy()
 
-    def build(record: bytes, slots: list[Any], chunks: Objects) -> Any:
+    def build(record: bytes, chunks: Objects) -> Any:
         memory, finish = allocate_on_host(kind, spec, tensor.traits)
         fill(tensor, record, chunks, memory)
         del memory  # with no view left, `finish` can return bytes without a copy

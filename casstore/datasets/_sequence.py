@@ -10,7 +10,7 @@ from casstore._core import Job, Pack
 from casstore.datasets import _stacking
 from casstore.datasets._batches import Batches
 from casstore.datasets._indexing import TorchDataset, listed_indexes
-from casstore.datasets._open_packs import OpenPack, Record
+from casstore.datasets._open_packs import Located, OpenPack, Record
 from casstore.datasets._orders import EpochPlan, PackMap
 from casstore.datasets._waiting import Wait
 from casstore.errors import CorruptError
@@ -23,6 +23,10 @@ class Elements(TorchDataset):
     _view: PackMap
     _concurrency: int
     """The number of requests to run at once. It is 1 if reads do not wait for a network."""
+
+    def _locate(self, index: int) -> Located:
+        """Return where an element is, without opening anything."""
+        raise NotImplementedError
 
     def _record(self, index: int) -> Record:
         raise NotImplementedError
@@ -61,7 +65,7 @@ class Elements(TorchDataset):
                 return self.__getitems__(indexes)
             index = _checked_index(length, index)
         try:
-            return _stacking.element(self._record(index))
+            return _stacking.read_element(self, index, None)
         except CorruptError:
             with self._reading():
                 raise

@@ -1,8 +1,10 @@
 """Builds elements from their records, one by one or stacked into a batch."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
@@ -10,30 +12,50 @@ from casstore._core import (
     Memory,
     Objects,
     Path,
+    Stack,
     Tensor,
     TensorSpec,
     Traits,
     allocate_on_host,
     cpu_concurrency,
     dtype_name,
+    engine,
     flat_bytes,
     format_path,
     make_container,
     parallel_map,
     rebuild,
 )
-from casstore.datasets._open_packs import Record
-from casstore.datasets._records import Layout, fill, layout_of
+from casstore.datasets._open_packs import Located, Record
+from casstore.datasets._records import UNREAD, Layout, fill, layout_of
 from casstore.errors import MismatchError, UnsupportedValueError
 
 _LARGE_BYTES = 128 << 10
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
-def element(stored: Record, framework: str | None = None) -> Any:
+class Source(Protocol):
+    """The two ways to an element of a dataset. `Elements` describes them."""
+
+    def _locate(self, index: int) -> Located: ...
+
+    def _record(self, index: int) -> Record: ...
+
+
+def element(stored: Record, framework: str | None) -> Any:
     text, record, chunks = stored
-    layout = layout_of(text)
-    return layout.builder(framework)(record, layout.slots(record), chunks)
+    return layout_of(text).builder(framework)(record, chunks)
+
+
+def read_element(source: Source, index: int, framework: str | None) -> Any:
+    """Have the engine read an element. If it cannot, `_record` opens, repairs or raises."""
+    opened, position = source._locate(index)
+    if opened and opened.for_engine and (text := opened.only_layout or opened.layout_at(position)):
+        layout = layout_of(text)
+        read = layout.readers.get(framework) or layout.reader(framework)
+        if (value := read(opened.for_engine, position)) is not UNREAD:
+            return value
+    return element(source._record(index), framework)
 
 
 def elements(fetched: list[Record], framework: str | None, concurrency: int) -> list[Any]:
@@ -41,26 +63,74 @@ def elements(fetched: list[Record], framework: str | None, concurrency: int) -> 
     return parallel_map(lambda record: element(record, framework), fetched, threads)
 
 
-def stack(read: Callable[[int], Record], rows: int, framework: str | None, threads: int) -> Any:
-    """Return the elements `read(row)` with stacked leaves. Raise `MismatchError` if ragged."""
-    first = read(0)
-    builder = _BatchBuilder(layout_of(first[0]), rows, framework)
+def read_batches(
+    source: Source,
+    batches: Sequence[list[int]],
+    framework: str | None,
+    lock: AbstractContextManager[object],
+) -> tuple[list[Any], float]:
+    """Return batches with stacked leaves, and the bytes of the largest if that is known, or `inf`.
 
-    def add(share: range) -> None:
-        builder.add_rows(share, (read(row) if row else first for row in share))
+    The engine reads all the rows that it can in one call. Python reads the others under `lock`,
+    because threads that do so at the same time only contend for the GIL.
+    """
+    reads = [_BatchRead(source, indexes, framework) for indexes in batches]
+    jobs = [read.job for read in reads]
+    results = engine.stack(jobs) if any(any(job.packs) for job in jobs) else [[]] * len(jobs)
+    for read in reads:
+        read.located.clear()  # opening other packs may close these
+    finished = [read.finish(texts, lock) for read, texts in zip(reads, results, strict=True)]
+    return finished, max(read.nbytes for read in reads)
 
-    # Threads help only if a record takes much longer to read than a switch of the GIL.
-    threads = max(threads, cpu_concurrency() if len(first[1]) >= _LARGE_BYTES else 1)
-    step = -(-rows // threads)
-    parallel_map(
-        add, [range(rows)[start : start + step] for start in range(0, rows, step)], threads
-    )
-    return builder.build()
+
+class _BatchRead:
+    """One batch, of which the engine reads the rows that have the layout of the first."""
+
+    def __init__(self, source: Source, indexes: list[int], framework: str | None) -> None:
+        self._source, self._indexes, self._first = source, indexes, None
+        self.nbytes = math.inf
+        self.located = list(map(source._locate, indexes))
+        """The packs stay open for as long as this references them."""
+        opened, position = self.located[0]
+        if not (opened and opened.for_engine and (text := opened.layout_at(position))):
+            self._first = source._record(indexes[0])
+            text = self._first[0]
+        layout = layout_of(text)
+        self._builder = _BatchBuilder(layout, len(indexes), framework)
+        self.job, outs = Stack((), (), (), (), 0), self._builder.memories
+        if layout.is_self_contained and outs.keys() == layout.tensors.keys():
+            packs = [
+                pack.for_engine
+                if pack and (pack.only_layout or pack.layout_at(at)) == text
+                else None
+                for pack, at in self.located
+            ]
+            ordered = [outs[path] for path in layout.tensors]
+            positions = [at for _, at in self.located]
+            self.job = Stack(packs, positions, layout.starts, ordered, layout.inline_bytes)
+
+    def finish(self, texts: list[bytes | None], lock: AbstractContextManager[object]) -> Any:
+        """Return the batch, given the JSON of each row that the engine has read."""
+        read = {row: text for row, text in enumerate(texts) if text is not None}
+        self._builder.add_slots_like_first(read)
+        if len(read) == len(self._indexes):
+            self.nbytes = len(read) * self.job.rest_from + sum(map(len, read.values()))
+        else:
+            left = [row for row in range(len(self._indexes)) if row not in read]
+            with lock:
+                self._builder.add_rows(left, self._record, 1)
+        return self._builder.build()
+
+    def _record(self, row: int) -> Record:
+        return (None if row else self._first) or self._source._record(self._indexes[row])
 
 
 def stack_fetched(fetched: list[Record], framework: str | None, concurrency: int) -> Any:
+    """Return the elements with stacked leaves. Raise `MismatchError` if they are ragged."""
+    builder = _BatchBuilder(layout_of(fetched[0][0]), len(fetched), framework)
     threads = concurrency if _has_chunks(fetched) else 1
-    return stack(fetched.__getitem__, len(fetched), framework, threads)
+    builder.add_rows(range(len(fetched)), fetched.__getitem__, threads)
+    return builder.build()
 
 
 def _has_chunks(fetched: list[Record]) -> bool:
@@ -79,6 +149,15 @@ class _Destinations:
         self.slots: list[tuple[list[Any], int]] = []
         self.texts: dict[int, bytes] = {}
         """The unparsed JSON of each row's slots."""
+
+    def fill_slots(self) -> None:
+        columns = self.layout.slots_of_many(list(self.texts.values()))
+        for values, slot in self.slots:
+            if len(self.texts) == len(values):
+                values[:] = columns[slot]
+                continue
+            for row, value in zip(self.texts, columns[slot], strict=True):
+                values[row] = value
 
 
 def _is_array(leaf: Tensor | int) -> TypeGuard[Tensor]:
@@ -109,7 +188,25 @@ class _BatchBuilder:
         }
         self._number_kind = next((tensor.kind for tensor in self._tensors.values()), "numpy")
 
-    def add_rows(self, rows: range, records: Iterable[Record]) -> None:
+    @property
+    def memories(self) -> dict[Path, Memory]:
+        return {path: memory for path, (memory, _) in self._arrays.items()}
+
+    def add_slots_like_first(self, texts: dict[int, bytes]) -> None:
+        """Complete the rows whose arrays are filled already, given the JSON of each."""
+        if texts:
+            targets = self._destinations(self._first)
+            targets.texts = texts
+            targets.fill_slots()
+
+    def add_rows(self, rows: Sequence[int], read: Callable[[int], Record], threads: int) -> None:
+        # Threads help only if a record takes much longer to read than a switch of the GIL.
+        threads = max(threads, cpu_concurrency() if self._first.inline_bytes >= _LARGE_BYTES else 1)
+        step = -(-len(rows) // threads)
+        shares = [rows[start : start + step] for start in range(0, len(rows), step)]
+        parallel_map(lambda share: self._add(share, map(read, share)), shares, threads)
+
+    def _add(self, rows: Sequence[int], records: Iterable[Record]) -> None:
         by_layout: dict[bytes, _Destinations] = {}
         for row, (text, record, chunks) in zip(rows, records, strict=True):
             if (targets := by_layout.get(text)) is None:
@@ -126,10 +223,7 @@ class _BatchBuilder:
                 self._plain[path][row] = value
             targets.texts[row] = record[targets.layout.inline_bytes :]
         for targets in by_layout.values():
-            columns = targets.layout.slots_of_many(list(targets.texts.values()))
-            for values, slot in targets.slots:
-                for row, value in zip(targets.texts, columns[slot], strict=True):
-                    values[row] = value
+            targets.fill_slots()
 
     def _destinations(self, layout: Layout) -> _Destinations:
         """Match a layout's leaves with the first element's, or raise `MismatchError`."""
@@ -203,7 +297,7 @@ class _BatchBuilder:
     def _as_framework(self, numbers: Any) -> Any:
         spec = TensorSpec(dtype_name(numbers.dtype), ())
         memory, finish = self._allocate(self._number_kind, spec, {})
-        memory[:] = flat_bytes(numbers)
+        memory.data[:] = flat_bytes(numbers).data  # NumPy would release the GIL
         return finish()
 
 

@@ -2,7 +2,8 @@
 
 use std::ffi::CString;
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -12,6 +13,7 @@ use std::{ptr, slice};
 use libc::c_int;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 pub const PAGE: usize = 4096;
@@ -66,6 +68,35 @@ impl AsRef<[u8]> for Input {
     }
 }
 
+/// Like `Output`, for the length of one call. It is quicker, and takes arrays of any dtype.
+pub struct BriefOutput<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
+
+impl<'py> BriefOutput<'py> {
+    pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the GIL is held. With no other flag, only contiguous memory is exported.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_WRITABLE) } {
+            0 => Ok(Self(view, PhantomData)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        match self.0.len as usize {
+            0 => &mut [],
+            // SAFETY: the export keeps this range allocated, and the planner lends it only once.
+            size => unsafe { slice::from_raw_parts_mut(self.0.buf.cast(), size) },
+        }
+    }
+}
+
+impl Drop for BriefOutput<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the view was filled by `new`, and `'py` shows that the GIL is held.
+        unsafe { ffi::PyBuffer_Release(&mut *self.0) };
+    }
+}
+
 fn checked(result: impl Into<i64>) -> io::Result<()> {
     if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
@@ -84,6 +115,7 @@ pub enum Advice {
     WillNeed = 3,
     HugePage = 14,
     PopulateRead = 22,
+    PopulateWrite = 23,
     Collapse = 25,
 }
 
@@ -202,12 +234,52 @@ pub fn open_if_cached(path: &Path) -> Option<File> {
 
 /// Fills `out` from a file, and says whether all of that was in the page cache.
 pub fn read_if_cached(file: &File, out: &mut [u8], offset: usize) -> bool {
-    let vector = libc::iovec { iov_base: out.as_mut_ptr().cast(), iov_len: out.len() };
-    // SAFETY: the vector describes `out`, which is borrowed for the call.
-    unsafe {
-        libc::preadv2(file.as_raw_fd(), &vector, 1, offset as _, libc::RWF_NOWAIT)
-            == out.len() as isize
+    read_parts(file.as_raw_fd(), &mut [IoSliceMut::new(out)], offset, false).is_ok()
+}
+
+/// Fills the parts from consecutive bytes of a file that Python has open. Unless `may_wait`, it
+/// fails if they are not in the page cache, or if the file system cannot tell.
+pub fn read_parts(
+    fd: RawFd,
+    parts: &mut [IoSliceMut],
+    at: usize,
+    may_wait: bool,
+) -> io::Result<()> {
+    let mut at = libc::off_t::try_from(at).map_err(|_| io::ErrorKind::InvalidInput)?;
+    if !may_wait {
+        for group in parts.chunks_mut(libc::UIO_MAXIOV as usize) {
+            let (vectors, count) = (group.as_ptr().cast(), group.len() as c_int);
+            // SAFETY: `IoSliceMut` has the layout of `iovec`, and the parts are borrowed.
+            let done = unsafe { libc::preadv2(fd, vectors, count, at, libc::RWF_NOWAIT) };
+            checked(done as i64)?;
+            if done as usize != group.iter().map(|part| part.len()).sum::<usize>() {
+                return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+            }
+            at += done as libc::off_t;
+        }
+        return Ok(());
     }
+    let mut left: Vec<_> = parts.iter_mut().map(|part| IoSliceMut::new(part)).collect();
+    let mut left = &mut left[..];
+    while !left.is_empty() {
+        let count = left.len().min(libc::UIO_MAXIOV as usize) as c_int;
+        // SAFETY: as above.
+        let done = unsafe { libc::preadv(fd, left.as_ptr().cast(), count, at) };
+        match checked(done as i64) {
+            Ok(()) if done == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            result => result?,
+        }
+        IoSliceMut::advance_slices(&mut left, done as usize);
+        at += done as libc::off_t;
+    }
+    Ok(())
+}
+
+/// Sets a file's times to the kernel's, which is allowed on another user's writable file too.
+pub fn touch(file: &File) -> io::Result<()> {
+    // SAFETY: a null pointer stands for the current time.
+    checked(unsafe { libc::futimens(file.as_raw_fd(), ptr::null()) })
 }
 
 pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {

@@ -21,7 +21,9 @@ from casstore._engine.jobs import (
     FileOptions,
     Folder,
     OpenFile,
+    PackFile,
     Read,
+    Stack,
     Status,
     Verify,
     Write,
@@ -31,6 +33,7 @@ from casstore._format import digests, frames
 from casstore._format.checksums import BLOCK_BYTES
 from casstore._format.chunks import Chunk, Patch, Recipe
 from casstore._format.frames import FRAME_BYTES, WIDTHS
+from casstore._format.packs import ENTRY, decode_index, encode_pack
 from casstore._format.slices import Cut, Selection
 from casstore._runtime.memory import huge_memory
 from tests.helpers import MIB, noise
@@ -338,6 +341,67 @@ def test_file_calls(engines, tmp_path_factory, calls):
         return found
 
     assert run(engines[0]) == run(engines[1])
+
+
+def pack_of(file, records, *, checksums=True, verify=True):
+    content, index, _ = encode_pack([(b"", record) for record in records], None)
+    file.write(content)
+    file.flush()
+    entries, _, sums = decode_index(index, len(records))
+    entries = entries[: len(records) * ENTRY.size]
+    return PackFile(file.fileno(), len(content), entries, sums * checksums, verify)
+
+
+def stacked(engine, pack, positions, spans, end):
+    """Each row's parts and rest, or None. One by one, the engine must give the same."""
+    starts = tuple(start for start, _ in spans)
+    fenced = [np.full(len(positions) * size + 2, FENCE, np.uint8) for _, size in spans]
+    outs = [memory[1:-1] for memory in fenced]
+    [rests] = engine.stack([Stack([pack] * len(positions), positions, starts, outs, end)])
+    assert all(memory[0] == memory[-1] == FENCE for memory in fenced)
+    rows = []
+    for row, (position, rest) in enumerate(zip(positions, rests, strict=True)):
+        parts = [bytes(out.reshape(len(positions), -1)[row]) for out in outs]
+        alone = [np.empty(size, np.uint8) for _, size in spans]
+        assert engine.read_record(pack, position, starts, alone, end) == rest
+        assert rest is None or list(map(bytes, alone)) == parts
+        rows.append(None if rest is None else [*parts, rest])
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_they_stack_the_same_records_and_refuse_the_same(engines, tmp_path, seed):
+    chance, spans, end = random.Random(seed), [], 0
+    for _ in range([0, 1, 3, 1100][seed % 4]):  # one call of `preadv` takes 1,024 buffers
+        size = chance.choice([0, 1, 77] if seed % 4 == 3 else [0, 5, 5000, 400_000])
+        spans.append((start := end + chance.choice([0, 3]), size))
+        end = start + size
+    records = [noise(end + chance.choice([1, 40]), number) for number in range(9)]
+    records[7] = records[7][: end - 1] if end else records[7]
+    positions = [*range(10), *chance.choices(range(9), k=8)]
+    with open(tmp_path / "pack", "w+b") as file:
+        pack = pack_of(file, records, checksums=seed % 3 > 0)
+        at = sum(map(len, records[:3])) + chance.randrange(len(records[3]))
+        os.pwrite(pack.fd, bytes([os.pread(pack.fd, 1, at)[0] ^ 1]), at)
+        os.ftruncate(pack.fd, sum(map(len, records)) - 1)
+        refused = {3, 7, 8, 9} if end else {3, 8, 9}  # damaged, too short, cut off and absent
+        expected = [
+            None
+            if n in refused
+            else [*(records[n][a : a + size] for a, size in spans), records[n][end:]]
+            for n in positions
+        ]
+        for engine in engines:
+            os.fsync(pack.fd)
+            os.posix_fadvise(pack.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            assert stacked(engine, pack, positions, spans, end) == expected
+
+
+@pytest.mark.parametrize("spans", [[(0, 5), (4, 2)], [(6, 2), (0, 2)], [(7, 2)], [(2**63, 1)]])
+def test_parts_that_overlap_or_pass_the_rest_are_refused(engines, tmp_path, spans):
+    with open(tmp_path / "pack", "w+b") as file:
+        pack = pack_of(file, [noise(20)], verify=False)
+        assert [stacked(engine, pack, [0], spans, 8) for engine in engines] == [[None]] * 2
 
 
 def bad_jobs():

@@ -237,10 +237,10 @@ def test_a_cold_chunk_is_fetched_whole_and_a_warm_one_is_not(on_disk, is_batch):
 
 def test_only_a_cached_file_is_read_without_waiting(on_disk, tmp_path):
     (path := tmp_path / "file").write_bytes(data := noise(50_000))
-    assert engine.read_if_cached(str(path), 50_000) == data
+    assert engine.read_if_cached(str(path), 50_000, False) == data
     os.mkfifo(tmp_path / "pipe")
     for refused, most in ((path, 49_999), (tmp_path, MIB), (tmp_path / "pipe", MIB), ("none", MIB)):
-        assert engine.read_if_cached(str(refused), most) is None
+        assert engine.read_if_cached(str(refused), most, False) is None
 
 
 def test_only_frames_that_new_arrays_cover_get_huge_pages_and_each_once():

@@ -82,7 +82,7 @@ def with_one_identity():
 
 # Each kind of sync, and for those that ext4 can show, whether its journal must be eager.
 SYNCS = {
-    "a batch of new chunks": (lambda: without_file_syncs_in("write_chunks"), False),
+    "a batch of new chunks": (lambda: without_file_syncs_in("write_objects"), False),
     "a single chunk or blob": (lambda: without_file_syncs_in("add"), False),
     "a stream's file": (lambda: without(StagedFile, "sync"), False),
     "a manifest": (lambda: without_file_syncs_in("prepare"), False),

@@ -3,9 +3,10 @@
 It is not tuned. Each batch is a plain loop over its jobs, on the shared worker threads.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from blake3 import blake3
@@ -23,17 +24,22 @@ from casstore._engine.jobs import (
     FileOptions,
     Files,
     Folder,
+    PackFile,
     Read,
+    Stack,
     Verify,
     Write,
     Written,
 )
 from casstore._engine.python import calls, codec, patches, reading
 from casstore._format import digests, frames
+from casstore._format.checksums import CHECKSUM_BYTES, checksums_of
 from casstore._format.checksums import checksum as checksum_of
-from casstore._format.checksums import checksums_of
 from casstore._format.chunks import Chunk
+from casstore._format.packs import ENTRY
 from casstore._runtime.buffers import scratch
+from casstore._runtime.cancellation import check_cancelled
+from casstore._runtime.files import read_exactly
 from casstore._runtime.memory import Data, Memory, as_memory
 from casstore._runtime.progress import advance
 from casstore._runtime.threads import cpu_concurrency, parallel_map
@@ -77,6 +83,36 @@ class PythonEngine(Engine):
                 advance(job.out.size)
 
         return parallel_map(partial(_attempt, read), jobs)
+
+    def stack(self, jobs: Sequence[Stack]) -> list[list[bytes | None]]:
+        def read(job: Stack, row: int, pack: PackFile | None) -> bytes | None:
+            check_cancelled()
+            outs = [out.reshape(len(job.packs), -1)[row] for out in job.outs]
+            place = job.positions[row], tuple(job.starts)
+            return pack and self.read_record(pack, *place, outs, job.rest_from)
+
+        return [[read(job, *each) for each in enumerate(job.packs)] for job in jobs]
+
+    def read_record(
+        self, pack: PackFile, position: int, starts: tuple[int, ...], outs: list[Any], end: int, /
+    ) -> bytes | None:
+        try:
+            offset, size, _, digest = ENTRY.unpack_from(pack.entries, position * ENTRY.size)
+            if not end <= size <= pack.size - offset:
+                return None
+            if read_exactly(pack.fd, data := np.empty(size, np.uint8), offset) < size:
+                return None
+        except (OSError, struct.error):
+            return None
+        checksum = pack.checksums[position * CHECKSUM_BYTES : (position + 1) * CHECKSUM_BYTES]
+        if pack.verify and not self.matches(data.data, checksum, digest):
+            return None
+        stop = 0
+        for start, out in zip(starts, outs, strict=True):
+            if start < stop or (stop := start + out.nbytes) > end:
+                return None
+            out.reshape(-1).view(np.uint8)[:] = data[start:stop]
+        return data[end:].tobytes()
 
     def verify(
         self, jobs: Sequence[Verify], *, may_be_cold: bool = False, counted: bool = False

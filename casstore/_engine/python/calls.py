@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from casstore._engine.jobs import Answer, FileCall, FileOptions, Status
-from casstore._runtime import files
+from casstore._runtime import files, page_cache
 from casstore._runtime.files import Descriptor
 from casstore._runtime.memory import Data
 
@@ -53,6 +53,7 @@ _FUNCTIONS: dict[str, Callable[..., Answer]] = {
     "unlink": files.remove_if_present,
     "sync": files.sync_path,
     "sync_file_system": files.sync_file_system,
+    "fetch": page_cache.read_ahead,
 }
 
 

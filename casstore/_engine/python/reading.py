@@ -34,7 +34,7 @@ def is_valid(
     return bool(checksums and find_checksums() == checksums) or find_digest().startswith(digest)
 
 
-class ManifestFile:
+class StoredObject:
     """An open object, raw or compressed."""
 
     def __init__(self, file: OpenFile, size: int, file_bytes: int = 0) -> None:
@@ -76,15 +76,15 @@ class ManifestFile:
 
 
 @contextmanager
-def open_object(place: str | OpenFile, digest: str, size: int | None) -> Iterator[ManifestFile]:
+def open_object(place: str | OpenFile, digest: str, size: int | None) -> Iterator[StoredObject]:
     if isinstance(place, OpenFile):
-        yield ManifestFile(place, size or 0)
+        yield StoredObject(place, size or 0)
         return
     with File(place, place) as file:
         index = frames.read_index(file, digest, os.path.splitext(place)[1])
         if size not in (None, found := file.size if index is None else index.size):
             raise CorruptError("has the wrong size")
-        yield ManifestFile(OpenFile(file.fd, index), found, file.size)
+        yield StoredObject(OpenFile(file.fd, index), found, file.size)
 
 
 class Reader:
@@ -158,7 +158,7 @@ class Reader:
         ):
             raise CorruptError("does not match its digest")
 
-    def _open(self, chunk: Chunk) -> AbstractContextManager[ManifestFile]:
+    def _open(self, chunk: Chunk) -> AbstractContextManager[StoredObject]:
         if not isinstance(self._files, Folder):
             return open_object(self._files[chunk.digest], chunk.digest, chunk.size)
         stem = digests.path_of(self._files.path, chunk.digest)

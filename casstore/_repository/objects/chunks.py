@@ -141,7 +141,7 @@ class Chunks(Objects):
         else:
             directory, folder = target
             writes = [jobs.Write(as_memory(data), 1, writer.staging.reserve()) for data in datas]
-            results = directory.write_chunks(writes, folder, compress=False, counted=False)
+            results = directory.write_objects(writes, folder, compress=False, counted=False)
             paths = {}
             for job, (chunk, suffix) in zip(writes, results, strict=True):
                 if suffix is not None:

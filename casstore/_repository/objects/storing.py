@@ -101,7 +101,7 @@ class ChunkStorer:
             )
             for part, memory in contents.items()
         ]
-        results = writer.write_chunks(jobs, folder, compress=self._chunks.compress, counted=True)
+        results = writer.write_objects(jobs, folder, compress=self._chunks.compress, counted=True)
         paths = {}
         for job, (chunk, suffix) in zip(jobs, results, strict=True):
             if suffix is None:

@@ -136,6 +136,12 @@ class Request:
     def wants_gpu(self) -> bool:
         return self._gpu is not None or self._framework == "cupy"
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for the whole value as it was saved, in new memory on the host."""
+        choices = self.keys, self.template, self.if_version, self._framework, self._gpu
+        return choices == (None,) * len(choices) and not (self.slices or self.tied)
+
     def template_of(self, value: Any) -> Template:
         self._extent = SizeGuard(value, self.argument, with_text=False)
         return self._template(value, ())

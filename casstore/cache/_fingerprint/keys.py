@@ -28,6 +28,8 @@ _MAX_REMEMBERED_KEY_BYTES = 512
 
 def digest_of_key(key: Any) -> str:
     """Return `EncodedKey(key).digest()`, from memory if the key is short and was used recently."""
+    if type(key) is str:
+        return blake3(_text(key)).hexdigest(KEY_BYTES)
     # `marshal` tells 1 from 1.0, as the digest does. It accepts dicts and is ten times as fast.
     try:
         marshalled = marshal.dumps(key)
@@ -36,9 +38,8 @@ def digest_of_key(key: Any) -> str:
     slot = _digest_slot(marshalled) if len(marshalled) <= _MAX_REMEMBERED_KEY_BYTES else None
     if slot:
         return slot[0]
-    is_text = type(key) is str
-    digest = blake3(_text(key)).hexdigest(KEY_BYTES) if is_text else EncodedKey(key).digest()
-    if slot is not None and (is_text or _marshals_faithfully(key)):
+    digest = EncodedKey(key).digest()
+    if slot is not None and _marshals_faithfully(key):
         slot.append(digest)
     return digest
 

@@ -39,6 +39,7 @@ pub enum Call {
     Unlink(PathBuf),
     Sync(PathBuf),
     SyncFileSystem(RawFd),
+    Fetch(RawFd, usize),
 }
 
 /// Mode, device, inode, size, and the times of the last write and change in nanoseconds.
@@ -97,6 +98,10 @@ impl Call {
             Self::SyncFileSystem(fd) => {
                 worker.expect_wait();
                 return Ok(sys::sync_file_system(*fd).map(|()| Answer::Nothing)?);
+            }
+            Self::Fetch(fd, size) => {
+                sys::fetch(&sys::duplicate(*fd)?, 0, *size);
+                return Ok(Answer::Nothing);
             }
             Self::MakeFolder(path, shared) => (make_folder(path, *shared), path),
             Self::Rename(from, to) => (fs::rename(from, to), to),

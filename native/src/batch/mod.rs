@@ -5,5 +5,6 @@ pub mod diff;
 pub mod files;
 pub mod hash;
 pub mod read;
+pub mod records;
 pub mod verify;
 pub mod write;

@@ -15,6 +15,7 @@ use crate::pool::{Batch, Worker, lock};
 use crate::sys::{Input, Output};
 
 const WORTH_KEEPING: f64 = 0.99;
+const SMALL_FILE_BYTES: usize = 64 << 10;
 const EARLY_SYNC_BYTES: usize = 32 << 20;
 
 pub struct Write {
@@ -79,7 +80,10 @@ impl Writer {
                 (data, suffix) = (&out[..end + index.len()], SUFFIXES[width.min(2)]);
             }
         }
-        worker.expect_wait();
+        // Threads that create small files in one folder would only contend for its lock.
+        if self.options.sync || data.len() > SMALL_FILE_BYTES {
+            worker.expect_wait();
+        }
         let turn = shared.early_sync.as_ref().and_then(|turn| turn.try_lock().ok());
         let sync = self.options.sync || turn.is_some();
         files::create(&job.location, &[data], FileOptions { sync, ..self.options })?;

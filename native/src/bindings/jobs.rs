@@ -13,6 +13,7 @@ use crate::batch::chunk::{Check, Chunk, Content, Files, Pack};
 use crate::batch::diff::{Diff, Version};
 use crate::batch::files::{Call, FileOptions};
 use crate::batch::read::{Cut, Destination, Read};
+use crate::batch::records::{self, Stack};
 use crate::batch::verify::{Place, Verify};
 use crate::batch::write::Write;
 use crate::format::checksums::Digest;
@@ -181,6 +182,18 @@ from_python! {
         }
         Err(_) => files.extract().map(Self::Folder),
     };
+    records::Pack, |pack| {
+        let (fd, size, entries, checksums, verify) = pack.extract()?;
+        Ok(Self { fd, size, entries, checksums, verify })
+    };
+    Stack, |job| {
+        let (packs, positions, starts, outs, rest_from): (Vec<_>, Vec<_>, Vec<usize>, Vec<Output>, _) = job.extract()?;
+        require(packs.len() == positions.len())?;
+        let records: Vec<_> = packs.into_iter().zip(positions).collect();
+        require(starts.len() == outs.len())?;
+        require(outs.iter().all(|out| out.len().is_multiple_of(records.len())))?;
+        Ok(Self { records, fields: starts.into_iter().zip(outs).collect(), rest_from })
+    };
     Verify, |job| {
         let (file, hex, size, original): (Any, Any, _, _) = job.extract()?;
         let place = match file.is_instance_of::<PyString>() {
@@ -206,6 +219,7 @@ from_python! {
             "unlink" => Self::Unlink(path(1)?),
             "sync" => Self::Sync(path(1)?),
             "sync_file_system" => Self::SyncFileSystem(call.get_item(1)?.extract()?),
+            "fetch" => Self::Fetch(call.get_item(1)?.extract()?, call.get_item(2)?.extract()?),
             _ => return Err(invalid()),
         })
     };

@@ -2,20 +2,22 @@
 
 mod jobs;
 
+use std::fs::FileTimes;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyEllipsis};
+use pyo3::types::{PyBytes, PyEllipsis, PyList, PyTuple};
 
 use crate::batch::chunk::{Check, Files};
 use crate::batch::files::{self, Answer, Call, FileOptions};
 use crate::batch::read::{self, Destination};
+use crate::batch::records::{self, Pack, Rest, Stack};
 use crate::batch::verify::{self, Verify};
 use crate::batch::write::{self, Write, Writer};
 use crate::batch::{diff, hash};
@@ -23,7 +25,7 @@ use crate::error::{Error, Result};
 use crate::format::checksums::{self, Hashes};
 use crate::object::Folder;
 use crate::pool::{self, Batch, Pool, lock};
-use crate::sys::{self, Input, Output};
+use crate::sys::{self, BriefOutput, Input, Output};
 
 type Object = Py<PyAny>;
 /// Converts a batch's results. It owns the jobs, so that their buffers are released with the GIL.
@@ -167,6 +169,7 @@ to_python! {
         let hex = |digest| blake3::Hash::from(digest).to_hex().to_string();
         (digest.map(hex).unwrap_or_default(), PyBytes::new(py, &checksums))
     };
+    Vec<Vec<Rest>>, |stacks, py| stacks;
     write::Written, |(hashes, suffix), py| (hashes.convert(py)?, suffix);
     diff::Diffed, |(hashes, patch), py| (hashes.convert(py)?, patch);
     Answer, |answer, py| match answer {
@@ -222,6 +225,10 @@ impl Engine {
         })
     }
 
+    fn stack(&self, jobs: Vec<Stack>) -> Task {
+        self.task(jobs, |batch, jobs| records::run(batch, jobs))
+    }
+
     fn verify(&self, jobs: Vec<Verify>, may_be_cold: bool) -> Task {
         self.task(jobs, move |batch, jobs| verify::run(batch, jobs, may_be_cold))
     }
@@ -272,23 +279,64 @@ fn encoded_bound(size: usize) -> usize {
 
 /// Whether content matches its one checksum, or else its digest.
 #[pyfunction]
-fn matches(py: Python, content: Input, checksum: &[u8], digest: &[u8]) -> PyResult<bool> {
+fn matches(py: Python, content: Bound<PyAny>, checksum: &[u8], digest: &[u8]) -> PyResult<bool> {
+    let exported: Input;
+    let content: &[u8] = match content.cast::<PyBytes>() {
+        Ok(bytes) => bytes.as_bytes(), // quicker than the buffer protocol
+        Err(_) => {
+            exported = content.extract()?;
+            &exported
+        }
+    };
     if digest.len() < 16 {
         return Err(PyValueError::new_err("a digest has at least 16 bytes"));
     }
     let hash = |_, needs_digest: bool| {
         Ok(match needs_digest {
-            true => Hashes { digest: Some(blake3::hash(&content).into()), checksums: Vec::new() },
-            false => Hashes { digest: None, checksums: checksums::checksum(&content).to_vec() },
+            true => Hashes { digest: Some(blake3::hash(content).into()), checksums: Vec::new() },
+            false => Hashes { digest: None, checksums: checksums::checksum(content).to_vec() },
         })
     };
     let verify = || checksums::verify(checksum, digest, hash).is_ok();
     Ok(if content.len() <= KEEP_GIL_BYTES { verify() } else { py.detach(verify) })
 }
 
-/// The content of a small file, if that takes no waiting. So the call can keep the GIL.
+/// Reads one record into `outs`, and returns its rest. It keeps the GIL if that takes no waiting.
 #[pyfunction]
-fn read_if_cached(py: Python<'_>, path: PathBuf, max_bytes: u64) -> Option<Bound<'_, PyBytes>> {
+fn read_record<'py>(
+    pack: Pack,
+    position: usize,
+    starts: &Bound<'py, PyTuple>,
+    outs: &Bound<'py, PyList>,
+    rest_from: usize,
+) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    jobs::require(starts.len() == outs.len())?;
+    let Some(record) = pack.record(position) else {
+        return Ok(None);
+    };
+    let py = outs.py();
+    let mut outs = outs.iter().map(|out| BriefOutput::new(&out)).collect::<PyResult<Vec<_>>>()?;
+    let fields =
+        starts.iter().zip(&mut outs).map(|(start, out)| Ok((start.extract()?, out.bytes())));
+    let mut fields = fields.collect::<PyResult<Vec<_>>>()?;
+    let is_short = record.size <= KEEP_GIL_BYTES;
+    let rest = match is_short.then(|| record.read(&mut fields, rest_from, false)) {
+        None | Some(Err(Error::System(..))) => {
+            py.detach(|| record.read(&mut fields, rest_from, true))
+        }
+        Some(result) => result,
+    };
+    Ok(rest.ok().map(|rest| PyBytes::new(py, &rest)))
+}
+
+/// The content of a small file, if that takes no waiting. So the read can keep the GIL.
+#[pyfunction]
+fn read_if_cached(
+    py: Python<'_>,
+    path: PathBuf,
+    max_bytes: u64,
+    mark_used: bool,
+) -> Option<Bound<'_, PyBytes>> {
     let file = sys::open_if_cached(&path)?;
     let size =
         file.metadata().ok().filter(|found| found.is_file() && found.len() <= max_bytes)?.len();
@@ -297,11 +345,17 @@ fn read_if_cached(py: Python<'_>, path: PathBuf, max_bytes: u64) -> Option<Bound
         is_whole = sys::read_if_cached(&file, out, 0);
         Ok(())
     });
+    if is_whole && mark_used {
+        // As in `files.mark_used`. This may wait for the file system's journal.
+        let now = SystemTime::now();
+        let times = FileTimes::new().set_modified(now).set_accessed(now + Duration::from_secs(1));
+        let _ = py.detach(|| file.set_times(times).or_else(|_| sys::touch(&file)));
+    }
     content.ok().filter(|_| is_whole)
 }
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{Engine, Task, encoded_bound, matches, read_if_cached};
+    use super::{Engine, Task, encoded_bound, matches, read_if_cached, read_record};
 }

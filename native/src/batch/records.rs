@@ -1,0 +1,167 @@
+//! Reads the records of a dataset's packs straight into arrays.
+
+use std::io::IoSliceMut;
+use std::os::fd::RawFd;
+
+use pyo3::pybacked::PyBackedBytes;
+use twox_hash::XxHash3_128;
+
+use crate::error::{Error, Result, room};
+use crate::format::checksums::{self, Hashes};
+use crate::pages::FreshMemory;
+use crate::pool::Batch;
+use crate::sys::{self, Advice, Output};
+
+/// A thread takes rows until it has about this much, so that it rarely needs the queue's lock.
+const SHARE_BYTES: usize = 256 << 10;
+/// The system call for a record costs about as much as copying this many bytes.
+const RECORD_COST: usize = 4 << 10;
+
+/// One call that maps this many new pages is quicker than a fault for each.
+const WORTH_POPULATING_BYTES: usize = 64 << 10;
+const ENTRY_BYTES: usize = 28;
+const HASH_BYTES: usize = 16;
+
+/// An open, uncompressed pack, with the entries and checksums of its index.
+pub struct Pack {
+    pub fd: RawFd,
+    pub size: usize,
+    pub entries: PyBackedBytes,
+    pub checksums: PyBackedBytes,
+    pub verify: bool,
+}
+
+pub struct Record<'a> {
+    fd: RawFd,
+    offset: usize,
+    pub size: usize,
+    /// The checksum, which may be empty, and the start of the digest.
+    hashes: Option<(&'a [u8], &'a [u8])>,
+}
+
+impl Pack {
+    /// Returns nothing if the index has no such entry, or if that points outside the file.
+    pub fn record(&self, position: usize) -> Option<Record<'_>> {
+        let entry = self.entries.chunks_exact(ENTRY_BYTES).nth(position)?;
+        let (numbers, digest) = entry.split_at(ENTRY_BYTES - HASH_BYTES);
+        let number = |at: usize| u32::from_le_bytes(numbers.as_chunks().0[at]) as usize;
+        let (offset, size) = (number(0), number(1));
+        let checksum = self.checksums.chunks_exact(HASH_BYTES).nth(position);
+        let hashes = self.verify.then_some((checksum.unwrap_or_default(), digest));
+        (offset + size <= self.size).then_some(Record { fd: self.fd, offset, size, hashes })
+    }
+}
+
+/// A pack and a position in it, or nothing for a row that is left alone.
+pub type Row = (Option<Pack>, usize);
+
+/// Where a part of a record starts, and the memory for it.
+pub type Field<'a> = (usize, &'a mut [u8]);
+
+/// Each field's memory has one row for each record.
+pub struct Stack {
+    pub records: Vec<Row>,
+    pub fields: Vec<(usize, Output)>,
+    pub rest_from: usize,
+}
+
+/// The end of a valid record, or nothing if the record could not be read.
+pub type Rest = Option<Vec<u8>>;
+
+impl Record<'_> {
+    /// Fills the fields, and returns the bytes from `rest_from` on. Unless `may_wait`, it fails
+    /// with `EAGAIN` if the record is not in the page cache.
+    pub fn read(&self, fields: &mut [Field], rest_from: usize, may_wait: bool) -> Result<Vec<u8>> {
+        let outside = || Error::damaged("does not match its layout");
+        let taken: usize = fields.iter().map(|(_, out)| out.len()).sum();
+        let gap_bytes = rest_from.checked_sub(taken).filter(|_| rest_from <= self.size);
+        let gap_bytes = gap_bytes.ok_or_else(outside)?;
+        let mut others = Vec::new();
+        let (mut gaps, rest) = room(&mut others, self.size - taken)?.split_at_mut(gap_bytes);
+        let (mut parts, mut end) = (Vec::with_capacity(2 * fields.len() + 2), 0);
+        for (start, out) in fields {
+            let gap = start.checked_sub(end).and_then(|size| gaps.split_off_mut(..size));
+            end = *start + out.len();
+            parts.extend([gap.ok_or_else(outside)?, out].map(IoSliceMut::new));
+        }
+        parts.extend([gaps, rest].map(IoSliceMut::new));
+        parts.retain(|part| !part.is_empty());
+        sys::read_parts(self.fd, &mut parts, self.offset, may_wait)?;
+        if let Some((checksum, digest)) = self.hashes {
+            checksums::verify(checksum, digest, |_, needs_digest| Ok(hash(&parts, needs_digest)))?;
+        }
+        others.drain(..gap_bytes);
+        Ok(others)
+    }
+}
+
+/// A record has a single checksum, whatever its size.
+fn hash(parts: &[IoSliceMut], needs_digest: bool) -> Hashes {
+    if needs_digest {
+        let mut hasher = blake3::Hasher::new();
+        parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part));
+        return Hashes { digest: Some(hasher.finalize().into()), checksums: Vec::new() };
+    }
+    let mut hasher = XxHash3_128::new();
+    parts.iter().for_each(|part| hasher.write(part));
+    Hashes { digest: None, checksums: hasher.finish_128().to_be_bytes().to_vec() }
+}
+
+/// Consecutive rows of a stack.
+struct Share<'a> {
+    records: &'a [Row],
+    fields: Vec<Field<'a>>,
+    rest_from: usize,
+    rests: &'a mut [Rest],
+}
+
+/// Takes the first `rows` rows off each field, which has `of` rows.
+fn take<'a>(fields: &mut [Field<'a>], rows: usize, of: usize) -> Vec<Field<'a>> {
+    let first = |(start, out): &mut Field<'a>| {
+        (*start, out.split_off_mut(..out.len() / of * rows).unwrap_or_default())
+    };
+    fields.iter_mut().map(first).collect()
+}
+
+pub fn run(batch: &Batch, stacks: &mut [Stack]) -> Vec<Vec<Rest>> {
+    let mut results: Vec<_> = stacks.iter().map(|stack| vec![None; stack.records.len()]).collect();
+    let arrays = stacks.iter().flat_map(|stack| &stack.fields).map(|(_, out)| sys::addresses(out));
+    let fresh = FreshMemory::new(arrays.collect());
+    let (mut shares, mut cost) = (Vec::new(), 0);
+    for (Stack { records, fields, rest_from }, rests) in stacks.iter_mut().zip(&mut results) {
+        let mut fields: Vec<_> = fields.iter_mut().map(|(at, out)| (*at, &mut out[..])).collect();
+        let row_cost = rest_from.saturating_add(RECORD_COST);
+        let (step, mut left) = (SHARE_BYTES.div_ceil(row_cost), records.len());
+        for (records, rests) in records.chunks(step).zip(rests.chunks_mut(step)) {
+            let fields = take(&mut fields, records.len(), left);
+            shares.push(Share { records, fields, rest_from: *rest_from, rests });
+            left -= records.len();
+        }
+        cost = row_cost.saturating_mul(records.len()).saturating_add(cost);
+    }
+    batch.map(&mut shares, batch.threads_to_read(cost, true), |share, worker| {
+        for (_, out) in share.fields.iter().filter(|(_, out)| out.len() >= WORTH_POPULATING_BYTES) {
+            fresh.prepare(sys::addresses(out));
+            sys::advise(sys::addresses(out), Advice::PopulateWrite);
+        }
+        for (row, (pack, position)) in share.records.iter().enumerate() {
+            batch.proceed()?;
+            let mut fields = take(&mut share.fields, 1, share.records.len() - row);
+            let Some(record) = pack.as_ref().and_then(|pack| pack.record(*position)) else {
+                continue;
+            };
+            let read = match record.read(&mut fields, share.rest_from, false) {
+                Err(Error::System(code, _)) => {
+                    if code == libc::EAGAIN {
+                        worker.expect_wait();
+                    }
+                    record.read(&mut fields, share.rest_from, true)
+                }
+                other => other,
+            };
+            share.rests[row] = read.ok();
+        }
+        Ok(())
+    });
+    results
+}
