@@ -13,7 +13,7 @@ import numpy as np
 from bench.contenders import memory_status, reset_peak
 from bench.harness import Session
 from casstore import Store
-from casstore.interop import export_file, import_file
+from casstore.interop import export_file, export_model, import_file
 
 MIB = 1 << 20
 
@@ -42,6 +42,7 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
     elif work == "save, dense patch":
         tensor *= 1.0001
     exported = folder / "tensor.safetensors"
+    served = partial(export_model, store, "imported", folder / "model", config={}, replace=True)
     steps: dict[str, Callable[[], object]] = {
         "save": lambda: store.save("tensor", tensor),
         "load": lambda: store.load("tensor"),
@@ -50,6 +51,8 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
         "save, dense patch": lambda: store.save("patched", tensor, base="tensor"),
         "export": lambda: export_file(store, "tensor", exported),
         "import": lambda: import_file(store, "imported", exported),
+        "export_model": served,
+        "export_model, cast": partial(served, dtype="bfloat16"),
         "save, strided": lambda: store.save("tensor", tensor[::-1, ::-1]),
         "put_stream": lambda: store.put_stream(_pieces(size)),
         "stream": lambda: sum(map(len, store.stream(store.digests()[0]))),
@@ -64,7 +67,8 @@ def _measure(work: str, folder: Path, compression: Any, size: int) -> float:
 def run(session: Session, folder: Path) -> None:
     size = 32 * MIB if session.quick else 3 << 30
     works = ["save", "load", "save, sparse patch", "load, sparse patch", "save, dense patch"]
-    works += ["export", "import", "save, strided", "put_stream", "stream", "save_file", "open"]
+    works += ["export", "import", "export_model", "export_model, cast"]
+    works += ["save, strided", "put_stream", "stream", "save_file", "open"]
     rows: list[dict[str, Any]] = [{"work": work} for work in works]
     spawn = multiprocessing.get_context("spawn")
     for compression in (None, "zstd"):

@@ -14,43 +14,48 @@ from casstore.errors import MismatchError
 from casstore.interop._shared import have_same_content
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+LM_HEAD = "lm_head.weight"
 _TIES = "tie_word_embeddings"
 _HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|proj_out|vocab_projector|(lm_head|predictions)\.decoder)\.weight$"
 )
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$")
 _DECODER_LAYER = re.compile(r"(?:model\.|transformer\.|gpt_neox\.)?(?:layers|h)\.(\d+)\.")
-_DECODER_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
+_DECODER_EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 
 def check_fit(name: str, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
     """Raise if a language model's config and weights differ in a way that their names show."""
     if any(key in config for key in ("text_config", "vision_config", "llm_config", "decoder")):
         return  # the sizes are those of a submodel
-    problem = None
-    layers = {int(match[1]) for key in weights if (match := _DECODER_LAYER.match(key))}
-    count = config.get("num_hidden_layers", config.get("n_layer"))
-    embedding = next((weights[key] for key in _DECODER_EMBEDDINGS if key in weights), None)
-    heads = [key for key in weights if _HEAD.search(key)]
-    is_causal = any(str(each).endswith("ForCausalLM") for each in config.get("architectures") or ())
-    outer = [key.removesuffix(".lm_head.weight") for key in heads if ".lm_head.weight" in key]
-    if layers and type(count) is int:
-        spare = config.get("num_nextn_predict_layers") or 0
-        if len(layers) not in (count, count + spare) or max(layers) >= len(layers):
-            problem = f"it has {count} layers, and the weights have {len(layers)}"
-    if embedding is not None:
-        tokens = embedding.spec.shape[0]
-        if config.get("vocab_size", tokens) != tokens:
-            problem = f"its vocab_size is {config['vocab_size']}, and the weights have {tokens}"
-        elif is_causal and config.get(_TIES) is False and not heads:
-            problem = "it needs an lm_head.weight, which the weights lack"
-    if problem is not None:
-        raise MismatchError(f"the config does not fit {name!r}: {problem}")
-    if outer and not layers:
+    outer = [key.removesuffix(f".{LM_HEAD}") for key in weights if key.endswith(f".{LM_HEAD}")]
+    if outer and not any(map(_DECODER_LAYER.match, weights)):
         raise MismatchError(
             f"in {name!r}, the model is the module {outer[0]!r} beside other weights: add that "
             f"to the key, as in key=('model', {outer[0]!r}) or --key model/{outer[0]}"
         )
+    if (problem := _describe_misfit(config, weights)) is not None:
+        raise MismatchError(f"the config does not fit {name!r}: {problem}")
+
+
+def _describe_misfit(config: dict[str, Any], weights: dict[str, Tensor]) -> str | None:
+    layers = {int(match[1]) for key in weights if (match := _DECODER_LAYER.match(key))}
+    count = config.get("num_hidden_layers", config.get("n_layer"))
+    if type(count) is int and (layers or not any(re.search(r"\d", key) for key in weights)):
+        counts = count, count + (config.get("num_nextn_predict_layers") or 0)
+        if len(layers) not in counts or layers != set(range(len(layers))):
+            return f"it has {count} layers, and the weights have {len(layers)}"
+    has_head, is_tied = any(map(_HEAD.search, weights)), config.get(_TIES)
+    is_causal = any(str(each).endswith("ForCausalLM") for each in config.get("architectures") or ())
+    has_embedding = any(re.search("emb|wte", key) for key in weights)
+    if layers and is_causal and not has_embedding and not (has_head and is_tied):
+        return "it needs an embedding, which the weights lack"
+    for key in _DECODER_EMBEDDINGS & weights.keys():
+        if (tokens := weights[key].spec.shape[0]) != config.get("vocab_size", tokens):
+            return f"its vocab_size is {config['vocab_size']!r}, and the weights have {tokens}"
+        if is_causal and is_tied is False and not has_head:
+            return f"it needs an {LM_HEAD}, which the weights lack"
+    return None
 
 
 def complete(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
@@ -61,7 +66,7 @@ def complete(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
             sizes[spec.dtype] += spec.nbytes
     if sizes and "quantization_config" not in config:
         set_dtype(config, sizes.most_common(1)[0][0])
-    if not config.get("architectures") and "lm_head.weight" in weights:  # vLLM needs the class
+    if not config.get("architectures") and LM_HEAD in weights:  # vLLM needs the class
         with suppress(ImportError, KeyError):
             from transformers.models.auto import modeling_auto as auto
 
@@ -86,16 +91,19 @@ def settle_ties(
     """Return the output heads that the loader restores from an embedding, with that embedding.
 
     A head that differs from the embedding was not tied in training, so the config must not tie it.
-    A config without the setting has its class's default. Keeping both is right for any default.
+    If it is not known whether the config ties them, both stay, which is right in either case.
     """
+    # transformers 4 left the setting out where it was true. GPT-2's configs are older still.
+    version, kind = str(config.get("transformers_version")), config.get("model_type")
+    is_tied = config.get(_TIES, version.startswith("4.") or kind == "gpt2") is True
     tied = {}
     embeddings = [key for key in weights if _EMBEDDING.search(key)]
     for head in filter(_HEAD.search, weights):
         alike = [key for key in embeddings if weights[key].spec == weights[head].spec]
         same = (key for key in alike if have_same_content(snapshot, weights[key], weights[head]))
         if (embedding := next(same, None)) is not None:
-            if config.get(_TIES) is True:
-                tied[head] = embedding
+            if is_tied:
+                tied[head], config[_TIES] = embedding, True
         elif alike and not config.get("is_encoder_decoder"):  # there, it also sets a scale
             config[_TIES] = False
     return tied

@@ -176,7 +176,7 @@ def _write_weights(model: StoredModel, folder: Path, dtype: str | None) -> None:
         key: TensorSpec(dtype, tensor.spec.shape)
         if dtype is not None and tensor.spec.dtype in FLOATS
         else tensor.spec
-        for key, tensor in model.weights.items()
+        for key, tensor in sorted(model.weights.items())
     }
     shards = [specs] if model.is_adapter else _split(specs)  # PEFT reads no index
     begin_stage("exporting", sum(tensor.spec.nbytes for tensor in model.weights.values()))

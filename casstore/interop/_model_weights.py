@@ -19,6 +19,7 @@ from casstore._core import (
 from casstore.errors import FormatError, NotFoundError, UnsupportedValueError
 from casstore.interop import _indexes, _weights
 from casstore.interop._foreign import describe_pointer
+from casstore.interop._model_config import LM_HEAD
 from casstore.interop._shared import have_same_content, is_array, read_bytes, require_dense
 
 ADAPTER_STEM = "adapter_model"
@@ -28,7 +29,6 @@ _TRAINING_STATE = re.compile(r"optim|^opts?($|_)|sched|scaler|rng|random|^(callb
 # torch.compile, activation checkpointing and FSDP may wrap any submodule.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_NAME = re.compile(r"\.(base_layer|lora_[AB]|modules_to_save)\.")
-_HEAD = "lm_head.weight"
 
 
 class Found(NamedTuple):
@@ -146,7 +146,7 @@ def _without_wrappers(snapshot: Snapshot, weights: dict[str, Tensor]) -> dict[st
 
 def _without_outer_modules(snapshot: Snapshot, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Remove the prefix of a module that only holds the model, as `self.net = model` gives."""
-    prefixes = [name.removesuffix(_HEAD) for name in weights if name.endswith(f".{_HEAD}")]
+    prefixes = [name.removesuffix(LM_HEAD) for name in weights if name.endswith(f".{LM_HEAD}")]
     root = snapshot.node()
     if isinstance(root, Branch) and "pytorch-lightning_version" in root.children:
         prefixes.append(next(iter(weights)).partition(".")[0] + ".")

@@ -257,6 +257,12 @@ def test_the_config_follows_the_weights(store, out):
     store.save("tied", (tied := llama()).state_dict())
     export_model(store, "tied", out, config=untied, replace=True)
     assert_opens_as(out, tied)
+    silent = {k: v for k, v in config.to_dict().items() if k != "tie_word_embeddings"}
+    for version, has_head in (("4.57.0", False), (None, True)):
+        given = silent | {"transformers_version": version}
+        export_model(store, "tied", out, config=given, replace=True)
+        assert ("lm_head.weight" in tensors_of(out)) == has_head
+        assert_opens_as(out, tied)
 
 
 def test_a_config_that_does_not_fit_is_refused(store, out):
@@ -269,6 +275,11 @@ def test_a_config_that_does_not_fit_is_refused(store, out):
     ):
         with pytest.raises(MismatchError, match=message):
             export_model(store, "step", out, config=other)
+    untied = llama(tied=False)
+    for frozen, message in (("embed", "needs an embedding"), ("layers", "the weights have 0")):
+        store.save("step", {k: v for k, v in untied.state_dict().items() if frozen not in k})
+        with pytest.raises(MismatchError, match=message):
+            export_model(store, "step", out, config=untied)
     assert not out.parent.exists()
 
 
