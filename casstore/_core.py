@@ -93,7 +93,7 @@ from casstore._runtime.threads import cpu_concurrency, parallel_map
 from casstore._values.adapters import allocate_on_host, imported_adapters, source_of
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes
-from casstore._values.comparing import compare
+from casstore._values.comparing import are_same, compare
 from casstore._values.diagnosis import diagnose
 from casstore._values.file_content import (
     FORMAT,

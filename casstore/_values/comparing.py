@@ -34,7 +34,7 @@ def compare(snapshots: list[Snapshot]) -> Diff:
         [
             key_of(path)
             for path in new
-            if path in old and not _are_same(snapshots, old[path], new[path])
+            if path in old and not are_same(snapshots, old[path], new[path])
         ],
     )
 
@@ -48,12 +48,12 @@ def _leaves_in(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield path, node
 
 
-def _are_same(snapshots: list[Snapshot], old: Node, new: Node) -> bool:
+def are_same(snapshots: list[Snapshot], old: Node, new: Node) -> bool:
     if isinstance(old, Branch) and isinstance(new, Branch):
         return (
             (old.kind, list(old.children)) == (new.kind, list(new.children))
-            and _are_same(snapshots, old.extra, new.extra)
-            and all(_are_same(snapshots, old.children[k], new.children[k]) for k in old.children)
+            and are_same(snapshots, old.extra, new.extra)
+            and all(are_same(snapshots, old.children[k], new.children[k]) for k in old.children)
         )
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
         return encode_json(to_json(old, [])) == encode_json(to_json(new, []))

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from casstore._core import Snapshot, Tensor
+from casstore._core import Path, Snapshot, Tensor
 from casstore.errors import MismatchError
 from casstore.interop._shared import have_same_content
 
@@ -24,15 +24,16 @@ _DECODER_LAYER = re.compile(r"(?:model\.|transformer\.|gpt_neox\.)?(?:layers|h)\
 _DECODER_EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 
-def check_fit(name: str, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+def check_fit(name: str, key: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
     """Raise if a language model's config and weights differ in a way that their names show."""
-    if any(key in config for key in ("text_config", "vision_config", "llm_config", "decoder")):
+    if any(part in config for part in ("text_config", "vision_config", "llm_config", "decoder")):
         return  # the sizes are those of a submodel
-    outer = [key.removesuffix(f".{LM_HEAD}") for key in weights if key.endswith(f".{LM_HEAD}")]
+    outer = [each.removesuffix(f".{LM_HEAD}") for each in weights if each.endswith(f".{LM_HEAD}")]
     if outer and not any(map(_DECODER_LAYER.match, weights)):
+        inner = (*key, outer[0])
         raise MismatchError(
-            f"in {name!r}, the model is the module {outer[0]!r} beside other weights: add that "
-            f"to the key, as in key=('model', {outer[0]!r}) or --key model/{outer[0]}"
+            f"in {name!r}, the model is the module {outer[0]!r} beside other weights: choose it "
+            f"with key={inner}, or the command's --key {'/'.join(map(str, inner))}"
         )
     if (problem := _describe_misfit(config, weights)) is not None:
         raise MismatchError(f"the config does not fit {name!r}: {problem}")

@@ -20,12 +20,21 @@ from casstore.errors import FormatError, NotFoundError, UnsupportedValueError
 from casstore.interop import _indexes, _weights
 from casstore.interop._foreign import describe_pointer
 from casstore.interop._model_config import LM_HEAD
-from casstore.interop._shared import have_same_content, is_array, read_bytes, require_dense
+from casstore.interop._shared import (
+    have_same_content,
+    is_array,
+    read_bytes,
+    refuse_unjoined_shards,
+    require_dense,
+)
 
 ADAPTER_STEM = "adapter_model"
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MODEL_KEYS = re.compile(r"(model_?)?state_?dict|model(_state|_weights)?|module|net|weights")
-_TRAINING_STATE = re.compile(r"optim|^opts?($|_)|sched|scaler|rng|random|^(callbacks|loops)$")
+_TRAINING_STATE = re.compile(
+    r"optim|^opts?($|_)|sched|scaler|rng|random|^(callbacks|loops|\.ranks)$"
+)
+_NOT_WEIGHTS = re.compile(r"optimizer(_state(s|_dict)?)?|\.ranks")
 # torch.compile, activation checkpointing and FSDP may wrap any submodule.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_NAME = re.compile(r"\.(base_layer|lora_[AB]|modules_to_save)\.")
@@ -126,8 +135,10 @@ def _flatten(snapshot: Snapshot, path: Path) -> dict[str, Tensor]:
             if weights.setdefault(name, require_dense(name, node)) is not node:
                 raise UnsupportedValueError(f"two entries would both be named {name!r}")
         elif isinstance(node, Branch) and not is_array(node):
+            refuse_unjoined_shards((*path, *names), node)
             for key, child in node.children.items():
-                visit(child, (*names, key))
+                if names or is_array(child) or not _NOT_WEIGHTS.fullmatch(str(key)):
+                    visit(child, (*names, key))
 
     visit(snapshot.node(path), ())
     return weights

@@ -19,7 +19,8 @@ class StoredModel:
 
     def __init__(self, snapshot: Snapshot, key: Key | None, given: Files) -> None:
         self.snapshot, self.name = snapshot, snapshot.name
-        found = _model_weights.find(snapshot, None if key is None else path_of(key))
+        path = None if key is None else path_of(key)
+        found = _model_weights.find(snapshot, path)
         self._files = _model_files.merge(_model_files.in_value(snapshot, found.path), given)
         self.stem = found.stem
         """The name of the weights file without its suffix, such as `model`."""
@@ -36,7 +37,7 @@ class StoredModel:
         if self.config is not None and not self.is_adapter:
             # `save_pretrained` writes a config that fits. Any other may be from another model.
             if CONFIG in given or not found.is_from_file:
-                _model_config.check_fit(self.name, self.config, self.weights)
+                _model_config.check_fit(self.name, path or found.path, self.config, self.weights)
                 _model_config.complete(self.config, self.weights)
             self.config.pop("transformers_weights", None)  # it names a file of the source
             self.tied = _model_config.settle_ties(snapshot, self.config, self.weights)

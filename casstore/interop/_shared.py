@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeGuard
 
-import numpy as np
-
 from casstore import Store
 from casstore._core import (
     FORMAT,
     HEADER,
+    SHARDED,
     Branch,
     FileContent,
     Node,
@@ -17,6 +16,7 @@ from casstore._core import (
     Repository,
     Snapshot,
     Tensor,
+    are_same,
     begin_stage,
     check_name,
     format_path,
@@ -90,21 +90,7 @@ def read_bytes(snapshot: Snapshot, node: bytes | Tensor, limit: int | None = Non
 
 
 def have_same_content(snapshot: Snapshot, first: Tensor, second: Tensor) -> bool:
-    """Compare two stored tensors. They are read only if their digests cannot tell."""
-    if first.spec != second.spec:
-        return False
-    ours, theirs = ([chunk.digest for chunk in tensor.chunks] for tensor in (first, second))
-    if ours and ours == theirs:
-        return True
-    reads, ahead = iter(snapshot.stream(second)), np.empty(0, np.uint8)
-    for read in snapshot.stream(first):
-        piece = read()
-        while ahead.size < piece.size:
-            ahead = np.concatenate([ahead, next(reads)()])
-        if not np.array_equal(piece, ahead[: piece.size]):
-            return False
-        ahead = ahead[piece.size :]
-    return True
+    return are_same([snapshot, snapshot], first, second)
 
 
 def require_dense(key: str, node: Tensor | Branch) -> Tensor:
@@ -113,6 +99,14 @@ def require_dense(key: str, node: Tensor | Branch) -> Tensor:
             f"cannot export {key!r}: safetensors has no {node.extra!s} of {node.spec}"
         )
     return node
+
+
+def refuse_unjoined_shards(path: Path, node: Node) -> None:
+    """Raise for shards that do not read as one tensor, such as sparse or quantized ones."""
+    if isinstance(node, Branch) and node.kind == "record" and node.extra == SHARDED:
+        raise UnsupportedValueError(
+            f"cannot export {format_path(path)}: its shards do not join into one dense tensor"
+        )
 
 
 def is_plain(node: Node) -> bool:
@@ -169,6 +163,7 @@ def is_array(node: Node) -> TypeGuard[Tensor | Branch]:
 
 
 def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
+    refuse_unjoined_shards(path, node)
     should_descend = isinstance(node, Branch) and (
         any(tensors_in(node)) or (not path and node.kind != "object")
     )

@@ -159,6 +159,27 @@ def test_a_module_beside_others_and_in_lightning(store, out):
     assert list(tensors_of(out)) == ["body.weight", "head.weight"]
 
 
+def test_optimizer_state_among_the_weights_is_left_out(store, out):
+    state, moments = (model := llama()).state_dict(), {"state": {0: {"exp_avg": torch.ones(1)}}}
+    store.save("mixed", state | {"optimizer": moments, "step": 1})
+    export_model(store, "mixed", out, config=model)
+    assert_opens_as(out, model)
+    store.save("flat", {f"model.{k}": v for k, v in state.items()} | {"optim.0": torch.ones(1)})
+    with pytest.raises(MismatchError, match=r"key=\('model',\)"):
+        export_model(store, "flat", out, config=model, replace=True)
+    export_model(store, "flat", out, key=("model",), config=model, replace=True)
+    assert_opens_as(out, model)
+
+
+@pytest.mark.parametrize(("mode", "best"), [("min", 2), ("max", 1)])
+def test_best_is_the_runs_own_best(store, out, mode, best):
+    with Checkpoints(store, "run", metric="loss", mode=mode) as run:
+        for step, loss in enumerate([torch.nan, 3, 1, 2, 0]):
+            run.save(step, {"model": torch.nn.Linear(1, 1)}, {"loss": loss})
+        run.rewind(3)
+    assert export_model(store, "run/best", out, config=CONFIG) == f"run/{best}"
+
+
 def test_a_trainers_steps(store, out, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
     train(model := llama(), store, "run", tmp_path, greater_is_better=True, **options)
