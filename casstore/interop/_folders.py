@@ -137,7 +137,7 @@ def _warn_if_not_weights(path: Path) -> None:
 def _warn_if_shards_are_missing(folder: Path, entries: dict[str, Any]) -> None:
     def read_shard(path: Path) -> Imported:
         if (parsed := _try_safetensors(path)) is not None:
-            return Imported(parsed.tensors)
+            return Imported(parsed.tensors, parsed.meta)
         raise _UnparsedShardError
 
     files = [name for name in entries if "/" not in name and not name.startswith(".")]

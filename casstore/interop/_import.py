@@ -31,6 +31,7 @@ from casstore.store import Progress
 
 _KNOWN_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".json")
 _PART_OF_MODEL = re.compile(r"model|weights|consolidated|layer|part|shard|rank|\d[-_]of[-_]\d")
+_SAVE_LABEL = re.compile(r"(\w+_)?(steps?|epoch|iteration|version|revision|run_id)")
 _MAX_INDEX_BYTES = 256 << 20
 
 
@@ -104,7 +105,7 @@ def _refuse_part_of_model(path: Path) -> None:
             names = sorted(os.listdir(path.parent))
     for index in (path.parent / name for name in names if _indexes.is_index(name)):
         try:
-            shards = {Path(name) for name in _weight_map(index).values()}
+            shards = set(map(Path, _indexes.weight_map(_parse_index(index), str(index)).values()))
         except (FormatError, OSError):
             continue
         if Path(path.name) in shards and len(shards) > 1:
@@ -169,6 +170,8 @@ def _read_model_folder(folder: Path) -> Imported:
     has_mlfs = any(
         _mlfs.is_meta(path) and (not foreign or path.with_suffix("").exists()) for path in paths
     )
+    if any(path.suffix == ".safetensors" for path in paths):
+        foreign = None  # such as a pipeline, whose models come in several formats
     if (weights := _weights.find_weights(folder, has_mlfs=has_mlfs)) is None:
         if has_mlfs:
             return _mlfs.read(folder)
@@ -193,17 +196,17 @@ def _unread(top: Path, folder: Path, read: set[Path]) -> list[str]:
     return names
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def _parse_index(path: Path) -> Any:
     with path.open("rb") as file:
         text = file.read(_MAX_INDEX_BYTES)
     if (placeholder := _foreign.describe_placeholder(text[: _foreign.START_BYTES])) is not None:
         raise FormatError(f"{path} is {placeholder}")
-    return _indexes.weight_map(parse_json(text, str(path)), str(path))
+    return parse_json(text, str(path))
 
 
 def read_index(path: Path, read: Callable[[Path], Imported] = _read_tensor_file) -> Imported:
     """Join the shards that an index names. `read` reads one shard."""
-    files = _weight_map(path)
+    files = _indexes.weight_map(_parse_index(path), str(path))
     paths = {name: _weights.resolve_member(path, name, "shard") for name in files.values()}
     meta: dict[str, Any] = {}
     shards: dict[str, Any] = {}
@@ -211,7 +214,13 @@ def read_index(path: Path, read: Callable[[Path], Imported] = _read_tensor_file)
         shards[name], shard_meta, *_ = read(shard_path)
         if not isinstance(shards[name], dict):
             raise FormatError(f"{path} names {name!r}, which holds no named tensors")
-        meta = (shard_meta if isinstance(shard_meta, dict) else {}) | meta
+        for key, value in shard_meta.items() if isinstance(shard_meta, dict) else ():
+            # Other entries may describe the shard itself.
+            if meta.setdefault(key, value) != value and _SAVE_LABEL.fullmatch(key):
+                raise FormatError(
+                    f"the shards of {path} disagree: {name!r} has the {key} {value}, and an "
+                    f"earlier one has {meta[key]}, so they come from different saves"
+                )
     tensors = _indexes.join(str(path), files, shards, _is_same)
     return Imported(tensors, meta or None, list(paths.values()))
 

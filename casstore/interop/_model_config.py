@@ -26,8 +26,14 @@ _DECODER_EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
 
 def check_fit(name: str, key: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
     """Raise if a language model's config and weights differ in a way that their names show."""
-    if any(part in config for part in ("text_config", "vision_config", "llm_config", "decoder")):
-        return  # the sizes are those of a submodel
+    is_plain = all(t.spec.dtype in FLOATS and "scale" not in each for each, t in weights.items())
+    if config.get("quantization_config") and is_plain:
+        raise MismatchError(
+            f"the config does not fit {name!r}: it has a quantization_config, and the weights are "
+            "not quantized"
+        )
+    if _submodels(config):
+        return  # its sizes may be those of any of them
     outer = [each.removesuffix(f".{LM_HEAD}") for each in weights if each.endswith(f".{LM_HEAD}")]
     if outer and not any(map(_DECODER_LAYER.match, weights)):
         inner = (*key, outer[0])
@@ -65,7 +71,7 @@ def complete(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
     for spec in (tensor.spec for tensor in weights.values()):
         if spec.dtype in FLOATS:
             sizes[spec.dtype] += spec.nbytes
-    if sizes and "quantization_config" not in config:
+    if sizes and not config.get("quantization_config"):
         set_dtype(config, sizes.most_common(1)[0][0])
     if not config.get("architectures") and LM_HEAD in weights:  # vLLM needs the class
         with suppress(ImportError, KeyError):
@@ -81,9 +87,18 @@ def set_dtype(config: dict[str, Any], dtype: str) -> None:
     """Record the dtype in which the model is loaded by default, in the submodels too."""
     for key in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
         config[key] = dtype
-    for key, inner in config.items():
-        if key.endswith("_config") and isinstance(inner, dict) and "model_type" in inner:
-            set_dtype(inner, dtype)
+    for inner in _submodels(config):
+        set_dtype(inner, dtype)
+
+
+def _submodels(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the configs inside a config, such as those of a text model and a vision model."""
+    return [
+        inner
+        for key, inner in config.items()
+        if isinstance(inner, dict)
+        if "model_type" in inner or key in ("text_config", "vision_config")
+    ]
 
 
 def settle_ties(
@@ -97,6 +112,8 @@ def settle_ties(
     # transformers 4 left the setting out where it was true. GPT-2's configs are older still.
     version, kind = str(config.get("transformers_version")), config.get("model_type")
     is_tied = config.get(_TIES, version.startswith("4.") or kind == "gpt2") is True
+    if config.get(_TIES) is False:
+        return {}
     tied = {}
     embeddings = [key for key in weights if _EMBEDDING.search(key)]
     for head in filter(_HEAD.search, weights):

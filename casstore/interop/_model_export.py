@@ -145,7 +145,7 @@ def _prepare(snapshot: Snapshot, key: Key | None, given: Files, dtype: str | Non
             f"{model.name!r} has no {model.config_name}, which a model's folder needs: pass "
             "config=, or the command's --config, such as the folder that the training started from"
         )
-    if dtype is not None and "quantization_config" in model.config:
+    if dtype is not None and model.config.get("quantization_config"):
         raise UnsupportedValueError(
             f"{model.name!r} is quantized, and a cast would change its scales: leave out the dtype"
         )

@@ -173,6 +173,8 @@ def _without_outer_modules(snapshot: Snapshot, weights: dict[str, Tensor]) -> di
 def _weights_file(snapshot: Snapshot, path: Path) -> str | None:
     if not isinstance(folder := snapshot.node(path), Branch):
         return None
+    if any(_MODEL_KEYS.fullmatch(str(k)) and _is_state_dict(v) for k, v in folder.children.items()):
+        return None  # a plain loop's step, whatever files it has too
     files = {
         key: node
         for key, node in folder.children.items()

@@ -32,7 +32,7 @@ _UNSUPPORTED = re.compile(r"\.(gguf|h5|keras|msgpack|onnx|tflite)$")
 _ADAPTER = re.compile(r"(^|[^a-z])(adapters?|lora)([^a-z]|$)")
 _MODEL = re.compile(r"model|weights|consolidated|\.safetensors$|\.json$")
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)")
-_RANK = re.compile(r"(consolidated\.|mp_rank_|.*[-_]rank[-_]?)\d+(.*)")
+_RANK = re.compile(r"(consolidated\.|mp_rank_|shard-(?=\d+-model)|.*[-_]rank[-_]?)\d+(.*)")
 
 
 def find_weights(folder: Path, *, has_mlfs: bool) -> Path | None:

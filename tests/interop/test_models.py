@@ -229,7 +229,7 @@ def test_an_imported_folder_and_every_source_of_a_config(store, out, tmp_path):
     store.save("weights", model.state_dict())
     text = (base / "config.json").read_text()
     store.save("text", {"model": model.state_dict(), "config.json": text})
-    store.save("options", {"model": model.state_dict(), "config": {"lr": 0.1}})
+    store.save("options", {"model": model.state_dict(), "config": {"lr": 0.1}, "a.bin": b"1"})
     (tmp_path / "windows.json").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     sources = [("base", None), ("weights", "base"), ("weights", base), ("text", None)]
     sources += [("options", each) for each in (tmp_path / "windows.json", model.config)]
@@ -343,8 +343,12 @@ def test_a_cast_that_would_spoil_the_weights(store, out):
     store.save("step", {"weight": torch.tensor([torch.nan, 1e5])})
     with pytest.raises(UnsupportedValueError, match="'weight' to float16: its value 100000 "):
         export_model(store, "step", out, config=CONFIG, dtype="float16")
-    with pytest.raises(UnsupportedValueError, match="quantized"):
-        export_model(store, "step", out, config={"quantization_config": {}}, dtype="bf16")
+    quantized = {"quantization_config": {"quant_method": "fp8"}}
+    with pytest.raises(MismatchError, match="weights are not quantized"):
+        export_model(store, "step", out, config=quantized)
+    store.save("step", {"weight": torch.ones(2).to(torch.float8_e4m3fn), "scale": torch.ones(1)})
+    with pytest.raises(UnsupportedValueError, match="is quantized"):
+        export_model(store, "step", out, config=quantized, dtype="bf16")
     with pytest.raises(ValueError, match="dtype must be one of"):
         export_model(store, "step", out, config=CONFIG, dtype="int8")
     assert os.listdir(out.parent) == []

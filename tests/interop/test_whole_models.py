@@ -116,16 +116,20 @@ def test_shards_that_disagree_or_that_the_index_leaves_out(store, folder):
         safetensors.numpy.save_file({"1": weights(3)} | stale, folder / names[1])
         refuses(store, folder, f"disagree.* different values of {next(iter(stale))!r}")
         warns(store, folder, "disagree")
+    for at, name in enumerate(names):
+        safetensors.numpy.save_file({str(at): weights(3)}, folder / name, {"global_step": str(at)})
+    refuses(store, folder, "disagree.*global_step 1, and an earlier one has 0")
     write_shards(folder, names[:1])
     refuses(store, folder, "names only one of 2 shards")
     write_shards(folder, [])
     refuses(store, folder, "no weight_map")
 
 
-def test_the_file_of_one_rank(store, folder):
-    torch.save(STATE, first := folder / "consolidated.00.pth")
+@pytest.mark.parametrize("name", ["consolidated.0{}.pth", "shard-0000{}-model-00001-of-00001.bin"])
+def test_the_file_of_one_rank(store, folder, name):
+    torch.save(STATE, first := folder / name.format(1))
     assert import_file(store, "whole", folder).tensors
-    shutil.copy(first, folder / "consolidated.01.pth")
+    shutil.copy(first, folder / name.format(2))
     for path in (folder, first):
         refuses(store, path, "files of 2 ranks")
 
