@@ -114,12 +114,14 @@ SYNCS = {
 }
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("sync", SYNCS)
 def test_the_order_of_calls_shows_any_one_missing_sync(tmp_path, sync):
     with SYNCS[sync][0](), pytest.raises(AssertionError, match="synced|could come back"):
         sync_order.run(tmp_path, 1, 0)
 
 
+@pytest.mark.native
 @needs_a_disk_image
 @pytest.mark.parametrize("sync", [sync for sync in SYNCS if SYNCS[sync][1] is not None])
 def test_a_power_cut_shows_a_missing_sync(tmp_path, sync):

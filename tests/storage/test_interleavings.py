@@ -364,9 +364,10 @@ STEPS = {
 }
 
 
-@pytest.mark.skipif("EXHAUSTIVE" not in os.environ, reason="it takes long")
-def test_a_proposal_may_reappear_after_it_was_withdrawn():
-    search(FIRST._replace(rival=withdraw_proposals), cuts=1, of=PROPOSALS)
+if "EXHAUSTIVE" in os.environ:
+
+    def test_a_proposal_may_reappear_after_it_was_withdrawn():
+        search(FIRST._replace(rival=withdraw_proposals), cuts=1, of=PROPOSALS)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -417,8 +418,11 @@ def changes_of_a_cache(store):
 
 def changes_after_an_offline_gc(store):
     litter_alone(store)
-    store.gc(offline=True)
-    store.gc(offline=True)
+    for _ in range(2):
+        try:
+            store.gc(offline=True)
+        except ConnectionError as error:  # no condition can protect the DELETE of a tombstone
+            assert "do not write that name for a day" in error.__notes__[0]
     store.save("w", NEW)
     yield partial(store.load, "w"), NEW
 

@@ -94,7 +94,8 @@ def test_only_missing_chunks_move_and_before_their_manifest(bucket, proxy, sourc
     source.save("a", model(20))
     source.push(bucket.location)
     puts = [each.path for each in proxy.seen("PUT") if "casstore.json" not in each.path]
-    assert ["/chunks/" in path for path in puts if "/leases/" not in path] == [True] * 20 + [False]
+    lasting = [path for path in puts if "/leases/" not in path and "/tmp/" not in path]
+    assert ["/chunks/" in path for path in lasting] == [True] * 20 + [False]
     source.save("b", model(20) | model(2, 99))
     proxy.log.clear()
     another_host()
