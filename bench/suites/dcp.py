@@ -1,6 +1,7 @@
-"""GPT-2 (fp32, 548 MB) through `torch.distributed.checkpoint`, sharded over ranks on gloo."""
+"""GPT-2 (fp32, 548 MB), sharded over ranks on gloo: as DCP's storage, and as a distributed run."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,16 +13,18 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench import models
 from bench.checkpoints import write_random_model
 from bench.contenders import Sample
-from bench.harness import Contender, Session, evict, warm
+from bench.harness import Contender, Rates, Session, evict, warm
 from bench.isolation import forking
 from bench.tensors import Tensors, remove, require_equal, size_of
 from casstore import Store
+from casstore.checkpoints import Checkpoints
 from casstore.integrations.torch import StorageReader, StorageWriter
 
 OURS, THEIRS = "store", "files"
@@ -32,6 +35,7 @@ RunOnRanks = Callable[..., list[Any]]
 # Each rank has its own.
 _model: Tensors = {}
 _targets: Tensors = {}
+_kept: dict[str, Any] = {}  # what lives from one save to the next
 
 
 class _OnRanks(Contender):
@@ -110,6 +114,11 @@ def _savers(on_ranks: RunOnRanks, folder: Path, thread_counts: tuple[int, ...]) 
     return [saver("casstore", folder / OURS, None), *theirs]
 
 
+def _before_load(on_ranks: RunOnRanks, set_cache: Callable[[Path], None], path: Path) -> None:
+    set_cache(path)
+    on_ranks(_clear)
+
+
 def _loaders(
     on_ranks: RunOnRanks, folder: Path, set_cache: Callable[[Path], None]
 ) -> list[Contender]:
@@ -117,7 +126,7 @@ def _loaders(
         return _OnRanks(
             name,
             partial(on_ranks, _load, path, verify),
-            lambda: (set_cache(path), on_ranks(_clear)),
+            partial(_before_load, on_ranks, set_cache, path),
             lambda _: on_ranks(_verify),
         )
 
@@ -167,6 +176,97 @@ def loads(session: Session, folder: Path) -> None:
             _race(session, title, _loaders(on_ranks, folder, warm), gigabytes)
 
 
+def _open_run(path: Path) -> None:
+    _kept["run"] = Checkpoints(path, "run", distributed=True)
+
+
+def _save_step() -> float:
+    """Save until the step is durable, and return how long the training would have stalled."""
+    start = time.perf_counter()
+    future = _kept["run"].save(1, {"model": _model})
+    stall = time.perf_counter() - start
+    future.result()
+    return stall
+
+
+def _restore_step() -> None:
+    _kept["run"].restore({"model": _targets})
+
+
+def _async_save(path: Path, threads: int, keeps_buffers: bool) -> float:
+    if keeps_buffers and "stager" not in _kept:  # the other options need a GPU
+        _kept["stager"] = DefaultStager(StagingOptions(False, False, False, False))
+    stager = _kept["stager"] if keeps_buffers else None
+    writer = dcp.FileSystemWriter(path, sync_files=True, thread_count=threads)
+    start = time.perf_counter()
+    future: Any = dcp.async_save(_model, storage_writer=writer, async_stager=stager)
+    stall = time.perf_counter() - start
+    future.result()
+    return stall
+
+
+def runs(session: Session, folder: Path) -> None:
+    """`Checkpoints(distributed=True)` against `dcp.async_save` and `dcp.load`."""
+    model_name, model, gigabytes = _model_of(session, folder)
+    ours, theirs = folder / "run", folder / THEIRS
+    stalls: dict[str, list[float]] = {}
+    with _ranks(2, model, folder / "runs") as on_ranks:
+
+        def saver(name: str, path: Path, load: Callable[[], None], *save: Any) -> Contender:
+            def prepare() -> None:
+                remove(path)
+                if path == ours:
+                    on_ranks(_open_run, path)
+
+            def verify(_: object) -> None:
+                for step in (_clear, load, _verify):
+                    on_ranks(step)
+
+            def timed() -> None:
+                stalls.setdefault(name, []).append(max(on_ranks(*save)))
+
+            timed_once = _OnRanks(name, timed, prepare, verify)
+            timed_once.measure(warm_up=False, verify=False)  # allocates the buffers that are kept
+            return timed_once
+
+        load_theirs = partial(_load, theirs)
+        savers = [saver("casstore", ours, _restore_step, _save_step)] + [
+            saver(name, theirs, load_theirs, _async_save, theirs, *options)
+            for name, *options in [
+                ("async_save", 1, False),
+                ("async_save, 4 threads", 4, False),
+                ("async_save, cached buffers", 1, True),
+            ]
+        ]
+        title = f"Run: save of {model_name} on two ranks"
+        durable = session.race(f"{title}, until durable", savers, gigabytes, warm_up=False)
+        session.target(f"{title}, until durable, over torch", durable.over_best_peer(), at_least=1)
+        returns = Rates({name: [gigabytes / s for s in stalls[name][1:]] for name in durable})
+        rows = [{"name": name, "GB/s": rate} for name, rate in returns.items()]
+        session.report(f"{title}, until it returns", rows, unit="GB/s")
+        for peer, without in (("torch's default", "cached"), ("torch's best", None)):
+            ratio = returns.over_best_peer(without=without)
+            session.target(f"{title}, until it returns, over {peer}", ratio, at_least=2)
+
+        for cache, set_cache in (("warm", warm), ("cold", evict)):
+            loaders = [
+                _OnRanks(
+                    name,
+                    partial(on_ranks, load),
+                    partial(_before_load, on_ranks, set_cache, path),
+                    lambda _: on_ranks(_verify),
+                )
+                for name, path, load in [
+                    ("casstore", ours, _restore_step),
+                    ("dcp.load", theirs, load_theirs),
+                ]
+            ]
+            title = f"Run: restore on two ranks, {cache} page cache"
+            rates = session.race(title, loaders, gigabytes)
+            session.target(f"{title}, over torch", rates.over_best_peer(), at_least=2)
+
+
 def run(session: Session, folder: Path) -> None:
     saves(session, folder)
     loads(session, folder)
+    runs(session, folder)
