@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from copy import copy
 from functools import partial
@@ -32,7 +32,7 @@ Finish = Callable[[], Any]
 
 def check_state(state: Any, *, is_distributed: bool) -> None:
     """Refuse a state that no step could be restored into, even if the run has no step yet."""
-    if not (is_stateful(state) or isinstance(state, dict | list)):
+    if not (is_stateful(state) or type(state) in (dict, OrderedDict, list)):
         raise TypeError(
             "restore fills a dict, a list or an object with state_dict(), not a "
             f"{type(state).__name__}: put it in a dict, or use resume()"
@@ -85,12 +85,12 @@ class _Pairing:
         self._modules = find_leaves(state, _torch.is_module)
         self.unused: set[Path] = set()
         """The stored keys of modules that this rank's modules lack."""
-        self._buffers: set[Path] = set()
+        self._unassignable = set(differing if saved_size != ranks.size else ())
         self.finish = self._pair(state, root, ())
         self.not_own = [
             path
-            for path in (differing if saved_size != ranks.size else ())
-            if path not in self._buffers and (not isinstance(state, dict) or path[0] in state)
+            for path in differing
+            if path in self._unassignable and (not isinstance(state, dict) or path[0] in state)
         ]
         """The restored keys for which each rank had its own value, at another world size."""
 
@@ -107,9 +107,11 @@ class _Pairing:
         if _torch.is_tensor(value):
             self.filler.fill(value, node, path)
             return lambda: value
-        if type(value) in CONTAINERS and (not path or find_leaves(value, _is_target)):
-            return self._container(value, node, path)
         is_data = _is_array(value) or _is_record(value)
+        if type(value) in CONTAINERS and (not path or find_leaves(value, _is_target)):
+            if not (isinstance(node, Branch) and node.kind == "object"):
+                return self._container(value, node, path)
+            is_data = True  # a dict with unusual keys is stored as an object
         build = (self.filler.load_into if is_data else self.filler.new_value)(node, path, value)
         return lambda: _assign(value, build())
 
@@ -162,8 +164,11 @@ class _Pairing:
                 raise self._mismatch((*path, key), f"is not stored. {_describe(stored)}")
             child, at = stored[key], (*path, key)
             if key not in parameters:
-                self._buffers.add(at)
-            if isinstance(child, Tensor) and _has_fixed_shape(key, value):
+                self._unassignable.discard(at)  # as in DDP, the buffers of rank 0 count
+            elif at in self._unassignable:
+                problem = "differed between the ranks and was no DTensor: use the same world size"
+                raise self._mismatch(at, problem)
+            if _is_filled_in_place(value, child, is_parameter=key in parameters):
                 self.filler.fill(value, child, at)
             else:
                 parts[key] = self.filler.new_value(self._aligned(value, child, at), at, value)
@@ -255,12 +260,11 @@ def _is_target(value: Any) -> bool:
     return is_stateful(value) or _is_array(value) or _is_record(value)
 
 
-def _has_fixed_shape(key: str, value: Any) -> bool:
-    """Return whether an item of a module's state dict must have the shape that is stored."""
-    if not _torch.is_tensor(value) or key.endswith("_extra_state"):
+def _is_filled_in_place(value: Any, node: Node, *, is_parameter: bool) -> bool:
+    """Return False for an item that its module may resize: lazy, a buffer, or extra state."""
+    if not (_torch.is_tensor(value) and isinstance(node, Tensor)) or hasattr(value, "materialize"):
         return False
-    is_lazy = hasattr(value, "materialize")
-    return not is_lazy and value.numel() > 0
+    return is_parameter or value.shape == node.spec.shape
 
 
 def _assign(old: Any, new: Any) -> Any:

@@ -65,12 +65,14 @@ def with_state_dicts(state: Any) -> Any:
     if not (objects := find_leaves(state, is_stateful)):
         return state
     modules = {path: each for path, each in objects.items() if _torch.is_module(each)}
+    # Modules come first: FSDP then puts back the sharded parameters, which the optimizers know.
+    weights = {id(each): _torch.module_state(each) for each in modules.values()}
 
     def state_dict(value: Any, path: Path) -> Any:
         if not is_stateful(value):
             return value
         if _torch.is_optimizer(value):
             return _torch.optimizer_state(value, modules)
-        return _torch.module_state(value) if _torch.is_module(value) else value.state_dict()
+        return weights[id(value)] if id(value) in weights else value.state_dict()
 
     return map_leaves(state, state_dict)

@@ -77,9 +77,10 @@ def named_parameters(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]
     for name, parameter in module._parameters.items():
         if parameter is not None:
             yield prefix + name, parameter
-    for name, child in module.named_children():
-        is_wrapped = name in _WRAPPED or _is_ddp(module)
-        yield from named_parameters(child, prefix if is_wrapped else f"{prefix}{name}.")
+    for name, child in module._modules.items():
+        if child is not None:
+            is_wrapped = name in _WRAPPED or _is_ddp(module)
+            yield from named_parameters(child, prefix if is_wrapped else f"{prefix}{name}.")
 
 
 # Optimizers. DCP's helpers are not used for them: they make a fresh optimizer take a step, and

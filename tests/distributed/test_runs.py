@@ -29,7 +29,7 @@ from casstore import (
 from casstore._core import Repository, Transaction
 from casstore._repository.objects.reading import ChunkReader
 from casstore.checkpoints import AsyncCheckpoints, Checkpoints, _gloo, _shards
-from tests.distributed.ranks import Job, blank, pause, random, run, save, sharded
+from tests.distributed.ranks import Job, blank, load, pause, random, run, save, sharded
 from tests.helpers import assert_same
 
 
@@ -278,6 +278,17 @@ def each_rank_gets_back_its_own_values(store):
     assert_own_values(state, 0)
 
 
+def parameters_that_differ_need_the_same_world_size(store):
+    torch.manual_seed(dist.get_rank())
+    expert, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    with Checkpoints(store, "run", distributed=True) as run:
+        run.save(1, {"expert": expert})
+        run.restore({"expert": fresh})
+    assert_equal(fresh.weight, expert.weight)
+    with pytest.raises(MismatchError, match="differed between the ranks"):
+        Checkpoints(store, "run").restore({"expert": fresh})
+
+
 def the_stages_of_a_pipeline_make_one_model(store):
     def stage(seed):
         torch.manual_seed(seed)
@@ -295,7 +306,7 @@ def the_stages_of_a_pipeline_make_one_model(store):
     assert list(run.load(1)["model"])[::2] == ["layer0.weight", "layer1.weight"]
 
 
-def steps_of_dcp_are_restored(store):
+def steps_are_exchanged_with_dcp(store):
     train(state := training("tp", seed=0), 1)
     model, optimizer = get_state_dict(state["model"], state["optimizer"])
     save(state | {"model": model, "optimizer": optimizer}, store, "run/1")
@@ -303,6 +314,14 @@ def steps_of_dcp_are_restored(store):
     assert Checkpoints(store, "run", distributed=True).restore(fresh) == 1
     assert_equal(gathered(fresh), gathered(state))
     assert fresh["scheduler"].milestones == {1: 1, 3: 1}
+    Checkpoints(store, "ours", distributed=True).save(1, state).result()
+    other = training("fsdp", 2)
+    load(
+        dict(zip(state, get_state_dict(other["model"], other["optimizer"]), strict=False)),
+        store,
+        "ours/1",
+    )
+    assert_equal(gathered(other), gathered(state))
 
 
 def an_error_on_one_rank_reaches_all_and_the_run_goes_on(store):
@@ -381,8 +400,9 @@ CASES = [
     the_mirror_serves_another_machine_and_repairs_damage,
     all_ranks_skip_a_step_that_one_finds_damaged,
     each_rank_gets_back_its_own_values,
+    parameters_that_differ_need_the_same_world_size,
     the_stages_of_a_pipeline_make_one_model,
-    steps_of_dcp_are_restored,
+    steps_are_exchanged_with_dcp,
     an_error_on_one_rank_reaches_all_and_the_run_goes_on,
     a_rank_that_leaves_or_disagrees_is_an_error,
     a_silent_rank_times_out_but_slow_work_on_rank_0_does_not,
