@@ -94,6 +94,7 @@ from casstore._values.adapters import allocate_on_host, imported_adapters, sourc
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes
 from casstore._values.comparing import are_same, compare
+from casstore._values.copies import new_block
 from casstore._values.diagnosis import diagnose
 from casstore._values.file_content import (
     FORMAT,

@@ -33,7 +33,8 @@ def test_the_examples_run(page, tmp_path, request):
     if "s3://my-bucket" in "".join(examples(page)):
         request.getfixturevalue("s3_client").create_bucket(Bucket="my-bucket")
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
-    run(sys.executable, "example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    run(sys.executable, "example.py", cwd=tmp_path, env=environment)
 
 
 def test_the_reader_in_the_format_page_reads_the_format_1_store():

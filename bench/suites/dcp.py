@@ -176,14 +176,26 @@ def loads(session: Session, folder: Path) -> None:
             _race(session, title, _loaders(on_ranks, folder, warm), gigabytes)
 
 
-def _open_run(path: Path) -> None:
-    _kept["run"] = Checkpoints(path, "run", distributed=True)
+def _empty_run(path: Path, is_new: bool) -> None:
+    """Leave a run with no step and a store with no chunk, so that a save writes everything."""
+    if "run" not in _kept:
+        _kept["run"] = Checkpoints(path, "run", distributed=True)
+    for step in (run := _kept["run"]).steps():
+        dist.barrier()
+        run.delete(step)
+    if is_new:
+        run.close()  # frees the memory of its copies
+    Store(path).gc()
+    if Store(path).stats().chunks:
+        raise RuntimeError("the store still has chunks")
+    dist.barrier()
 
 
 def _save_step() -> float:
     """Save until the step is durable, and return how long the training would have stalled."""
+    _kept["step"] = step = _kept.get("step", 0) + 1
     start = time.perf_counter()
-    future = _kept["run"].save(1, {"model": _model})
+    future = _kept["run"].save(step, {"model": _model})
     stall = time.perf_counter() - start
     future.result()
     return stall
@@ -214,9 +226,7 @@ def runs(session: Session, folder: Path) -> None:
 
         def saver(name: str, path: Path, load: Callable[[], None], *save: Any) -> Contender:
             def prepare() -> None:
-                remove(path)
-                if path == ours:
-                    on_ranks(_open_run, path)
+                on_ranks(_empty_run, path, "first" in name) if path == ours else remove(path)
 
             def verify(_: object) -> None:
                 for step in (_clear, load, _verify):
@@ -225,12 +235,13 @@ def runs(session: Session, folder: Path) -> None:
             def timed() -> None:
                 stalls.setdefault(name, []).append(max(on_ranks(*save)))
 
-            timed_once = _OnRanks(name, timed, prepare, verify)
-            timed_once.measure(warm_up=False, verify=False)  # allocates the buffers that are kept
-            return timed_once
+            return _OnRanks(name, timed, prepare, verify)
 
         load_theirs = partial(_load, theirs)
-        savers = [saver("casstore", ours, _restore_step, _save_step)] + [
+        savers = [
+            saver(name, ours, _restore_step, _save_step)
+            for name in ("casstore", "casstore, first save")
+        ] + [
             saver(name, theirs, load_theirs, _async_save, theirs, *options)
             for name, *options in [
                 ("async_save", 1, False),
@@ -239,9 +250,10 @@ def runs(session: Session, folder: Path) -> None:
             ]
         ]
         title = f"Run: save of {model_name} on two ranks"
-        durable = session.race(f"{title}, until durable", savers, gigabytes, warm_up=False)
+        durable = session.race(f"{title}, until durable", savers, gigabytes)
         session.target(f"{title}, until durable, over torch", durable.over_best_peer(), at_least=1)
-        returns = Rates({name: [gigabytes / s for s in stalls[name][1:]] for name in durable})
+        # Every second save was a warm-up.
+        returns = Rates({name: [gigabytes / s for s in stalls[name][1::2]] for name in durable})
         rows = [{"name": name, "GB/s": rate} for name, rate in returns.items()]
         session.report(f"{title}, until it returns", rows, unit="GB/s")
         for peer, without in (("torch's default", "cached"), ("torch's best", None)):

@@ -19,7 +19,8 @@ from casstore._repository.repository import Repository
 from casstore._runtime.cancellation import POLL_SECONDS, Backoff, OperationCancelled
 from casstore._runtime.finalisers import call_tracked, give_up_after, may_wait_for_itself
 from casstore._runtime.jobs import Job, shielded, wait_for_call
-from casstore._values.copies import private_copy
+from casstore._runtime.memory import Memory
+from casstore._values.copies import new_block, private_copy
 from casstore._values.info import Info
 from casstore._values.saving import Save, name_and_base, save_alone
 from casstore._values.tree.flattening import Flattened
@@ -168,6 +169,7 @@ class BackgroundQueue:
         overwrite: bool,
         if_version: str | None,
         write: Callable[[Repository, Save], Info] = save_alone,
+        allocate: Callable[[int], Memory] = new_block,
     ) -> BackgroundSave:
         """Copy the arrays, and queue the call of `write`, which must close the ticket."""
         self._repository.require_writable()
@@ -180,7 +182,7 @@ class BackgroundQueue:
             ticket.start()
             try:
                 self._wait_until(ticket, _has_room)
-                copy = private_copy(flattened)
+                copy = private_copy(flattened, allocate)
                 save = Save(ticket.names[0], copy, overwrite, if_version, ticket.base, ticket)
                 work = partial(write, self._repository, save)
                 self._wait_until(ticket, lambda ahead: all(each.is_queued for each in ahead))

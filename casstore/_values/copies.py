@@ -1,6 +1,7 @@
 """Copies a value's arrays, so that the caller can modify them during a background save."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from casstore._engine import engine
 from casstore._format.tree import BYTES, Tensor
@@ -13,12 +14,16 @@ from casstore._values.adapters.sources import reachable_on_device
 from casstore._values.tree.flattening import Flattened
 
 
-def private_copy(flattened: Flattened) -> Flattened:
+def new_block(size: int) -> Memory:
+    return huge_memory(size) if size >= HUGE_PAGE else aligned_memory(size)
+
+
+def private_copy(flattened: Flattened, allocate: Callable[[int], Memory] = new_block) -> Flattened:
     copies = _copy_on_devices(flattened.sources)
     on_host = {t: s for t, s in flattened.sources.items() if t not in copies and s.kind != BYTES}
     # All copies share one allocation, so that small arrays get huge pages too.
     total = sum(_padded(source.spec.nbytes) for source in on_host.values())
-    block = huge_memory(total) if total >= HUGE_PAGE else aligned_memory(total)
+    block = allocate(total)
     # Adjacent pieces go into one job. Two threads would each zero the huge page that they share.
     contiguous: dict[int, list[tuple[Memory, Memory]]] = defaultdict(list)
     others: dict[int, list[tuple[Source, Memory, int]]] = defaultdict(list)

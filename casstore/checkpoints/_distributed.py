@@ -1,9 +1,8 @@
 """One rank's part in saving a step: each rank stores its share, and rank 0 commits them all."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from typing import Any
 
 from blake3 import blake3
@@ -25,6 +24,7 @@ from casstore._core import (
     Source,
     Tensor,
     engine,
+    new_block,
     node_at,
     rebuild,
     tensors_in,
@@ -37,10 +37,31 @@ from casstore.checkpoints._states import find_leaves, is_stateful, map_leaves, w
 from casstore.errors import CorruptError, NotFoundError
 
 
+class Staging:
+    """Keeps the memory of one save's copy for the next, since new pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._spare = deque[Memory](maxlen=1)
+
+    def take(self, size: int) -> Memory:
+        with suppress(IndexError):
+            if (block := self._spare.pop()).size >= size:
+                return block
+            del block
+        return new_block(size + size // 64)  # small items, such as a history, may grow
+
+    def give_back(self, block: Memory) -> None:
+        self._spare.append(block)
+
+    def clear(self) -> None:
+        self._spare.clear()
+
+
 class RankState:
     """What one rank holds of a state. Making it copies no array."""
 
-    def __init__(self, state: Any, ranks: Ranks) -> None:
+    def __init__(self, state: Any, ranks: Ranks, staging: Staging | None = None) -> None:
+        self._staging = staging or Staging()
         self._ranks, layouts = ranks, _torch.Layouts()
         self._objects = {
             path
@@ -75,9 +96,20 @@ class RankState:
         """
         flattened, queue = self._flattened, store._background()
         flattened.meta = Flattened.of(None, meta).meta
-        write = partial(_write, self._ranks, self._objects, first)
+        ranks, objects, staging, blocks = self._ranks, self._objects, self._staging, list[Memory]()
+
+        def allocate(size: int) -> Memory:
+            blocks.append(staging.take(size))
+            return blocks[0]
+
+        def write(repository: Repository, save: Save) -> Info:
+            try:
+                return _write(ranks, objects, first, repository, save)
+            finally:
+                staging.give_back(blocks.pop())
+
         with queue.ticket(name, base) as ticket:
-            return queue.submit(ticket, flattened, True, None, write)
+            return queue.submit(ticket, flattened, True, None, write, allocate)
 
 
 def _write(

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from casstore import AsyncStore, BackgroundSave, Store
 from casstore._core import Repository, check_name
-from casstore.checkpoints._distributed import RankState
+from casstore.checkpoints._distributed import RankState, Staging
 from casstore.checkpoints._following import Follower
 from casstore.checkpoints._mirror import Mirror
 from casstore.checkpoints._planning import Planner
@@ -87,7 +87,7 @@ class Checkpoints:
         self._view = view = RunView(source, self._prefix, rules, self._open)
         self._planner = Planner(view, deltas=deltas, restart=restart)
         self._upkeep = Upkeep(view, self._planner)
-        self._is_distributed, self._ranks = distributed, Ranks()
+        self._is_distributed, self._ranks, self._staging = distributed, Ranks(), Staging()
         if distributed:
             from casstore.checkpoints._gloo import GlooRanks
 
@@ -356,7 +356,9 @@ class Checkpoints:
 
     def _share_of(self, step: int, state: Any, metrics: Mapping[str, Any] | None) -> _Share:
         self._ranks.require_connected()
-        return *self._step_and_meta(step, state, metrics), RankState(state, self._ranks)
+        return *self._step_and_meta(step, state, metrics), RankState(
+            state, self._ranks, self._staging
+        )
 
     def _save_share(self, step: int, meta: dict[str, Any], share: RankState) -> BackgroundSave:
         plan, name, ranks = Plan(meta), self.name(step), self._ranks
@@ -400,6 +402,7 @@ class Checkpoints:
         """Wait for the saves. Raise their first error, or add the errors as notes to `pending`."""
         if self._view.is_open:
             self._store._background().wait()
+        self._staging.clear()
         if pending is not None:
             self._ranks.leave()
         if self._view.is_open:

@@ -5,7 +5,9 @@ import os
 import torch.distributed as dist
 
 from casstore import Store
+from casstore.checkpoints import Checkpoints
 from tests.distributed.ranks import Job, run
+from tests.distributed.test_runs import restored, state_at
 from tests.distributed.test_safety import save_with_pauses, version
 from tests.distributed.test_sharding import COLUMNS, check_model, save_model
 from tests.helpers import assert_same
@@ -24,6 +26,17 @@ def test_two_hosts_save_three_load_and_a_directory_pulls(bucket, store):
     run(3, *host, check_model, COLUMNS)
     store.pull(bucket.location)
     run(1, check_model, store, {})
+
+
+def keep_a_run(store):
+    with Checkpoints(store, "run", keep_last=1, deltas=True, distributed=True) as steps:
+        for step in (1, 2):
+            steps.save(step, state_at(step))
+    assert (steps.steps(), restored(steps)) == ([2], 2)
+
+
+def test_two_hosts_keep_a_run(bucket):
+    run(2, on_own_host, dict(os.environ), bucket.location, keep_a_run)
 
 
 def test_an_offline_gc_during_a_save_fails_it_and_keeps_the_old_value(bucket):

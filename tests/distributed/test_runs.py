@@ -189,6 +189,18 @@ def retention_patches_archives_and_rollbacks(store):
     assert (run.steps(), restored(run), fork.steps(), restored(fork)) == ([4], 4, [4, 7], 7)
 
 
+def saves_in_flight_do_not_share_their_copies(store):
+    state = state_at(0)
+    with Checkpoints(store, "run", distributed=True) as run:
+        for step in range(1, 7):
+            for key, tensor in state_at(step)["model"].items():
+                state["model"][key].copy_(tensor)
+            saving = run.save(step, state)
+            if step % 3 == 1:
+                saving.result()
+    assert [restored(run, step=step) for step in run.steps()] == [1, 2, 3, 4, 5, 6]
+
+
 def the_mirror_serves_another_machine_and_repairs_damage(store):
     root = Path(store.location)
     options = {"keep_last": 2, "mirror": root / "mirror", "distributed": True}
@@ -397,6 +409,7 @@ def the_async_twin(store):
 CASES = [
     replicas_are_written_once_and_each_rank_reads_its_part,
     retention_patches_archives_and_rollbacks,
+    saves_in_flight_do_not_share_their_copies,
     the_mirror_serves_another_machine_and_repairs_damage,
     all_ranks_skip_a_step_that_one_finds_damaged,
     each_rank_gets_back_its_own_values,

@@ -7,13 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 from casstore import CorruptError, Store, TensorSpec
 from casstore._core import Branch, Flattened, Repository, save
 from casstore._format.tiling import tiles
 from casstore._format.tree import shard_record
 from casstore._repository import snapshot
+from casstore.checkpoints import Checkpoints
 from casstore.interop import export_file
+from tests.distributed.ranks import blank, load
+from tests.helpers import ROOT, assert_same
 
 WHOLE = np.arange(6 * 50 * 70, dtype=np.float32).reshape(6, 50, 70)
 EDGES = (0, 6), (0, 20, 50), (0, 1, 40, 70)
@@ -99,6 +103,16 @@ def test_a_slice_reads_only_its_shards_and_damage_is_found(tiled):
     assert np.array_equal(tiled.load_slice("c", "w", np.s_[:, :20]), WHOLE[:, :20])
     with pytest.raises(CorruptError, match="'c' is damaged"):
         tiled.load("c")
+
+
+def test_what_the_writer_of_0_2_stored_loads_whole():
+    store = Store(ROOT / "tests/stores/format-1-shards", read_only=True)
+    whole = (torch.arange(130 * 130) // 100).float().view(130, 130)
+    expected = {"model": dict.fromkeys(["rows", "columns", "tiles"], whole), "step": 1}
+    assert_same(store.load("run/1"), expected)
+    assert_same(load({"model": blank(expected["model"]), "step": 0}, store, "run/1"), expected)
+    Checkpoints(store, "run").restore(state := {"model": blank(expected["model"]), "step": 0})
+    assert_same(state, expected)
 
 
 def test_an_overlap_does_not_make_up_for_a_gap():
