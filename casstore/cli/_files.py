@@ -81,6 +81,11 @@ def import_(options: Namespace) -> CommandResult:
     return CommandResult(summary(saved) | data, list(map(printable, lines + messages)))
 
 
+def _lacks_tokenizer(folder: Path) -> bool:
+    needs_one = (config := folder / "config.json").exists() and b"vocab_size" in config.read_bytes()
+    return needs_one and not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*"))
+
+
 def export(options: Namespace) -> CommandResult:
     """write a value as a safetensors or .npz file, a model's folder, or an imported folder"""
     if options.folder and options.key is not None:
@@ -100,6 +105,8 @@ def export(options: Namespace) -> CommandResult:
             export_folder(store, name, path)
         else:
             export_file(store, name, path, key=key or ())
+    if options.model and _lacks_tokenizer(path):
+        messages.append("the folder has no tokenizer: give --config a folder that has one")
     files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
     nbytes = sum(file.stat().st_size for file in files)
     lines = [f"exported {name} to {options.file}: {format_size(nbytes)}", *messages]

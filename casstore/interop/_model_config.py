@@ -14,14 +14,14 @@ from casstore.errors import MismatchError
 from casstore.interop._shared import have_same_content
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-LM_HEAD = "lm_head.weight"
+_LM_HEAD = "lm_head.weight"
 _TIES = "tie_word_embeddings"
 _HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|proj_out|vocab_projector|(lm_head|predictions)\.decoder)\.weight$"
 )
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$")
 _DECODER_LAYER = re.compile(r"(?:model\.|transformer\.|gpt_neox\.)?(?:layers|h)\.(\d+)\.")
-_DECODER_EMBEDDINGS = {"model.embed_tokens.weight", "transformer.wte.weight"}
+_DECODER_EMBEDDINGS = {"model.embed_tokens.weight", "embed_tokens.weight", "transformer.wte.weight"}
 
 
 def check_fit(name: str, key: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
@@ -34,7 +34,7 @@ def check_fit(name: str, key: Path, config: dict[str, Any], weights: dict[str, T
         )
     if _submodels(config):
         return  # its sizes may be those of any of them
-    outer = [each.removesuffix(f".{LM_HEAD}") for each in weights if each.endswith(f".{LM_HEAD}")]
+    outer = [each.removesuffix(f".{_LM_HEAD}") for each in weights if each.endswith(f".{_LM_HEAD}")]
     if outer and not any(map(_DECODER_LAYER.match, weights)):
         inner = (*key, outer[0])
         raise MismatchError(
@@ -61,7 +61,7 @@ def _describe_misfit(config: dict[str, Any], weights: dict[str, Tensor]) -> str 
         if (tokens := weights[key].spec.shape[0]) != config.get("vocab_size", tokens):
             return f"its vocab_size is {config['vocab_size']!r}, and the weights have {tokens}"
         if is_causal and is_tied is False and not has_head:
-            return f"it needs an {LM_HEAD}, which the weights lack"
+            return f"it needs an {_LM_HEAD}, which the weights lack"
     return None
 
 
@@ -73,7 +73,7 @@ def complete(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
             sizes[spec.dtype] += spec.nbytes
     if sizes and not config.get("quantization_config"):
         set_dtype(config, sizes.most_common(1)[0][0])
-    if not config.get("architectures") and LM_HEAD in weights:  # vLLM needs the class
+    if not config.get("architectures") and _LM_HEAD in weights:  # vLLM needs the class
         with suppress(ImportError, KeyError):
             from transformers.models.auto import modeling_auto as auto
 
@@ -109,11 +109,11 @@ def settle_ties(
     A head that differs from the embedding was not tied in training, so the config must not tie it.
     If it is not known whether the config ties them, both stay, which is right in either case.
     """
+    if config.get(_TIES) is False:
+        return {}
     # transformers 4 left the setting out where it was true. GPT-2's configs are older still.
     version, kind = str(config.get("transformers_version")), config.get("model_type")
     is_tied = config.get(_TIES, version.startswith("4.") or kind == "gpt2") is True
-    if config.get(_TIES) is False:
-        return {}
     tied = {}
     embeddings = [key for key in weights if _EMBEDDING.search(key)]
     for head in filter(_HEAD.search, weights):

@@ -18,8 +18,7 @@ from casstore._core import (
 )
 from casstore.errors import FormatError, NotFoundError, UnsupportedValueError
 from casstore.interop import _indexes, _weights
-from casstore.interop._foreign import describe_pointer
-from casstore.interop._model_config import LM_HEAD
+from casstore.interop._foreign import START_BYTES, describe_placeholder, format_of
 from casstore.interop._shared import (
     have_same_content,
     is_array,
@@ -37,6 +36,7 @@ _TRAINING_STATE = re.compile(
 _NOT_WEIGHTS = re.compile(r"optimizer(_state(s|_dict)?)?|\.ranks")
 # torch.compile, activation checkpointing and FSDP may wrap any submodule.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_BEFORE_HEAD = re.compile(r"(.+?\.)(lm_head|classifier|score|qa_outputs)\.")
 _PEFT_NAME = re.compile(r"\.(base_layer|lora_[AB]|modules_to_save)\.")
 
 
@@ -61,7 +61,7 @@ def find(snapshot: Snapshot, key: Path | None) -> Found:
         weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         if not weights:
             raise NotFoundError(f"{_place(snapshot, path)} has no key or module {prefix[:-1]!r}")
-    elif weights:
+    elif weights and not _is_from_save_pretrained(snapshot, found):
         weights = _without_outer_modules(snapshot, weights)
     if not weights:
         raise UnsupportedValueError(f"{_place(snapshot, path)} holds no named weights")
@@ -72,6 +72,13 @@ def find(snapshot: Snapshot, key: Path | None) -> Found:
             "that model.save_pretrained() writes with import_folder"
         )
     return found._replace(weights=weights)
+
+
+def _is_from_save_pretrained(snapshot: Snapshot, found: Found) -> bool:
+    """Return whether the names are already those that the model's class expects."""
+    folder = snapshot.node(found.path)
+    has_config = isinstance(folder, Branch) and "config.json" in folder.children
+    return found.is_from_file and (has_config or found.stem == ADAPTER_STEM)
 
 
 def _place(snapshot: Snapshot, path: Path) -> str:
@@ -157,7 +164,7 @@ def _without_wrappers(snapshot: Snapshot, weights: dict[str, Tensor]) -> dict[st
 
 def _without_outer_modules(snapshot: Snapshot, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Remove the prefix of a module that only holds the model, as `self.net = model` gives."""
-    prefixes = [name.removesuffix(LM_HEAD) for name in weights if name.endswith(f".{LM_HEAD}")]
+    prefixes = [match[1] for name in weights if (match := _BEFORE_HEAD.match(name))]
     root = snapshot.node()
     if isinstance(root, Branch) and "pytorch-lightning_version" in root.children:
         prefixes.append(next(iter(weights)).partition(".")[0] + ".")
@@ -199,7 +206,7 @@ def _in_folder(snapshot: Snapshot, path: Path) -> Found | None:
         except NotFoundError:
             raise FormatError(f"{label} names the shard {file!r}, which is missing") from None
         if is_bytes(node):
-            raise _unparsed_error(snapshot, place, read_bytes(snapshot, node, 1024))
+            raise _unparsed_error(snapshot, place, read_bytes(snapshot, node, START_BYTES))
         return _flatten(snapshot, _search(snapshot, place) if file == name else place)
 
     label = _place(snapshot, (*path, name))
@@ -216,14 +223,15 @@ def _in_folder(snapshot: Snapshot, path: Path) -> Found | None:
 
 
 def _unparsed_error(snapshot: Snapshot, path: Path, start: bytes) -> FormatError:
-    problem = describe_pointer(start)
-    if problem is None and str(path[-1]).lower().endswith(".safetensors"):
+    name = str(path[-1]).lower()
+    problem = describe_placeholder(start)
+    if problem is None and name.endswith(".safetensors"):
         problem = "damaged, or has a dtype that casstore lacks"
-    return FormatError(
-        f"{_place(snapshot, path)} is "
-        + (
-            problem
-            or "stored as plain bytes: import the weights with import_file, and export those "
-            f"with config={snapshot.name!r}"
+    elif problem is None and (kind := format_of([name])) is not None:
+        problem = f"{kind}, whose tensors casstore cannot read: export_folder writes it as it is"
+    elif problem is None:
+        problem = (
+            "stored as plain bytes: import the folder's weights with import_file, and export "
+            f"those with config={snapshot.name!r}"
         )
-    )
+    return FormatError(f"{_place(snapshot, path)} is {problem}")

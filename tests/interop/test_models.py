@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import tracemalloc
 
@@ -159,6 +160,18 @@ def test_a_module_beside_others_and_in_lightning(store, out):
     assert list(tensors_of(out)) == ["body.weight", "head.weight"]
 
 
+def test_an_outer_module_stays_only_if_the_models_class_has_it(store, out):
+    state = {"net.bert.weight": torch.ones(1), "net.classifier.weight": torch.ones(1)}
+    store.save("loop", state)
+    export_model(store, "loop", out, config=CONFIG)
+    assert list(tensors_of(out)) == ["bert.weight", "classifier.weight"]
+    safetensors.torch.save_file(state, out / "model.safetensors")
+    (out / "model.safetensors.index.json").unlink()
+    import_folder(store, "folder", out)
+    export_model(store, "folder", out, replace=True)
+    assert list(tensors_of(out)) == list(state)
+
+
 def test_optimizer_state_among_the_weights_is_left_out(store, out):
     state, moments = (model := llama()).state_dict(), {"state": {0: {"exp_avg": torch.ones(1)}}}
     store.save("mixed", state | {"optimizer": moments, "step": 1})
@@ -204,9 +217,10 @@ def test_a_trainers_steps(store, out, tmp_path):
 
 
 def test_an_adapter_comes_with_its_stored_base(store, out, tmp_path):
-    llama().save_pretrained(tmp_path / "base")
+    llama(tied=False).save_pretrained(tmp_path / "base")
     import_folder(store, "base", tmp_path / "base")
-    model = get_peft_model(from_pretrained(LlamaForCausalLM, store, "base"), LoraConfig())
+    lora = LoraConfig(modules_to_save=["lm_head"])
+    model = get_peft_model(from_pretrained(LlamaForCausalLM, store, "base"), lora)
     train(model, store, "lora", tmp_path, learning_rate=0.1)
     with pytest.warns(RuntimeWarning, match="base model of this adapter is 'base'.*--model"):
         export_folder(store, "lora/2", tmp_path / "folder")
@@ -301,6 +315,9 @@ def test_a_config_that_does_not_fit_is_refused(store, out):
         store.save("step", {k: v for k, v in untied.state_dict().items() if frozen not in k})
         with pytest.raises(MismatchError, match=message):
             export_model(store, "step", out, config=untied)
+    store.save("step", untied.state_dict())
+    with pytest.raises(MismatchError, match="needs an lm_head"):
+        export_model(store, "step", out, key="model", config=untied)
     assert not out.parent.exists()
 
 
@@ -459,8 +476,9 @@ def test_the_command(store, tmp_path, capsys, monkeypatch):
     store.save("run/7", {"nets": [{"a/b": model.state_dict()}, {"c.weight": torch.ones(1)}]})
     assert "--model" in run("run/latest out", 1)
     assert "among nets/0, nets/1" in run("run/latest out --model", 1)
+    assert "no tokenizer" in run("run/7 bare --model --key nets/0/a/b --config settings")
     line = "run/latest out --model --key nets/0/a/b --config settings --config words"
-    assert run(line).startswith("exported run/7 to out: ")
+    assert re.fullmatch("exported run/7 to out: .*\n", run(line))
     assert "--replace" in run(line, 1)
     assert json.loads(run(f"{line} --dtype bf16 --replace --json"))["name"] == "run/7"
     assert_opens_as("out", model.bfloat16())
