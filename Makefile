@@ -8,13 +8,15 @@ OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 # The tests of the core, which run on both engines.
 CORE = tests/engine tests/safety tests/test_compatibility.py tests/test_kept_kinds.py \
 	$(addprefix tests/storage/test_,bucket.py conformance.py contract.py full_disk.py transfer.py)
+OF_LIBRARIES = tests/engine/test_jax.py tests/engine/test_torch.py tests/cache/test_jax.py \
+	$(addprefix tests/integrations/test_,accelerate.py lightning.py transformers.py versions.py)
 PYTEST = -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 CARGO = PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo
 CRATE = $(wildcard native/Cargo.* native/src/*.rs native/src/*/*.rs)
 FUZZ_SECONDS ?= 60
 WHEEL ?= $(lastword $(wildcard dist/casstore-*-abi3-*.whl))
 
-.PHONY: demo test test-native test-python test-rust test-newest lint docs bench gpu wheel fuzz
+.PHONY: demo test test-native test-python test-rust test-newest test-versions lint docs bench gpu wheel fuzz
 
 demo: $(VENV)/.demo $(VENV)/.engine ## MODEL=path stores that file instead of fetching one
 	$(VENV)/bin/python -m bench.demo $(MODEL)
@@ -36,6 +38,12 @@ test-newest: $(NEWEST)/.test
 	$(NEWEST)/bin/python -m compileall -q casstore bench tests
 	CASSTORE_ENGINE=native $(NEWEST)/bin/python $(PYTEST) \
 		-m 'not extras' $(addprefix --ignore=tests/engine/test_,$(OF_FRAMEWORKS)) tests/engine $(ARGS)
+
+# The integrations, on the oldest and the latest supported versions of their libraries. It installs
+# torch twice more, so CI does not run it. The latest JAX needs a recent Python.
+test-versions: .venv-oldest/.versions .venv-latest/.versions
+	.venv-oldest/bin/python -m pytest -m 'not newest' $(or $(ARGS),$(OF_LIBRARIES))
+	.venv-latest/bin/python -m pytest $(or $(ARGS),$(OF_LIBRARIES))
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -118,4 +126,12 @@ $(VENV)/.lint: $(VENV)/.test
 $(NEWEST)/.test: pyproject.toml $(CRATE)
 	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --channel conda-forge python pip
 	$(NEWEST)/bin/python -m pip install --quiet --group runner --editable .
+	touch $@
+
+.venv-oldest/.versions: RELEASE = 3.11
+.venv-latest/.versions: RELEASE = 3.13
+.venv-%/.versions: pyproject.toml $(CRATE)
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$(RELEASE) pip
+	$(@D)/bin/python -m pip install --quiet --no-compile --group $* --editable '.[s3]'
 	touch $@

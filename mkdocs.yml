@@ -39,6 +39,7 @@ nav:
       - commands.md
       - routes.md
       - guarantees.md
+      - versions.md
       - format.md
       - benchmarks.md
       - architecture.md

@@ -90,6 +90,7 @@ from casstore._runtime.page_cache import cached_bytes, evict
 from casstore._runtime.process import PerProcess, describe_cpu, descriptor_share
 from casstore._runtime.progress import begin_stage, showing_progress
 from casstore._runtime.threads import cpu_concurrency, parallel_map
+from casstore._runtime.versions import require_version
 from casstore._values.adapters import allocate_on_host, imported_adapters, source_of
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import flat_bytes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from casstore._core import Path, path_of
+from casstore._core import Node, Path, path_of
 from casstore.checkpoints._stored import is_archived
 
 _OVERHEAD = 0.02  # the most extra space that small patches may take at any step
@@ -96,6 +96,10 @@ class Retention:
             return []
         older = (step for step in sorted(metas) if step < max(recent) and step not in recent)
         return [step for step in older if not is_archived(metas[step])]
+
+    def kept_keys(self, root: Node) -> list[Path]:
+        """Return the keys that a step with this tree keeps when it is archived."""
+        return self.archive_keys or []
 
     def _recent(self, metas: Mapping[int, Any], current: int) -> set[int]:
         """Return the steps that the run must be able to resume from."""

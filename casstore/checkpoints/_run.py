@@ -80,7 +80,7 @@ class Checkpoints:
                 raise TypeError(f"{option} must be True or False, not {flag!r}")
         self._prefix = f"{check_name(name).removesuffix('/')}/"
         keys = check_keys(archive_keys)
-        self._retention = Retention(keep_last, keep_best, keep_every, metric, mode, keys)
+        self._retention = self._new_retention(keep_last, keep_best, keep_every, metric, mode, keys)
         self._other_options = {"deltas": deltas, "mirror": mirror, "distributed": distributed}
         source = store if isinstance(store, str | os.PathLike) else blocking_of(store)
         rules = Rules(self._retention, self._expired)
@@ -97,6 +97,9 @@ class Checkpoints:
         if not self._retention.keeps_all:
             with suppress(OSError):
                 view.known = set(view.listing().steps)
+
+    def _new_retention(self, *rules: Any) -> Retention:
+        return Retention(*rules)
 
     def _open(self, location: Location) -> Store:
         return Store(location)

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 
 from casstore import Store
 from casstore._core import (
-    Path,
     PerProcess,
     Repository,
     parallel_map,
@@ -252,7 +251,7 @@ class Steps:
         )
         for step in retention.archivable(metas_of(infos), current):
             if (info := infos[step]) and step not in expired and step != busy:
-                self._archive(step, info, retention.archive_keys or [])
+                self._archive(step, info)
         if not retention.keeps_all or listing.record.version is not None:
             self.space.start()
         return deleted
@@ -300,13 +299,13 @@ class Steps:
                     self._cached.pop(step, None)
         return deleted
 
-    def _archive(self, step: int, info: Step, keys: list[Path]) -> None:
-        """Drop all but `keys` from a step. One that does not allow that stays whole."""
+    def _archive(self, step: int, info: Step) -> None:
+        """Drop all but the kept keys from a step. One that does not allow that stays whole."""
         if info.version in self._unarchivable:
             return
         try:
             with self.space.releasing([name := self.name(step)]):
-                archive(self.store, name, step, info, keys)
+                archive(self.store, name, step, info, self.rules.retention.kept_keys)
         except CasStoreError as error:
             if self._is_still(step, info):
                 self._unarchivable.add(info.version)

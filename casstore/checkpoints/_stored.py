@@ -1,5 +1,6 @@
 """One stored step: how it is described, and how its manifest is rewritten."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -97,10 +98,12 @@ def copy_manifests(store: Store, targets: dict[str, str]) -> None:
         repository.write(ticket, copy)
 
 
-def archive(store: Store, name: str, step: int, info: Step, keys: list[Path]) -> None:
-    """Drop all but `keys` from a step. Raise if it lacks a key, or is no longer at `info`."""
+def archive(
+    store: Store, name: str, step: int, info: Step, kept_keys: Callable[[Node], list[Path]]
+) -> None:
+    """Drop all but some keys from a step. Raise if it lacks a key, or is no longer at `info`."""
     root = Repository.of(store).snapshot(name, inline=False).node()
-    for key in keys:
+    for key in (keys := kept_keys(root)):
         node_at(name, root, key)
     keys = keys + paths_for(root, keys)
     meta = extended(info.meta, step, **{ARCHIVED: info.identity})

@@ -1,10 +1,52 @@
-"""Checks that a library still has the private functions that an integration patches."""
+"""Overrides methods of one object, and checks that its library still has them."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import CodeType
 from typing import Any, NamedTuple
+
+
+class _Override:
+    """A wrapped method of one object. It is pickled and copied together with that object."""
+
+    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._previous = vars(owner).get(name)
+
+    @property
+    def __wrapped__(self) -> Any:
+        if self._previous is not None:
+            return self._previous
+        cls = type(self._owner)
+        return inspect.getattr_static(cls, self._name).__get__(self._owner, cls)
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *arguments, **options)
+
+
+def override(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `wrapper(original, ...)`. Its class is not changed."""
+    setattr(owner, name, _Override(owner, name, wrapper))
+
+
+def is_overridden(owner: Any, name: str) -> bool:
+    return isinstance(vars(owner).get(name), _Override)
+
+
+@contextmanager
+def assigned(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes of one object for the duration of a block."""
+    state = vars(owner)
+    previous = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del state[name]
+        state.update(previous)
 
 
 class Hook(NamedTuple):
@@ -48,11 +90,9 @@ def names_in(owner: Any) -> set[str]:
     members = vars(owner).values() if inspect.isclass(owner) or inspect.ismodule(owner) else [owner]
     functions = (inspect.unwrap(member) for member in members if inspect.isroutine(member))
     codes = (function.__code__ for function in functions if hasattr(function, "__code__"))
-    return {name for code in codes for name in _names_of(code)}
+    return {name for code in codes for name in names_of(code)}
 
 
-def _names_of(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_of(inner)
+def names_of(code: CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*map(names_of, inner))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from casstore import Store
-from casstore._core import Repository
+from casstore._core import Repository, require_version
 from casstore.cache import Cache
 from casstore.store import Location
 
@@ -26,9 +26,10 @@ def install(location: Location | Store, *, max_bytes: int | None = None) -> None
     """Keep JAX's compiled programs in the store at `location`, in atomic, verified entries.
 
     `max_bytes` limits their total size, and defaults to `jax_compilation_cache_max_size`. Pass a
-    `Store` to choose its options. If this version of JAX lacks the private hook that casstore
-    replaces, this raises `RuntimeError` and changes nothing.
+    `Store` to choose its options. If this version of JAX is not supported, or lacks the private
+    hook that casstore replaces, this raises `RuntimeError` and changes nothing.
     """
+    require_version("jax")
     module = _hooked_module()
     store = location if isinstance(location, Store) else Store(location)
     Cache(store, _NAMESPACE, max_bytes=max_bytes)  # check `max_bytes` now, not when compiling

@@ -1,103 +1,181 @@
-"""Saves the checkpoints of transformers' Trainer in a store, and loads models from a store."""
+"""Saves the checkpoints of a Trainer or an Accelerator in a store, and loads stored models."""
 
-import json
-import os
-import shutil
 import sys
-import tempfile
-import weakref
-from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from casstore import Store
-from casstore._core import Repository
+from casstore._core import Repository, require_version
 from casstore.checkpoints import Checkpoints
-from casstore.integrations._hooks import Hook, require_hooks
+from casstore.integrations._hooks import Hook, is_overridden, require_hooks
+from casstore.integrations._rebinding import is_from
 from casstore.store import Location, blocking_of
 
 if TYPE_CHECKING:
+    from accelerate import Accelerator
     from transformers import Trainer
 
 __all__ = ["attach", "from_pretrained"]
 
-_LABEL_PREFIX = "casstore:"
-_TRAINER, _MODELS = "transformers:Trainer", "transformers.modeling_utils"
-_LOADING_HOOKS = [
-    Hook(f"{_MODELS}:safe_open", used_by=f"{_MODELS}:PreTrainedModel"),
-    Hook("transformers.integrations.accelerate:safe_open"),
-    Hook("safetensors.torch:safe_open", used_by="safetensors.torch:load_file"),
-]
+_TRAINER = "transformers:Trainer"
+_LOADING_HOOKS = [Hook("transformers:PreTrainedModel._load_pretrained_model")]
 _TRAINING_HOOKS = [
-    *_LOADING_HOOKS,
     Hook(f"{_TRAINER}.train", ("self", "resume_from_checkpoint", "trial")),
+    Hook(f"{_TRAINER}.log", ("self", "logs")),
     *(
         Hook(f"{_TRAINER}.{method}", used_by=_TRAINER)
-        for method in ("_save_checkpoint", "_load_best_model", "_finalize_training")
+        for method in ("_save_checkpoint", "_load_best_model", "_get_output_dir")
     ),
-    Hook(f"{_TRAINER}._get_output_dir", used_by=f"{_TRAINER}._finalize_training"),
-    Hook(f"{_MODELS}:safe_save_file", used_by=f"{_MODELS}:PreTrainedModel.save_pretrained"),
     Hook("safetensors.torch:load_file", used_by=f"{_TRAINER}._load_from_checkpoint"),
-    Hook("torch:save", used_by=f"{_TRAINER}._save_optimizer_and_scheduler"),
     Hook("torch:load", used_by=f"{_TRAINER}._load_optimizer_and_scheduler"),
 ]
-_PEFT_HOOKS = [Hook("peft.peft_model:safe_save_file", used_by="peft:PeftModel.save_pretrained")]
+_ACCELERATOR_HOOKS = [
+    Hook(f"accelerate.accelerator:{verb}_{what}", used_by=f"accelerate:Accelerator.{verb}_state")
+    for verb in ("save", "load")
+    for what in ("accelerator_state", "fsdp_model", "fsdp_optimizer")
+]
+_SHARDED_TRAINING_HOOKS = [
+    Hook(f"transformers.trainer:{function}", used_by=f"{_TRAINER}.{method}")
+    for function, method in (
+        ("save_fsdp_model", "_save_optimizer_and_scheduler"),
+        ("save_fsdp_optimizer", "_save_optimizer_and_scheduler"),
+        ("load_fsdp_optimizer", "_load_optimizer_and_scheduler"),
+    )
+]
 
 
 def attach(
-    trainer: "Trainer",
+    trainer: "Trainer | Accelerator",
     store: Store,
     name: str,
     *,
     deltas: bool = False,
     mirror: Store | Location | None = None,
     restart: bool = False,
+    keep_resumable: int | None = None,
 ) -> Checkpoints:
-    """Make the trainer save its checkpoints as `name/<step>`, in the background. Return the run.
+    """Make a Trainer or an Accelerator save to `name/<step>`, in the background. Return the run.
 
-    Call this on every rank, before `train()`. The options are passed to `Checkpoints`. If the run
-    has steps, `train()` must resume it, unless `restart` is set. A trainer that writes its own
-    files, such as one with FSDP, raises `ValueError`. An unsupported version
-    of transformers raises `RuntimeError`.
+    Call this on every rank, before `train()` or `save_state()`. With `keep_resumable=N`, only the
+    newest N checkpoints keep their optimizer state. The other options are passed to `Checkpoints`.
+    If the run has steps, the program must resume it, unless `restart` is set.
+
+    FSDP2 is supported. A trainer that writes its own files, such as one with DeepSpeed, raises
+    `ValueError`. An unsupported version of a library raises `RuntimeError`.
     """
-    from transformers import Trainer
-
-    from casstore.integrations._transformers.retention import TrainerCheckpoints
-    from casstore.integrations._transformers.trainer import StoreCallback
-
-    if not isinstance(trainer, Trainer):
-        raise TypeError(f"expected a transformers Trainer, not {type(trainer).__name__}")
+    is_trainer = _is_instance(trainer, "transformers", "Trainer")
+    if not (is_trainer or _is_instance(trainer, "accelerate", "Accelerator")):
+        raise TypeError(f"expected a Trainer or an Accelerator, not {type(trainer).__name__}")
     store = blocking_of(store)
     Repository.of(store).require_writable()
+    options = {
+        "deltas": deltas,
+        "mirror": mirror,
+        "restart": restart,
+        "keep_resumable": keep_resumable,
+    }
+    return (_attach_trainer if is_trainer else _attach_accelerator)(trainer, store, name, options)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _attach_trainer(trainer: Any, store: Store, name: str, options: dict[str, Any]) -> Checkpoints:
+    require_version("transformers", "accelerate", "torch")
     require_hooks("transformers", _TRAINING_HOOKS)
-    if "peft" in sys.modules:
-        require_hooks("peft", _PEFT_HOOKS)
-    if any(isinstance(callback, StoreCallback) for callback in trainer.callback_handler.callbacks):
+    from casstore.integrations._transformers.ranks import SharedRun
+    from casstore.integrations._transformers.retention import FolderCheckpoints
+    from casstore.integrations._transformers.trainer import REPLACED_UNDER_FSDP, StoreCallback
+
+    if is_overridden(trainer, "_save_checkpoint"):
         raise ValueError("this trainer is attached already: call attach only once")
+    arguments = trainer.args
     _refuse_other_ways_to_save(trainer)
-    run = TrainerCheckpoints(store, name, trainer.args, deltas, mirror, restart)
-    StoreCallback(trainer, store, run)
+    if is_sharded := _uses_fsdp2(trainer.accelerator):
+        require_hooks("transformers", _SHARDED_TRAINING_HOOKS)
+        for method in REPLACED_UNDER_FSDP:
+            if not is_from(getattr(trainer, method), "transformers"):
+                raise ValueError(
+                    f"{type(trainer).__name__} overrides {method}, which casstore must replace "
+                    "under FSDP: save with Checkpoints(..., distributed=True) from a callback"
+                )
+    metric = arguments.metric_for_best_model
+    run = FolderCheckpoints(
+        store,
+        name,
+        limit=arguments.save_total_limit,
+        is_sharded=is_sharded,
+        metric=metric and f"eval_{metric.removeprefix('eval_')}",
+        mode="max" if arguments.greater_is_better else "min",
+        **options,
+    )
+    is_saver = arguments.process_index == 0 if is_sharded else arguments.should_save
+    StoreCallback(trainer, SharedRun(store, run, is_saver=is_saver))
     return run
+
+
+def _attach_accelerator(
+    accelerator: Any, store: Store, name: str, options: dict[str, Any]
+) -> Checkpoints:
+    require_version("accelerate", "torch")
+    require_hooks("accelerate", _ACCELERATOR_HOOKS)
+    from casstore.integrations._transformers.accelerator import AttachedAccelerator
+    from casstore.integrations._transformers.ranks import SharedRun
+    from casstore.integrations._transformers.retention import FolderCheckpoints
+
+    if is_overridden(accelerator, "save_state"):
+        raise ValueError("this accelerator is attached already: call attach only once")
+    if (kind := accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+        raise _bypass_error({"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron"}.get(kind, kind))
+    project, is_sharded = accelerator.project_configuration, _uses_fsdp2(accelerator)
+    is_automatic = project.automatic_checkpoint_naming
+    run = FolderCheckpoints(
+        store,
+        name,
+        limit=project.total_limit if is_automatic else None,
+        is_sharded=is_sharded,
+        replaces_folders=not is_automatic,
+        **options,
+    )
+    on_each_node = project.save_on_each_node and not is_sharded
+    is_saver = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+    AttachedAccelerator(accelerator, SharedRun(store, run, is_saver=is_saver))
+    return run
+
+
+def _uses_fsdp2(accelerator: Any) -> bool:
+    """Return whether FSDP2 shards the model. Raise for the ways to shard that are not supported."""
+    if accelerator.is_fsdp2:
+        return True
+    if accelerator.distributed_type.value == "FSDP":
+        raise _bypass_error("FSDP1", "set the FSDP version to 2")
+    if getattr(accelerator.parallelism_config, "tp_enabled", False):
+        raise _bypass_error("tensor parallelism and no FSDP2")
+    return False
+
+
+def _bypass_error(
+    way: str, advice: str = "save with Checkpoints(..., distributed=True)"
+) -> ValueError:
+    return ValueError(
+        f"with {way}, the trainer writes its own files, which would bypass casstore: {advice}"
+    )
 
 
 def _refuse_other_ways_to_save(trainer: Any) -> None:
     from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+    # The name of this attribute depends on the version of transformers.
+    sharded_at_loading = ("is_distributed_loading_by_transformers", "is_tp_enabled")
     ways = {
-        "FSDP": trainer.is_fsdp_enabled or trainer.args.fsdp,
         "DeepSpeed": trainer.is_deepspeed_enabled or trainer.args.deepspeed,
-        "a model that was sharded at loading": trainer.is_distributed_loading_by_transformers,
+        "a model that was sharded at loading": any(map(vars(trainer).get, sharded_at_loading)),
         "XLA": is_torch_xla_available(),
         "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
     }
     for way, is_used in ways.items():
         if is_used:
-            raise ValueError(
-                f"with {way}, Trainer writes its own files, which would bypass casstore: save with "
-                "torch.distributed.checkpoint and casstore.integrations.torch.StorageWriter"
-            )
+            raise _bypass_error(way)
     if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
         raise ValueError("push_to_hub would upload checkpoints' folders: set hub_strategy='end'")
 
@@ -111,56 +189,8 @@ def from_pretrained(cls: Any, store: Store, name: str, /, **options: Any) -> Any
     if not callable(getattr(cls, "from_pretrained", None)):
         raise TypeError(f"expected a class that has from_pretrained, not {cls!r}")
     store = blocking_of(store)
+    require_version("transformers", "torch")
     require_hooks("transformers", _LOADING_HOOKS)
-    options.pop("disable_mmap", None)  # it would read the placeholders, and no file is mapped
-    root = Path(tempfile.mkdtemp(prefix="casstore-"))
-    with ExitStack() as removal, ExitStack() as open_folders:
-        removal.callback(shutil.rmtree, root, ignore_errors=True)
-        labels: dict[str, str] = {}
-        folder = _open_folder(store, name, root, open_folders, labels)
-        result = cls.from_pretrained(folder, **options)
-        loaded = result[0] if isinstance(result, tuple) else result
-        if isinstance(loaded, torch.nn.Module):
-            _finish_model(loaded, labels)
-        elif not isinstance(loaded, dict):  # keep the folder: a tokenizer copies from it when saved
-            weakref.finalize(loaded, _remove, root, os.getpid())
-            removal.pop_all()
-    return result
+    from casstore.integrations._transformers import pretrained
 
-
-def _open_folder(
-    store: Store, name: str, root: Path, open_folders: ExitStack, labels: dict[str, str]
-) -> str:
-    """Open a name as a virtual folder, and return its path. Also open an adapter's stored base.
-
-    `labels` maps the path of each open folder to "casstore:<name>".
-    """
-    from casstore.integrations._transformers.loading import VirtualFolder
-
-    virtual = VirtualFolder(store, name, root / f"folder{len(labels)}")
-    open_folders.enter_context(virtual.active())
-    labels[str(virtual.path)] = _LABEL_PREFIX + name
-    for path in virtual.path.rglob("adapter_config.json"):
-        config = json.loads(path.read_bytes())
-        base = config.get("base_model_name_or_path") or ""
-        if base.startswith(_LABEL_PREFIX) and base not in labels.values():
-            _open_folder(store, base.removeprefix(_LABEL_PREFIX), root, open_folders, labels)
-        for folder in (folder for folder, label in labels.items() if label == base):
-            path.write_text(json.dumps(config | {"base_model_name_or_path": folder}))
-    return str(virtual.path)
-
-
-def _finish_model(model: Any, labels: dict[str, str]) -> None:
-    """Replace the temporary paths that a model has recorded with their stored names."""
-    if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
-        raise ValueError("offloading to disk needs real files: export the model's folder first")
-    configs = [vars(module).get("config") for module in model.modules()]
-    for owner in (*model.modules(), *configs, *getattr(model, "peft_config", {}).values()):
-        for key in ("name_or_path", "_name_or_path", "base_model_name_or_path"):
-            if (path := getattr(owner, "__dict__", {}).get(key)) in labels:
-                setattr(owner, key, labels[path])
-
-
-def _remove(root: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # not in a forked worker of a data loader
-        shutil.rmtree(root, ignore_errors=True)
+    return pretrained.load(cls, store, name, options)

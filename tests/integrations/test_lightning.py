@@ -2,6 +2,7 @@
 
 import enum
 import os
+import pickle
 import shutil
 import signal
 import threading
@@ -27,12 +28,14 @@ from torch.utils.data import DataLoader
 from casstore import ConflictError, CorruptError, Store, UnsupportedValueError
 from casstore.integrations.lightning import CheckpointIO, load_from_checkpoint
 from tests.helpers import assert_same, files_in, flip
+from tests.integrations.libraries import unchanged_libraries
 from tests.integrations.processes import as_bytes, forked, on_two_ranks, through_kills
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
     "ignore:Checkpoint directory",
     "ignore::FutureWarning",
+    "ignore:the store has checkpoints",
 )
 
 INPUTS = torch.randn(8, 160, generator=torch.Generator().manual_seed(0))
@@ -91,7 +94,7 @@ def fit(trainer, model=None, resume=None, data=INPUTS):
 
 
 def names_in(store):
-    return sorted(name.rpartition("/")[2] for name in store.names())
+    return sorted(name.rpartition("/")[2] for name in store.names() if "/.moved/" not in name)
 
 
 def files_of(folder):
@@ -171,6 +174,70 @@ def test_last_and_best(store, tmp_path, unbroken, how):
         assert as_bytes(model) == as_bytes(best)
 
 
+@pytest.mark.parametrize("how", ["resume", "start over", "one file", "while training"])
+def test_moved_checkpoints_outlive_later_runs_in_their_old_folder(store, tmp_path, how):
+    folder, moved = tmp_path / "out", tmp_path / "archive"
+    keep = {"save_last": True, "enable_version_counter": how != "start over"}
+
+    def move():
+        io.teardown()
+        expected.update({name: io.load_checkpoint(folder / name) for name in files_of(folder)})
+        if how == "one file":
+            moved.mkdir()
+            (folder / "last.ckpt").rename(moved / "last.ckpt")
+        else:
+            shutil.copytree(folder, moved)  # as `mv` does between file systems
+            shutil.rmtree(folder)
+
+    expected, first = {}, trainer_for(store, folder, keep, max_epochs=2)
+    io = first.strategy.checkpoint_io
+    with pytest.warns(UserWarning, match=r"kept below '.*/out/\.moved'"):
+        fit(first, Net(0, {1: move} if how == "while training" else {}))
+        if how != "while training":
+            move()
+        fit(trainer_for(store, folder, keep), Net(1), None if how == "start over" else "last")
+    store.gc()
+    assert "last.ckpt" in files_of(moved)
+    for name in files_of(moved):
+        assert_same(io.load_checkpoint(moved / name)["state_dict"], expected[name]["state_dict"])
+    assert io.load_checkpoint(folder / "last.ckpt")["epoch"] == 3
+
+
+def test_a_pointer_of_the_first_release_loads(store, tmp_path):
+    (io := CheckpointIO(store)).save_checkpoint({"epoch": 1}, path := tmp_path / "a.ckpt")
+    notice = b"This checkpoint is in a casstore. Load it with casstore.integrations.lightning.\n"
+    (tmp_path / "b.ckpt").write_bytes(notice + path.read_bytes().splitlines(keepends=True)[-1])
+    assert io.load_checkpoint(tmp_path / "b.ckpt") == {"epoch": 1}
+
+
+def test_only_its_own_trainer_is_changed(store, tmp_path):
+    with unchanged_libraries("lightning", "torch.serialization") as check:
+        other = trainer_for(None, tmp_path / "stock", max_epochs=1)
+        fit(trainer := trainer_for(store, tmp_path / "out", max_epochs=2), Net(0, {1: check}))
+        load_from_checkpoint(Net, store, trainer.checkpoint_callback.best_model_path)
+        fit(other)
+    assert "file_exists" not in vars(other.checkpoint_callback)
+    assert torch.load(tmp_path / "stock" / "last.ckpt")["epoch"] == 0
+    shutil.rmtree(tmp_path / "out")
+    copy = pickle.loads(pickle.dumps(trainer_for(store, tmp_path / "out")))  # as ddp_spawn does
+    assert fit(copy, Net(), "last").epochs == [2, 3]
+    callback = pickle.loads(pickle.dumps(copy.checkpoint_callback))
+    shutil.rmtree(tmp_path / "out")
+    assert callback.file_exists(callback.last_model_path, copy)
+
+
+def test_a_class_that_loads_in_its_own_way(store, tmp_path):
+    class Own(WithArguments):
+        @classmethod
+        def load_from_checkpoint(cls, path, **options):
+            return super().load_from_checkpoint(path, **options), os.path.getsize(path)
+
+    path = saved(store, tmp_path / "out", model := WithArguments(Path("data")))
+    loaded, size = load_from_checkpoint(Own, store, path)
+    assert (as_bytes(loaded), loaded.hparams.first) == (as_bytes(model), Path("data"))
+    assert size > 200_000
+
+
 def test_a_run_whose_files_are_lost_is_not_overwritten(store, tmp_path):
     for _ in range(2):
         fit(trainer_for(store, tmp_path / "out", {}, max_epochs=1))
@@ -238,7 +305,9 @@ def test_a_save_by_the_program_is_durable_on_return(store, tmp_path, monkeypatch
     for path in ("final.ckpt", tmp_path / "final.ckpt", "release", "copy.ckpt"):
         assert as_bytes(load_from_checkpoint(Net, store, path, seed=1)) == as_bytes(model)
     assert CheckpointIO(store).load_checkpoint("release", "meta")["state_dict"]["head.bias"].is_meta
-    with pytest.raises(ValueError, match=f"points to a checkpoint in {store.location}"):
+    with pytest.raises(
+        (pickle.UnpicklingError, ImportError), match="This checkpoint is in a casstore"
+    ):
         Net.load_from_checkpoint("final.ckpt")
     trainer.save_checkpoint("final.ckpt")
     with pytest.raises(ConflictError, match="a copy of the pointer"):

@@ -39,8 +39,10 @@ from casstore.cli import main
 from casstore.integrations.transformers import attach, from_pretrained
 from casstore.interop import export_folder, import_folder
 from tests.helpers import assert_same, files_in, flip
+from tests.integrations.libraries import unchanged_libraries
 from tests.integrations.processes import as_bytes, forked, on_two_ranks, through_kills
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 TOKENS = torch.randint(300, (20, 8), generator=torch.Generator().manual_seed(0))
 TEXTS = [{"input_ids": row, "labels": row} for row in TOKENS]
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "score"}
@@ -77,6 +79,8 @@ def trainer_for(folder, model=None, *, cls=Trainer, best=4, data=TEXTS, given=No
         compute_metrics=lambda _: {"score": -abs(trainer.state.global_step - best)},
         **given or {},
     )
+    if IS_VERSION_4:  # it shuffles differently after a resume in the middle of an epoch
+        trainer._get_train_sampler = torch.utils.data.SequentialSampler
     return trainer
 
 
@@ -165,12 +169,57 @@ def test_no_tensor_reaches_a_folder_and_nothing_is_a_pickle(store, tmp_path):
             files = Path(self.args.output_dir).rglob("*")
             sizes.extend(path.stat().st_size for path in files if path.suffix != ".json")
 
-    originals = torch.save, torch.load, safetensors.torch.save_file
     attached(store, tmp_path / "out", cls=Watching, max_steps=2).train()
-    assert len(sizes) == 5 and max(sizes) <= 4096  # a folder, and four placeholders
+    assert len(sizes) == 6 and max(sizes) <= 4096  # a folder, and five placeholders
     files = {key for key, each in store.load("run/2").items() if isinstance(each, bytes)}
     assert files and all(name.endswith(".json") for name in files)
-    assert (torch.save, torch.load, safetensors.torch.save_file) == originals
+
+
+def test_only_its_own_trainer_is_changed(store, tmp_path):
+    def watched(*model, **options):
+        trainer = attached(store, tmp_path / "out", *model, **EVALUATED | options)
+        trainer.model.register_state_dict_pre_hook(check)
+        trainer.model.register_load_state_dict_pre_hook(check)
+        return trainer
+
+    class Watched(transformers.LlamaForCausalLM):
+        def eval(self):
+            check()
+            return super().eval()
+
+    libraries = "transformers.trainer", "transformers.modeling_utils", "safetensors", "peft.peft"
+    with unchanged_libraries(*libraries, "torch.serialization") as check:
+        watched(max_steps=2).train()
+        (trainer := watched(max_steps=4, load_best_model_at_end=True)).train(True)
+        assert type(from_pretrained(Watched, store, "run/4")) is Watched
+    assert type(trainer) is Trainer and "save_pretrained" not in vars(trainer.model)
+
+
+def test_older_checkpoints_keep_only_their_model(store, tmp_path, unbroken):
+    def trainer(keep_resumable=2, **options):
+        trainer = trainer_for(tmp_path / "out", **options)
+        attach(trainer, store, "run", keep_resumable=keep_resumable, mirror=tmp_path / "mirror")
+        return trainer
+
+    interrupt(trainer(), 7)
+    assert trained(trainer(), True) == unbroken[1]
+    for each in (store, Store(tmp_path / "mirror")):
+        whole = [step for step in steps_of(each) if "optimizer.pt" in each.load(f"run/{step}")]
+        assert (steps_of(each), whole) == ([2, 4, 6, 8], [6, 8])
+    stock = AutoModelForCausalLM.from_pretrained(unbroken[0] / "checkpoint-2")
+    assert as_bytes(from_pretrained(AutoModelForCausalLM, store, "run/2")) == as_bytes(stock)
+    with pytest.raises(ValueError, match="keep_resumable has dropped its optimizer"):
+        trainer().train("run/2")
+    for count, error in ((0, ValueError), (True, TypeError)):
+        with pytest.raises(error, match="keep_resumable"):
+            trainer(count)
+
+
+def test_the_best_model_loads_without_its_optimizer(store, tmp_path):
+    options = EVALUATED | {"load_best_model_at_end": True, "save_total_limit": 2}
+    attach(trainer := trainer_for(tmp_path / "out", **options), store, "run", keep_resumable=1)
+    assert trained(trainer) == as_bytes(from_pretrained(AutoModelForCausalLM, store, "run/4"))
+    assert steps_of(store) == [4, 8] and "optimizer.pt" not in store.load("run/4")
 
 
 def test_saves_go_on_beside_training_and_end_before_it_returns(store, tmp_path, disk, unbroken):
@@ -257,6 +306,7 @@ def test_a_step_that_is_evaluated_after_its_save_may_be_best(store, tmp_path):
     assert steps_of(store) == steps_in(tmp_path / "stock") == [5]
 
 
+@pytest.mark.newest
 def test_a_just_in_time_checkpoint_is_stored(store, tmp_path):
     trainer = attached(store, tmp_path / "out", enable_jit_checkpoint=True, save_steps=100)
     callbacks = trainer.callback_handler.callbacks
@@ -300,7 +350,9 @@ def test_a_new_machine_does_not_start_afresh_while_its_mirror_is_away(store, tmp
     assert attach(trainer_for(tmp_path / "out"), store, "run", mirror=mirror).latest == 2
 
 
-@pytest.mark.parametrize("others", [(), ("second",)], ids=["one", "two"])
+@pytest.mark.parametrize(
+    "others", [(), pytest.param(("second",), marks=pytest.mark.newest)], ids=["one", "two"]
+)
 def test_adapters_are_as_with_folders(store, tmp_path, others):
     llama().save_pretrained(base := tmp_path / "base")
     options = {} if others else EVALUATED | {"load_best_model_at_end": True, "best": 6}
@@ -365,7 +417,7 @@ class Averaging(Trainer):
 
     def _load_from_checkpoint(self, folder, model=None):
         super()._load_from_checkpoint(folder, model)
-        self.loaded.append(torch.load(Path(folder, "extra.pt")))
+        self.loaded.append(torch.load(Path(folder, "extra.pt"), weights_only=False))
 
 
 def test_a_subclass_saves_and_loads_in_its_own_way(store, tmp_path):
@@ -407,13 +459,12 @@ def test_a_plain_module_and_save_model(store, tmp_path):
 def test_what_would_bypass_the_store_is_refused(store, tmp_path, monkeypatch):
     trainer = trainer_for(tmp_path / "out")
     for owner, setting, text in (
-        (trainer, "is_fsdp_enabled", "FSDP"),
         (trainer, "is_deepspeed_enabled", "DeepSpeed"),
-        (trainer, "is_distributed_loading_by_transformers", "sharded"),
+        (trainer, "is_tp_enabled", "sharded"),
         (trainer.args, "push_to_hub", "hub_strategy='end'"),
     ):
         with monkeypatch.context() as patch, pytest.raises(ValueError, match=text):
-            patch.setattr(owner, setting, True)
+            patch.setattr(owner, setting, True, raising=False)
             attach(trainer, store, "run")
     for arguments, error in (
         ((trainer.model, store, "run"), TypeError),
@@ -436,8 +487,6 @@ def test_what_would_bypass_the_store_is_refused(store, tmp_path, monkeypatch):
         (Trainer, "_save_checkpoint", None, "no attribute '_save_checkpoint'"),
         (Trainer, "train", lambda self, trial: None, r"train takes \(self, trial\)"),
         (Trainer, "_maybe_log_save_evaluate", lambda self: None, "no longer uses _save_checkpoint"),
-        (transformers.PreTrainedModel, "save_pretrained", lambda self: None, "safe_save_file"),
-        (peft.PeftModel, "save_pretrained", lambda self: None, "of peft"),
     ],
 )
 def test_a_version_whose_hooks_have_moved_is_refused(
@@ -541,6 +590,30 @@ def test_a_load_holds_no_second_copy(store, tmp_path, dtype, share):
         return memory_status("VmHWM") - before
 
     assert forked(peak) < (share + 0.6) * size
+
+
+def test_a_class_that_loads_in_its_own_way_gets_real_files(store, tmp_path):
+    class Own:
+        @staticmethod
+        def from_pretrained(folder):
+            return safetensors.torch.load_file(f"{folder}/model.safetensors")
+
+    llama().save_pretrained(tmp_path / "model")
+    import_folder(store, "model", tmp_path / "model")
+    assert_same(from_pretrained(Own, store, "model"), Own.from_pretrained(tmp_path / "model"))
+
+
+def test_a_step_that_is_pruned_while_it_loads_is_not_found(store, tmp_path):
+    class Late(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            store.delete("run/1")
+            store.gc()
+
+    llama().save_pretrained(tmp_path / "model")
+    import_folder(store, "run/1", tmp_path / "model")
+    with pytest.raises(NotFoundError, match="'run/1' was deleted"):
+        from_pretrained(Late, store, "run/1")
 
 
 def test_from_pretrained_refuses_what_is_no_sound_folder(store, tmp_path):

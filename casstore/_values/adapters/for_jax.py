@@ -11,12 +11,18 @@ from casstore._format.dtypes import SUB_BYTE, TensorSpec
 from casstore._format.tree import Segment
 from casstore._repository.objects.sources import Source, Traits
 from casstore._runtime.memory import DeviceSpan, Memory
+from casstore._runtime.versions import require_version
 from casstore._values.adapters.base import Adapter, Placement, Target
 from casstore._values.adapters.for_numpy import dtype_name, numpy_dtype
 from casstore._values.adapters.sources import GpuSource, host_source
 from casstore.errors import DeviceError, MismatchError, UnsupportedValueError
 
 _ZERO_COPY_ALIGNMENT = 64
+
+
+def _require_jax() -> None:
+    """Check the version at each use, because values without JAX arrays also import this module."""
+    require_version("jax", error=UnsupportedValueError)
 
 
 def _is_key(array: Any) -> bool:
@@ -58,6 +64,7 @@ def _with_traits(array: Any, traits: Traits) -> Any:
 
 
 def _dtype_of(spec: TensorSpec) -> np.dtype[Any]:
+    _require_jax()
     dtype = numpy_dtype(spec.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise UnsupportedValueError(
@@ -73,11 +80,13 @@ class JaxAdapter(Adapter):
         return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
     def spec(self, array: Any) -> TensorSpec:
+        _require_jax()
         if _is_key(array):
             array = jax.eval_shape(jax.random.key_data, array)
         return TensorSpec(dtype_name(np.dtype(array.dtype)), array.shape)
 
     def source(self, array: Any) -> Source:
+        _require_jax()
         if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) or array.is_deleted():
             raise UnsupportedValueError(
                 "the JAX array has no data, because it is abstract, traced or deleted: "
@@ -181,6 +190,7 @@ class Pytree:
         self.children: dict[Any, Any] = {}
         if self.is_leaf:
             return
+        _require_jax()
         for position, ((entry,), child) in enumerate(entries):
             names = (getattr(entry, field, None) for field in ("name", "key", "idx"))
             self.children[next((n for n in names if type(n) in (str, int)), position)] = child

@@ -8,7 +8,7 @@ import inspect
 import sys
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
 from functools import partial
 from typing import Any
@@ -17,7 +17,9 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from casstore import Store
-from casstore._core import Repository, Request, Snapshot
+from casstore._core import Branch, Repository, Request, Snapshot
+from casstore.checkpoints._per_rank import view_of
+from casstore.checkpoints._ranks import Ranks
 from casstore.errors import UnsupportedValueError
 from casstore.integrations._classes import find_imported, load_with_classes
 
@@ -104,10 +106,22 @@ def _decode(value: Any, trusted: bool) -> Any:
     return value
 
 
-def load(store: Store, name: str, version: str | None, *, trusted: bool) -> Any:
+def load(
+    store: Store,
+    name: str,
+    version: str | None,
+    *,
+    trusted: bool,
+    ranks: Ranks | None = None,
+    without: Collection[str] = (),
+) -> Any:
     """Load a checkpoint to the host. A `trusted` one may name any imported class or function."""
+    ranks = ranks or Ranks()
 
     def read(snapshot: Snapshot) -> Any:
-        return load_with_classes(snapshot, snapshot.node(), Request(if_version=version))
+        root = view_of(snapshot.node(), ranks.rank, ranks.size)[0]
+        if without and isinstance(root, Branch):
+            root = Branch("dict", {k: v for k, v in root.children.items() if k not in without})
+        return load_with_classes(snapshot, root, Request(if_version=version))
 
     return _decode(Repository.of(store).read(name, read), trusted)

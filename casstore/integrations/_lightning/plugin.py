@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.plugins import CheckpointIO as Base
+from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities import move_data_to_device
-from lightning.fabric.utilities.cloud_io import _load as load_file
 
 from casstore import BackgroundSave, Store
 from casstore._core import GarbageList
@@ -23,26 +23,29 @@ from casstore.integrations._lightning.pointers import AnyPath, local_path, name_
 _MAX_LAGGING_SAVES = 2  # one for `save_top_k`, and one for `save_last`
 
 
-def load(store: Store, path: AnyPath, map_location: Any, weights_only: bool | None) -> Any:
-    """Load a checkpoint by its path or its name. A real checkpoint file takes precedence."""
-    file = local_path(path)
-    if pointers.is_real_checkpoint(file):
-        return load_file(file, map_location, weights_only)
-    name, version = name_of(file), None
-    if (pointer := pointers.read(file)) is not None and pointer.name != name:
-        name, version = pointer.name, pointer.version  # a copied pointer refers to one version
-    elif pointer is None and not store.exists(name) and store.exists(str(path)):
-        name = str(path)
+@contextmanager
+def explaining_errors(store: Store, path: AnyPath, name: str) -> Iterator[None]:
+    """Explain the errors of reading the name that a path stands for."""
     try:
-        checkpoint = encoding.load(store, name, version, trusted=weights_only is False)
+        yield
     except NotFoundError:
         problem = f"There is no {name!r} in {store.location}"
-        if pointer is not None and pointer.store != store.location:
+        if (pointer := pointers.read(local_path(path))) and pointer.store != store.location:
             problem += f", and it was saved to {pointer.store}"
         raise FileNotFoundError(errno.ENOENT, problem, str(path)) from None
     except ConflictError as error:
         error.add_note(f"{path} is only a copy of the pointer to {name!r}: use store.copy instead")
         raise
+
+
+def load(store: Store, path: AnyPath, map_location: Any, weights_only: bool | None = None) -> Any:
+    """Load a checkpoint by its path or its name. A real checkpoint file takes precedence."""
+    if pointers.is_real_checkpoint(file := local_path(path)):
+        options = {} if weights_only is None else {"weights_only": weights_only}
+        return TorchCheckpointIO().load_checkpoint(file, map_location, **options)
+    name, version = pointers.locate(store, path)
+    with explaining_errors(store, path, name):
+        checkpoint = encoding.load(store, name, version, trusted=weights_only is False)
     if isinstance(map_location, str | torch.device):
         return move_data_to_device(checkpoint, torch.device(map_location))
     return checkpoint
@@ -65,6 +68,8 @@ class Plugin(Base):
     """
 
     def __init__(self, store: Store, deltas: bool) -> None:
+        if not isinstance(deltas, bool):
+            raise TypeError(f"deltas must be True or False, not {deltas!r}")
         super().__init__()
         self._store, self._deltas = store, deltas
         self._thread: ThreadPoolExecutor | None = None
@@ -87,17 +92,9 @@ class Plugin(Base):
         # If saves are frequent, limit how far their pointers and removals can fall behind.
         saves = [(job.saving, job.future) for job in self._jobs if job.saving]
         wait([future for saving, future in saves[:-_MAX_LAGGING_SAVES] if saving.done()])
-        base = self._base if self._deltas and self._base and self._will_exist(self._base) else None
         counts = {key: checkpoint.get(key) for key in ("epoch", "global_step")}
-        replaced = self._note_replaced(file)
-        saving = self._store.save_in_background(
-            name_of(file),
-            encoding.encode(checkpoint),
-            meta={key: count for key, count in counts.items() if type(count) is int},
-            base=name_of(base) if base else None,
-        )
-        self._base = file
-        self._queue(file, partial(self._finish_save, file, saving, replaced), saving=saving)
+        meta = {key: count for key, count in counts.items() if type(count) is int}
+        self._queue_save(file, encoding.encode(checkpoint), meta)
         if file != self._background_path:
             self._wait()
 
@@ -147,10 +144,22 @@ class Plugin(Base):
 
     # The queue
 
+    def _queue_save(self, file: Path, value: Any, meta: dict[str, Any]) -> None:
+        base = self._base if self._deltas and self._base and self._will_exist(self._base) else None
+        if not self._is_pending(file):
+            pointers.keep_if_moved(self._store, file)
+        replaced = self._note_replaced(file)
+        saving = self._start_save(name_of(file), value, meta, name_of(base) if base else None)
+        self._base = file
+        self._queue(file, partial(self._finish_save, file, saving, replaced), saving=saving)
+
+    def _start_save(self, name: str, value: Any, meta: Any, base: str | None) -> BackgroundSave:
+        return self._store.save_in_background(name, value, meta=meta, base=base)
+
     def _queue(
         self,
         path: Path,
-        work: Callable[[], None],
+        work: Callable[[], object],
         *,
         saving: BackgroundSave | None = None,
         leaves_checkpoint: bool = True,
@@ -171,6 +180,9 @@ class Plugin(Base):
         """Raise the first failure of a job, if any, and forget the jobs that have succeeded."""
         if self._has_failed:
             self._wait()
+        self._forget_finished()
+
+    def _forget_finished(self) -> None:
         while self._jobs and self._jobs[0].future.done() and not self._jobs[0].future.exception():
             del self._jobs[0]
 
@@ -215,11 +227,13 @@ class Plugin(Base):
                 self._space_of(path).release(garbage)
 
     def _copy(self, source: Path, target: Path) -> None:
+        pointers.keep_if_moved(self._store, target)
         with self._space_of(target).releasing([name := name_of(target)]):
             pointers.write(target, self._store, self._store.copy(name_of(source), name))
 
     def _remove(self, path: Path) -> None:
-        path.unlink(missing_ok=True)  # first, so that no pointer outlives its checkpoint
+        pointers.keep_if_moved(self._store, path)
+        pointers.remove(path)  # first, so that no pointer outlives its checkpoint
         if self._store.exists(name := name_of(path)):
             with self._space_of(path).releasing([name]):
                 self._store.delete(name)

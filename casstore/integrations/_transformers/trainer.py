@@ -1,59 +1,63 @@
-"""Wraps the methods of one Trainer, so that it saves and loads its checkpoints in a store."""
+"""Overrides the methods of one Trainer, so that it saves and loads its checkpoints in a store."""
 
 import json
 import os
+import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
-from unittest.mock import patch
+from typing import Any
 
-from accelerate.utils import gather_object
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from casstore import BackgroundSave, Store
-from casstore.errors import ConflictError, NotFoundError
-from casstore.integrations._transformers.intercepting import PLACEHOLDER
-from casstore.integrations._transformers.loading import VirtualFolder
-from casstore.integrations._transformers.retention import BEST_STEP, TrainerCheckpoints
-from casstore.integrations._transformers.saving import FolderCapture, merge_folders
-
-T = TypeVar("T")
-
-_STATE_FILE = "trainer_state.json"
-_SAVING_METHODS = (
-    "save_model",
-    "_save",
-    "_save_optimizer_and_scheduler",
-    "_save_scaler",
-    "_save_rng_state",
+from casstore.errors import NotFoundError
+from casstore.integrations._hooks import assigned, override
+from casstore.integrations._rebinding import Rebinding, is_from
+from casstore.integrations._transformers import sharding
+from casstore.integrations._transformers.loading import reading, temporary_folder
+from casstore.integrations._transformers.ranks import SharedRun
+from casstore.integrations._transformers.retention import BEST_STEP, is_for_resuming
+from casstore.integrations._transformers.saving import (
+    PLACEHOLDER,
+    FolderCapture,
+    named,
+    safetensors_file,
+    torch_file,
 )
+
+_STATE_FILE, _OPTIMIZER_FILE = "trainer_state.json", "optimizer.pt"
+_WRITERS = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+_WEIGHT_FILES = r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)"
+_RESUME_READERS = {  # Trainer's methods, and the files that each one reads
+    "_load_from_checkpoint": _WEIGHT_FILES,
+    "_load_optimizer_and_scheduler": r"(optimizer|scheduler)\.pt",
+    "_load_scaler": r"scaler\.pt",
+    "_load_rng_state": r"rng_state.*",
+}
+REPLACED_UNDER_FSDP = (
+    *("save_model", "_save", "_save_optimizer_and_scheduler"),
+    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model"),
+)
+_FINAL_METRICS = {"train_loss", "train_runtime", "total_flos"}
 
 
 class StoreCallback(TrainerCallback):
     """Keeps a Trainer's checkpoints in a store. Each wrapper receives the original method first."""
 
-    def __init__(self, trainer: Any, store: Store, run: TrainerCheckpoints) -> None:
-        self._trainer, self._store, self._run = trainer, store, run
-        self._prefix = run.name(0).removesuffix("0")
-        self._saves: list[BackgroundSave] = []
-        self._is_training = False
+    def __init__(self, trainer: Any, shared: SharedRun) -> None:
+        self._trainer, self._shared, self._run = trainer, shared, shared.run
+        self._training: ExitStack | None = None  # it is closed when `train` returns
         self._resumed_best: str | None = None
         self._last_saved: int | None = None
-        wrappers: dict[str, Callable[..., Any]] = {
-            "train": self._train,
-            "_save_checkpoint": self._save_checkpoint,
-            "_load_best_model": self._load_best_model,
-            "_finalize_training": self._finalize_training,
-        }
-        for name, wrapper in wrappers.items():
-            original = getattr(trainer, name)
-            setattr(trainer, name, update_wrapper(partial(wrapper, original), original))
+        override(trainer, "train", self._train)
+        override(trainer, "log", self._log)
+        override(trainer, "_save_checkpoint", self._save_checkpoint)
+        override(trainer, "_load_best_model", self._load_best_model)
         trainer.add_callback(self)
 
     # Training
@@ -66,72 +70,61 @@ class StoreCallback(TrainerCallback):
             )
         resume = arguments[0] if arguments else options.get("resume_from_checkpoint")
         self._run.final_best_step = self._resumed_best = self._last_saved = None
-        self._saves.clear()
-        with ExitStack() as stack:
-            if self._trainer.args.should_save:
+        self._shared.forget_saves()
+        with ExitStack() as stack, assigned(self, _training=stack):
+            if self._shared.is_writer:
                 stack.enter_context(self._run)
-            stack.enter_context(patch.object(self, "_is_training", True))
             if (name := self._name_to_resume(resume)) is not None:
-                folder = stack.enter_context(self._virtual_folder(name))
-                best = _pop_best(folder / _STATE_FILE)
-                if best is not None and self._is_stored(best):
-                    self._resumed_best = best
-                elif best is not None:
-                    warnings.warn(f"the best checkpoint so far, {best!r}, is missing", stacklevel=2)
+                folder = self._prepare_resume(name, stack)
                 if arguments:
-                    arguments = (str(folder), *arguments[1:])
+                    arguments = (folder, *arguments[1:])
                 else:
-                    options["resume_from_checkpoint"] = str(folder)
-            return original(*arguments, **options)
+                    options["resume_from_checkpoint"] = folder
+            output = original(*arguments, **options)
+            if self._trainer.args.save_total_limit == 1 and self._best_step() is not None:
+                self._shared.on_savers(lambda: None)  # every rank has loaded the best model
+                self._run.final_best_step = self._best_step()
+                self._shared.on_writers(self._run.prune)
+            return output
 
     def _name_to_resume(self, resume: Any) -> str | None:
         """Return the stored name to resume from, or None to let Trainer handle the argument."""
+        shared = self._shared
         if resume is True:
-            steps = self._on_saving_ranks(self._last_intact_step)
-            if None not in steps:
-                return self._run.name(min(step for step in steps if step is not None))
+            if (step := shared.last_intact_step()) is not None:
+                return self._run.name(step)
             folder = self._trainer.args.output_dir
             if not (os.path.isdir(folder) and get_last_checkpoint(folder)):  # type: ignore[no-untyped-call]
                 raise ValueError(
-                    f"No valid checkpoint found below {self._prefix!r} in {self._store.location}, "
-                    f"or in output directory ({folder})"
+                    f"No valid checkpoint found below {shared.prefix!r} in "
+                    f"{shared.store.location}, or in output directory ({folder})"
                 )
         elif resume:
-            if self._is_stored(os.fspath(resume)):
-                return str(os.fspath(resume))
+            if shared.is_stored(name := str(os.fspath(resume))):
+                shared.require_resumable(name)
+                return name
             if not os.path.isdir(resume):
                 raise ValueError(
                     f"Can't find a valid checkpoint at {resume}: it is neither a folder nor a name "
-                    f"in {self._store.location}"
+                    f"in {shared.store.location}"
                 )
         else:
-            self._on_saving_ranks(self._refuse_to_start_over)
+            shared.refuse_to_start_over("pass resume_from_checkpoint=True")
         return None
 
-    def _refuse_to_start_over(self) -> None:
-        if not self._run._may_go_back() and (latest := self._run.latest) is not None:
-            raise ConflictError(
-                f"training would start afresh, but {self._run.name(latest)!r} exists: pass "
-                "resume_from_checkpoint=True to resume() the run, or attach with restart=True to "
-                "abandon its steps"
+    def _prepare_resume(self, name: str, stack: ExitStack) -> str:
+        """Return the folder to resume from. Trainer can read it until `stack` is closed."""
+        folder = stack.enter_context(self._stored_folder(name))
+        if self._run.is_sharded:
+            stack.enter_context(
+                assigned(self._trainer, _load_from_checkpoint=partial(self._load_shards, name))
             )
-
-    def _last_intact_step(self) -> int | None:
-        resumed = self._run.resume(mmap=True)
-        return None if resumed is None else resumed[0]
-
-    def _is_stored(self, name: str) -> bool:
-        """Return whether the store has a name, after fetching it from the mirror if necessary."""
-
-        def exists() -> bool:
-            if (step := self._step_of(name)) is not None:
-                try:
-                    self._run.load(step, keys=[])
-                except NotFoundError:
-                    return False
-            return self._store.exists(name)
-
-        return all(self._on_saving_ranks(exists))
+        best = _pop_best(folder / _STATE_FILE)
+        if best is not None and self._shared.is_stored(best):
+            self._resumed_best = best
+        elif best is not None:
+            warnings.warn(f"the best checkpoint so far, {best!r}, is missing", stacklevel=3)
+        return str(folder)
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._resumed_best is not None:
@@ -139,62 +132,68 @@ class StoreCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
         if args.world_size == 1:  # several ranks must stop together, so they raise at a save
-            self._raise_failure()
+            self._shared.raise_failure()
 
-    def _finalize_training(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
-        # Wait for the saves only. Waiting for the mirror would keep other ranks in a collective.
-        self._on_saving_ranks(partial(self._run._finish_saves, None))
-        # Hide the folders of earlier runs. Trainer would delete them, because none is the best.
-        with (
-            TemporaryDirectory() as empty,
-            patch.object(self._trainer, "_get_output_dir", lambda *_, **__: empty),
-        ):
-            output = original(*arguments, **options)
-        if self._trainer.args.save_total_limit == 1 and self._best_step() is not None:
-            self._on_saving_ranks(lambda: None)  # a barrier: every rank has loaded the best model
-            self._run.final_best_step = self._best_step()
-            self._on_saving_ranks(self._run.prune)
-        return output
+    def _log(self, original: Any, /, logs: Any, *arguments: Any, **options: Any) -> Any:
+        # These metrics are the one sign of the end of training that all versions give.
+        if self._training is not None and logs.keys() >= _FINAL_METRICS:
+            self._shared.finish_saves()
+            # Hide the folders of earlier runs. Trainer would delete them, because none is the best.
+            empty = self._training.enter_context(TemporaryDirectory())
+            hiding = assigned(self._trainer, _get_output_dir=lambda *_, **__: empty)
+            self._training.enter_context(hiding)
+        return original(logs, *arguments, **options)
+
+    # Loading
 
     def _load_best_model(self, original: Any, /) -> Any:
-        state = self._trainer.state
-        if not self._store.exists(state.best_model_checkpoint):
-            if os.path.isdir(state.best_model_checkpoint):
+        state, store = self._trainer.state, self._shared.store
+        self._shared.finish_saves()
+        if not store.exists(name := state.best_model_checkpoint):
+            if os.path.isdir(name):
                 return original()
-            raise NotFoundError(
-                f"the best checkpoint, {state.best_model_checkpoint!r}, is not in "
-                f"{self._store.location}"
+            raise NotFoundError(f"the best checkpoint, {name!r}, is not in {store.location}")
+        if self._run.is_sharded:
+            return self._load_shards(name)
+        with temporary_folder(store, name) as folder:
+            is_default = is_from(original, "transformers")
+            folder.write_files(
+                lambda file: not (is_for_resuming(file) or (is_default and _is_weights(file)))
             )
-        with (
-            self._virtual_folder(state.best_model_checkpoint) as folder,
-            patch.object(state, "best_model_checkpoint", str(folder)),
-        ):
-            return original()
+            with assigned(state, best_model_checkpoint=str(folder.path)):
+                return reading([folder]).copy(original)()
 
     @contextmanager
-    def _virtual_folder(self, name: str) -> Iterator[Path]:
-        with TemporaryDirectory(prefix="casstore-") as root:
-            step = name.rpartition("/")[2]
-            path = Path(root, f"checkpoint-{step if step.isdigit() else ''}")
-            with VirtualFolder(self._store, name, path).active():
-                yield path
+    def _stored_folder(self, name: str) -> Iterator[Path]:
+        """Yield a step's folder. The files that Trainer's own methods read stay in the store."""
+        with temporary_folder(self._shared.store, name) as folder:
+            rebinding = reading([folder], load_fsdp_optimizer=partial(self._load_optimizer, name))
+            copies = _copies_of(self._trainer, _RESUME_READERS, rebinding)
+            stored = re.compile("|".join(f"({_RESUME_READERS[method]})" for method in copies))
+            if self._run.is_sharded:
+                stored = re.compile(rf"{stored.pattern}|adapter_model\..*")
+            folder.write_files(lambda file: not stored.fullmatch(file))
+            with assigned(self._trainer, **copies):
+                yield folder.path
+
+    def _load_shards(self, name: str, *_: Any) -> None:
+        file, weights = self._sharded_weights()
+        self._shared.restore(name, {file: weights})
+
+    def _load_optimizer(self, name: str, *_: Any, **__: Any) -> None:
+        optimizer = sharding.plain_optimizer(self._trainer.optimizer)
+        self._shared.restore(name, {_OPTIMIZER_FILE: optimizer})
 
     # Saving
 
     def _save_checkpoint(self, original: Any, /, *arguments: Any, **options: Any) -> None:
-        trainer, step = self._trainer, self._trainer.state.global_step
-        self._on_saving_ranks(self._raise_failure)
+        step, shared = self._trainer.state.global_step, self._shared
+        shared.on_writers(shared.raise_failure)
         files = self._capture(original, partial(original, *arguments, **options))
-        shared = files
-        if trainer.args.should_save:
-            shared = {key: file for key, file in files.items() if key.startswith("rng_state")}
-        for theirs in gather_object([shared]):
-            files = merge_folders(files, theirs)
-        if trainer.args.should_save:
-            self._saves.append(self._run.save(step, files, self._metrics()))
+        shared.save(step, files, self._sharded_files(), self._metrics())
         self._last_saved = step
-        if not self._is_training:
-            self._on_saving_ranks(self._run.close)
+        if self._training is None:
+            shared.on_writers(self._run.close)
 
     def _capture(self, original: Any, save: Callable[[], object]) -> dict[str, Any]:
         """Run Trainer's saving code in a temporary folder, and return the files as a value."""
@@ -202,8 +201,7 @@ class StoreCallback(TrainerCallback):
         state, best = trainer.state, trainer.state.best_model_checkpoint
         if self._last_saved is not None and self._last_saved == state.best_global_step:
             best = self._run.name(self._last_saved)  # it may have been evaluated after its save
-        output_dir = trainer.args.output_dir
-        with _temporary_output_dir(Path(output_dir)) as temporary:
+        with _temporary_output_dir(Path(trainer.args.output_dir)) as temporary:
             folder = temporary / f"checkpoint-{state.global_step}"
             # Trainer records a step as the best only if this rank sees its folder.
             if not trainer.args.should_save:
@@ -211,7 +209,7 @@ class StoreCallback(TrainerCallback):
             # Custom code may change the weights only during the save, such as to an average.
             capture = FolderCapture(folder, copies=not self._uses_default_saving(original))
             try:
-                with capture.active(), patch.object(trainer.args, "output_dir", str(temporary)):
+                with self._capturing(capture), assigned(trainer.args, output_dir=str(temporary)):
                     save()
             finally:
                 is_best = state.best_model_checkpoint == str(folder)
@@ -220,28 +218,72 @@ class StoreCallback(TrainerCallback):
                 _update_json(
                     folder / _STATE_FILE, best_model_checkpoint=state.best_model_checkpoint
                 )
-            if (folder / "training_args.json").exists():
-                _update_json(folder / "training_args.json", output_dir=output_dir)
+            if (pickled := folder / "training_args.bin").exists():
+                pickled.unlink()
+                settings = json.dumps(trainer.args.to_dict(), indent=2, default=str)
+                pickled.with_suffix(".json").write_text(settings)
             files = capture.value()
             shutil.rmtree(folder, ignore_errors=True)
         return files
 
+    @contextmanager
+    def _capturing(self, capture: FolderCapture) -> Iterator[None]:
+        trainer, rebinding = self._trainer, capture.rebinding()
+        methods = _copies_of(trainer, _WRITERS, rebinding)
+        if self._run.is_sharded:
+            methods["save_model"] = self._save_all_but_weights
+        model = self._model()
+        with (
+            assigned(trainer, **methods),
+            assigned(model, **_copies_of(model, ["save_pretrained"], rebinding)),
+        ):
+            yield
+
+    def _model(self) -> Any:
+        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+
     def _uses_default_saving(self, save_checkpoint: Any) -> bool:
-        trainer = self._trainer
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        methods = [save_checkpoint, *(getattr(trainer, name, None) for name in _SAVING_METHODS)]
-        methods.append(getattr(model, "save_pretrained", None))
-        modules = (
-            getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method
-        )
-        return all(module.startswith(("transformers.", "peft.")) for module in modules)
+        methods = [getattr(self._trainer, name) for name in ("save_model", *_WRITERS)]
+        methods += [save_checkpoint, getattr(self._model(), "save_pretrained", None)]
+        return all(is_from(method, "transformers", "peft") for method in methods if method)
+
+    def _save_all_but_weights(self, folder: str, **_: Any) -> None:
+        """Replace `save_model`, which would gather the weights on one rank."""
+        trainer, model = self._trainer, self._model()
+        if not trainer.args.should_save:
+            return
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, "training_args.bin").touch()
+        parts = [trainer.processing_class]
+        if (adapter := _active_adapter(model)) is not None:
+            parts.append(model.peft_config[adapter])
+        elif hasattr(model, "save_pretrained"):
+            model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+            parts += [model.config, model.generation_config if model.can_generate() else None]
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
+
+    def _sharded_weights(self) -> tuple[str, dict[str, Any]]:
+        weights = sharding.weights_of(model := self._model())
+        if (adapter := _active_adapter(model)) is None:
+            return "model.safetensors", weights
+        from peft import get_peft_model_state_dict
+
+        return "adapter_model.safetensors", get_peft_model_state_dict(model, weights, adapter)
+
+    def _sharded_files(self) -> dict[str, Any]:
+        if not self._run.is_sharded:
+            return {}
+        file, weights = self._sharded_weights()
+        files = named(file, safetensors_file(weights, {"format": "pt"}))
+        if not self._trainer.args.save_only_model:
+            optimizer = sharding.plain_optimizer(self._trainer.optimizer)
+            files |= named(_OPTIMIZER_FILE, torch_file(optimizer))
+        return files
 
     def _best_step(self) -> int | None:
-        return self._step_of(self._trainer.state.best_model_checkpoint or "")
-
-    def _step_of(self, name: str) -> int | None:
-        rest = name.removeprefix(self._prefix)
-        return int(rest) if rest != name and rest.isdecimal() else None
+        return self._shared.step_of(self._trainer.state.best_model_checkpoint or "")
 
     def _metrics(self) -> dict[str, Any]:
         state, metrics = self._trainer.state, dict[str, Any]()
@@ -251,23 +293,25 @@ class StoreCallback(TrainerCallback):
         metrics.pop("step", None)
         return metrics if (best := self._best_step()) is None else metrics | {BEST_STEP: best}
 
-    def _raise_failure(self) -> None:
-        while self._saves and self._saves[0].done():
-            self._saves.pop(0).result()
 
-    def _on_saving_ranks(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on the ranks that save. Every rank returns all results, or raises an error."""
-        outcomes: list[tuple[Any, Exception | None]] = []
-        if self._trainer.args.should_save:
-            try:
-                outcomes.append((work(), None))
-            except Exception as error:
-                outcomes.append((None, error))
-        gathered = gather_object(outcomes)
-        for _, failure in (*outcomes, *gathered):  # this rank's error first: it has a traceback
-            if failure is not None:
-                raise failure
-        return [result for result, _ in gathered]
+def _copies_of(owner: Any, names: Iterable[str], rebinding: Rebinding) -> dict[str, Any]:
+    """Copy those of an object's methods that no subclass has overridden."""
+    methods = {name: getattr(owner, name, None) for name in names}
+    return {
+        name: rebinding.copy(method)
+        for name, method in methods.items()
+        if is_from(method, "transformers.trainer", "transformers.modeling_utils", "peft")
+    }
+
+
+def _is_weights(file: str) -> bool:
+    return re.fullmatch(_WEIGHT_FILES, file) is not None
+
+
+def _active_adapter(model: Any) -> str | None:
+    return (
+        model.active_adapter if is_from(getattr(model, "save_pretrained", None), "peft") else None
+    )
 
 
 @contextmanager
