@@ -2,7 +2,9 @@
 
 import os
 import signal
+import warnings
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,7 +51,7 @@ def local_size(tensor):
 
 
 def killed_in_mid_save(job, store, step):
-    """Run a job until rank 1 dies with some of its chunks written, in the save that `step` matches."""
+    """Run a job until rank 1 dies after writing its chunks, in a save whose name has `step`."""
 
     def doomed():
         start, store_chunks = RankState.save_in_background, Batches.finish
@@ -106,7 +108,10 @@ def test_trainer(store, tmp_path):
         return seen, whole(trainer.model)
 
     def resumed():
-        ours, trainer = job(1), fsdp_trainer(tmp_path / "stock", save_strategy="no")
+        ours, trainer = (
+            job(1),
+            fsdp_trainer(tmp_path / "stock", save_strategy="no", **trainers.EVALUATED),
+        )
         trainer.add_callback(trainers.At(4, lambda: stock.append(whole(trainer.model))))
         trainer.add_callback(trainers.At(7, lambda: stock.append(whole(trainer.model))))
         stock = []
@@ -129,8 +134,11 @@ def test_trainer(store, tmp_path):
 
 def test_trainer_with_adapters_and_damage(store, tmp_path):
     def trainer(name, **options):
-        model = trainers.with_lora(trainers.llama(vocab_size=2000))
-        attach(trainer := fsdp_trainer(tmp_path / "out", model, **options), store, name)
+        model = trainers.llama(hidden_size=256)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=128, task_type="CAUSAL_LM"))
+        attach(
+            trainer := fsdp_trainer(tmp_path / "out", model, max_steps=4, **options), store, name
+        )
         return trainer
 
     class Own(trainers.Trainer):
@@ -138,20 +146,23 @@ def test_trainer_with_adapters_and_damage(store, tmp_path):
             pass
 
     def job():
-        (first := trainer("run", max_steps=4)).train()
-        if dist.get_rank() == 0:
-            [manifest] = [
-                each for each in files_in(store, "names") if b"run/4" in each.read_bytes()[:200]
-            ]
-            flip(manifest, manifest.stat().st_size - 1)
+        (unbroken := trainer("unbroken", save_strategy="no")).train()
+        trainers.interrupt(trainer("run"), 3)
+        sound = {*files_in(store, "chunks")}
         dist.barrier()
-        (second := trainer("run", max_steps=4)).train(True)
-        assert whole(second.model) == whole(first.model)
+        (first := trainer("run")).train(True)
+        if dist.get_rank() == 0:
+            for chunk in {*files_in(store, "chunks")} - sound:
+                flip(chunk, 0)
+        dist.barrier()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            (second := trainer("run")).train(True)
+        assert whole(second.model) == whole(first.model) == whole(unbroken.model)
+        assert dist.get_rank() or any("skipping the checkpoint 'run/4'" in str(w) for w in caught)
         with pytest.raises(ValueError, match="Own overrides _save"):
             trainer("own", cls=Own)
 
     on_two_ranks(job)
-    assert store.names("run/abandoned") or store.check().ok
     saved = store.load("run/4")
     assert "adapter_config.json" in saved and "model.safetensors" not in saved
     assert all("lora_" in key for key in saved["adapter_model.safetensors"])
@@ -219,12 +230,11 @@ def test_lightning(store, tmp_path, disk, data):
         weights = whole(fit_sharded(None, tmp_path / "stock", data=data)[1])
         trainer, model = fit_sharded(store, tmp_path / "out", 1, data=data)
         assert (model.epochs, whole(model)) == ([2, 3], weights)
-        # The other sharding restores the same weights, and finds nothing left to train.
-        _, other = fit_sharded(store, tmp_path / "out", 2, data=3 - data)
-        assert (other.epochs, whole(other)) == ([], weights)
+        # The other sharding restores "last", and has nothing left to train.
+        _, other = fit_sharded(store, tmp_path / "out", 2, data=3 - data, epochs=3)
         trainer.test(model, torch.utils.data.DataLoader(modules.INPUTS), "best", verbose=False)
-        assert whole(model) != weights
-        return weights, whole(model)
+        assert other.epochs == [] and whole(model) != weights
+        return whole(other), whole(model)
 
     killed_in_mid_save(lambda: fit_sharded(store, tmp_path / "out", data=data), store, "epoch=2")
     (last, best), _ = on_two_ranks(resumed)

@@ -18,7 +18,6 @@ from casstore.integrations._transformers.retention import FOLDER
 from casstore.integrations._transformers.saving import (
     FolderCapture,
     named,
-    safetensors_file,
     torch_file,
 )
 
@@ -66,8 +65,7 @@ class AttachedAccelerator:
         files: dict[str, Any] = {}
         if self._run.is_sharded:
             for index, model in enumerate(self._accelerator._models):
-                file = safetensors_file(sharding.weights_of(model), {"format": "pt"})
-                files |= named(_model_file(index), file)
+                files |= sharding.Weights(model, _model_file(index)).files()
             for index, optimizer in enumerate(self._accelerator._optimizers):
                 file = torch_file(sharding.plain_optimizer(optimizer))
                 files |= named(_optimizer_file(index), file)
@@ -84,7 +82,7 @@ class AttachedAccelerator:
         shared.require_resumable(name)
 
         def load_model(_: Any, __: Any, model: Any, ___: Any, index: int) -> None:
-            shared.restore(name, {_model_file(index): sharding.weights_of(model)})
+            sharding.Weights(model, _model_file(index)).restore(shared, name)
 
         def load_optimizer(_: Any, __: Any, optimizer: Any, *rest: Any) -> None:
             state = {_optimizer_file(rest[-1]): sharding.plain_optimizer(optimizer)}

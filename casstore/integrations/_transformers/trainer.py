@@ -26,7 +26,6 @@ from casstore.integrations._transformers.saving import (
     PLACEHOLDER,
     FolderCapture,
     named,
-    safetensors_file,
     torch_file,
 )
 
@@ -54,6 +53,8 @@ class StoreCallback(TrainerCallback):
         self._training: ExitStack | None = None  # it is closed when `train` returns
         self._resumed_best: str | None = None
         self._last_saved: int | None = None
+        if self._run.is_sharded:
+            self._sharded_weights()  # raise now what the first save would raise
         override(trainer, "train", self._train)
         override(trainer, "log", self._log)
         override(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -177,8 +178,7 @@ class StoreCallback(TrainerCallback):
                 yield folder.path
 
     def _load_shards(self, name: str, *_: Any) -> None:
-        file, weights = self._sharded_weights()
-        self._shared.restore(name, {file: weights})
+        self._sharded_weights().restore(self._shared, name)
 
     def _load_optimizer(self, name: str, *_: Any, **__: Any) -> None:
         optimizer = sharding.plain_optimizer(self._trainer.optimizer)
@@ -264,19 +264,15 @@ class StoreCallback(TrainerCallback):
             if part is not None:
                 part.save_pretrained(folder)
 
-    def _sharded_weights(self) -> tuple[str, dict[str, Any]]:
-        weights = sharding.weights_of(model := self._model())
-        if (adapter := _active_adapter(model)) is None:
-            return "model.safetensors", weights
-        from peft import get_peft_model_state_dict
-
-        return "adapter_model.safetensors", get_peft_model_state_dict(model, weights, adapter)
+    def _sharded_weights(self) -> sharding.Weights:
+        adapter = _active_adapter(model := self._model())
+        file = "model.safetensors" if adapter is None else "adapter_model.safetensors"
+        return sharding.Weights(model, file, adapter)
 
     def _sharded_files(self) -> dict[str, Any]:
         if not self._run.is_sharded:
             return {}
-        file, weights = self._sharded_weights()
-        files = named(file, safetensors_file(weights, {"format": "pt"}))
+        files = self._sharded_weights().files()
         if not self._trainer.args.save_only_model:
             optimizer = sharding.plain_optimizer(self._trainer.optimizer)
             files |= named(_OPTIMIZER_FILE, torch_file(optimizer))
