@@ -206,8 +206,15 @@ def _restore_step() -> None:
 
 
 def _async_save(path: Path, threads: int, keeps_buffers: bool) -> float:
-    if keeps_buffers and "stager" not in _kept:  # the other options need a GPU
-        _kept["stager"] = DefaultStager(StagingOptions(False, False, False, False))
+    if keeps_buffers and "stager" not in _kept:
+        _kept["stager"] = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=False,
+                use_shared_memory=False,
+                use_async_staging=False,
+                use_non_blocking_copy=False,
+            )
+        )
     stager = _kept["stager"] if keeps_buffers else None
     writer = dcp.FileSystemWriter(path, sync_files=True, thread_count=threads)
     start = time.perf_counter()
@@ -226,7 +233,10 @@ def runs(session: Session, folder: Path) -> None:
 
         def saver(name: str, path: Path, load: Callable[[], None], *save: Any) -> Contender:
             def prepare() -> None:
-                on_ranks(_empty_run, path, "first" in name) if path == ours else remove(path)
+                if path == ours:
+                    on_ranks(_empty_run, path, "first" in name)
+                else:
+                    remove(path)
 
             def verify(_: object) -> None:
                 for step in (_clear, load, _verify):

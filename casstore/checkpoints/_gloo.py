@@ -49,9 +49,15 @@ class GlooRanks(Ranks):
     def connect(self) -> None:
         if not self.is_connected:
             # Unlike one from `new_group`, this group closes its sockets when it is dropped.
-            job_store = cast(Any, dist.group.WORLD).get_group_store()
-            store = cast(Any, dist).PrefixStore(f"casstore/{next(_groups)}", job_store)
-            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+            c10d: Any = dist.distributed_c10d
+            store = c10d.PrefixStore(f"casstore/{next(_groups)}", c10d._get_default_store())
+            try:
+                self._group = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+            except RuntimeError as error:
+                raise CasStoreError(
+                    "the ranks could not connect: with distributed=True, every rank must open the "
+                    f"run, and gloo must work between their hosts. {error}"
+                ) from error
             self.is_connected = True
 
     def leave(self, cause: str = "this rank has left the run after an error") -> None:

@@ -54,5 +54,8 @@ class Ranks:
         except BaseException as error:
             if self.size > 1:
                 wait()
-                self.fail(error) if isinstance(error, Exception) else self.leave()
+                if isinstance(error, Exception):
+                    self.fail(error)
+                else:
+                    self.leave()
             raise

@@ -14,10 +14,12 @@ from casstore._core import (
     Node,
     Path,
     Repository,
+    Request,
     Snapshot,
     Tensor,
     format_path,
     imported_adapters,
+    load_tree,
     rebuild,
 )
 from casstore.checkpoints import _per_rank, _torch
@@ -50,20 +52,39 @@ def restore(repository: Repository, name: str, state: Any, ranks: Ranks) -> None
     """Restore one step on all ranks. No tensor changes unless the step fits on all of them."""
     call = f"restore {name!r}"
     with ranks.sharing_errors():
-        # Another host may still see an older version of the name.
-        stored = ranks.exchange(call, None, lambda _: repository.snapshot(name).stored)
-        pairing = _Pairing(repository.snapshot_of(stored), state, ranks)
+        pairing = _Pairing(_agreed_snapshot(repository, name, ranks), state, ranks)
         ranks.exchange(call, pairing.unused, partial(_refuse_unused, name))
         pairing.filler.read()
         ranks.exchange(call)
         pairing.finish()
         ranks.exchange(call)
-    if pairing.not_own and ranks.is_leader:
-        places = ", ".join(format_path(path, "state") for path in pairing.not_own[:8])
+    _warn_of_other_size(name, pairing.not_own, ranks)
+
+
+def load_on_each_rank(repository: Repository, name: str, request: Request, ranks: Ranks) -> Any:
+    """Load a step whole on all ranks. Where their values differed, each gets its own."""
+    with ranks.sharing_errors():
+        snapshot = _agreed_snapshot(repository, name, ranks)
+        root, differing, saved_size = _per_rank.view_of(snapshot.node(), ranks.rank, ranks.size)
+        state = load_tree(snapshot, root, request)
+        ranks.exchange(f"resume {name!r}")
+    _warn_of_other_size(name, differing if saved_size != ranks.size else [], ranks)
+    return state
+
+
+def _agreed_snapshot(repository: Repository, name: str, ranks: Ranks) -> Snapshot:
+    """Return the version that rank 0 sees. Another host may still see an older one."""
+    stored = ranks.exchange(f"open {name!r}", None, lambda _: repository.snapshot(name).stored)
+    return repository.snapshot_of(stored)
+
+
+def _warn_of_other_size(name: str, paths: list[Path], ranks: Ranks) -> None:
+    if paths and ranks.is_leader:
+        places = ", ".join(format_path(path, "state") for path in paths[:8])
         warnings.warn(
             f"{name!r} was saved by another number of ranks, which each had their own value of "
             f"{places}. Every rank now has the value of the first",
-            stacklevel=3,
+            stacklevel=6,
         )
 
 

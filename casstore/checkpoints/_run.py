@@ -9,13 +9,13 @@ from functools import cache, partial
 from typing import Any, Literal, Self, TypeVar
 
 from casstore import AsyncStore, BackgroundSave, Store
-from casstore._core import Repository, check_name
+from casstore._core import Repository, Request, check_name
 from casstore.checkpoints._distributed import RankState, Staging
 from casstore.checkpoints._following import Follower
 from casstore.checkpoints._mirror import Mirror
 from casstore.checkpoints._planning import Planner
 from casstore.checkpoints._ranks import Ranks
-from casstore.checkpoints._restoring import check_state, restore
+from casstore.checkpoints._restoring import check_state, load_on_each_rank, restore
 from casstore.checkpoints._resuming import ResumeSearch
 from casstore.checkpoints._retention import Retention, check_count, check_keys
 from casstore.checkpoints._saves import Plan, Save
@@ -214,14 +214,13 @@ class Checkpoints:
         steps and none loads, this raises. It also raises if the local store has no usable step and
         the mirror is unreachable.
         """
-
-        def load(name: str) -> Any:
-            with self._ranks.sharing_errors():
-                state = self._store.load(name, **load_options)
-                self._ranks.exchange(f"resume {name!r}")
-            return state
-
-        return self._resume(load)
+        if not self._is_distributed:
+            return self._resume(lambda name: self._store.load(name, **load_options))
+        with self._sharing_errors():
+            request = Request(**load_options)
+        return self._resume(
+            lambda name: load_on_each_rank(Repository.of(self._store), name, request, self._ranks)
+        )
 
     def follow(
         self, after: int | None = None, timeout: float | None = None, *, newest: bool = False

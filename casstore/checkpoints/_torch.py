@@ -162,14 +162,13 @@ class Layouts:
     def offset(self, tensor: Any, path: Path) -> Shape:
         key = id(tensor.device_mesh), tensor.placements, tensor.shape
         if key not in self._offsets:
-            try:
-                [chunk] = tensor.__create_chunk_list__()
-            except ValueError as error:
+            chunks = [] if _is_partial(tensor) else tensor.__create_chunk_list__()
+            if len(chunks) != 1:
                 raise UnsupportedValueError(
-                    f"{format_path(path, 'state')} has the placements {tensor.placements}, and so "
-                    f"is not one shard on each rank: redistribute it. {error}"
-                ) from None
-            self._offsets[key] = tuple(chunk.offsets)
+                    f"{format_path(path, 'state')} has the placements {tensor.placements}, and "
+                    "is not one shard on each rank: redistribute it"
+                )
+            self._offsets[key] = tuple(chunks[0].offsets)
         return self._offsets[key]
 
     def shard_to_save(self, tensor: Any, path: Path, world_size: int) -> LocalShard:
@@ -182,6 +181,10 @@ class Layouts:
         is_writer = bool(coordinate) and zlib.crc32(ascii(path).encode()) % replicas == replica
         local = local_tensor(tensor) if is_writer else None
         return LocalShard(tuple(tensor.shape), offset, local, mesh.size() == world_size)
+
+
+def _is_partial(tensor: Any) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
 
 
 def local_tensor(tensor: Any) -> Any:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -281,6 +281,8 @@ def each_rank_gets_back_its_own_values(store):
             run.save(step, own_values(rank))
     run.restore(state := own_values(9))
     assert_own_values(state, rank)
+    _, resumed = run.resume()
+    assert (list(resumed), resumed["loader"]) == (list(state), state["loader"].state_dict())
     run.restore(archived := {"big": torch.zeros(200, 200)}, step=1)
     assert_same(archived["big"], state["big"])
     assert len(run.load(1)[".ranks"]["entries"]) == 1
@@ -299,6 +301,45 @@ def parameters_that_differ_need_the_same_world_size(store):
     assert_equal(fresh.weight, expert.weight)
     with pytest.raises(MismatchError, match="differed between the ranks"):
         Checkpoints(store, "run").restore({"expert": fresh})
+
+
+class Scaled(torch.Tensor):
+    """A tensor that is stored as an object, as a quantized one is."""
+
+
+def unusual_tensors(store):
+    torch.serialization.add_safe_globals([Scaled])
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    alone = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "tensor"))["tensor"]
+    tensors = {"one row": random(1, 20_000), "empty": random(0, 3), "cast": random(201, 200)}
+
+    def state_of(tensors, scale):
+        local = (random(100, 200, seed=rank) * scale).as_subclass(Scaled)
+        return sharded(tensors, {"cast": 1}) | {
+            "scalar": distribute_tensor(torch.tensor(3.0) * scale, mesh),
+            "on each mesh": DTensor.from_local(random(200, 200) * scale, alone, [Shard(0)]),
+            "object": DTensor.from_local(local, mesh, [Shard(0)]),
+        }
+
+    saved = state_of(tensors, 1)
+    fresh = state_of(blank(tensors) | {"cast": torch.zeros(201, 200, dtype=torch.float64)}, 0)
+    with Checkpoints(store, "run", distributed=True) as run:
+        run.save(1, saved)
+        run.restore(fresh)
+        for key, tensor in saved.items():
+            assert torch.equal(fresh[key].to_local().float(), tensor.to_local()), key
+        for tensor, error, text in [
+            (DTensor.from_local(torch.ones(2), mesh, [Partial()]), TypeError, "redistribute"),
+            (
+                DTensor.from_local(torch.ones(2) * rank, alone, [Shard(0)]),
+                MismatchError,
+                "two meshes",
+            ),
+            ([saved["cast"], torch.ones(2)][rank], MismatchError, "sharded on some ranks only"),
+        ]:
+            with pytest.raises(error, match=text):
+                run.save(2, {"w": tensor}).result()
+    assert run.steps() == [1]
 
 
 def the_stages_of_a_pipeline_make_one_model(store):
@@ -414,6 +455,7 @@ CASES = [
     all_ranks_skip_a_step_that_one_finds_damaged,
     each_rank_gets_back_its_own_values,
     parameters_that_differ_need_the_same_world_size,
+    unusual_tensors,
     the_stages_of_a_pipeline_make_one_model,
     steps_are_exchanged_with_dcp,
     an_error_on_one_rank_reaches_all_and_the_run_goes_on,
