@@ -3,6 +3,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet
 RESULTS ?= results
 NEWEST ?= .venv-newest
+VLLM ?= .venv-vllm
 OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 
 # The tests of the core, which run on both engines.
@@ -16,7 +17,7 @@ CRATE = $(wildcard native/Cargo.* native/src/*.rs native/src/*/*.rs)
 FUZZ_SECONDS ?= 60
 WHEEL ?= $(lastword $(wildcard dist/casstore-*-abi3-*.whl))
 
-.PHONY: demo test test-native test-python test-rust test-newest test-versions lint docs bench gpu wheel fuzz
+.PHONY: demo test test-native test-python test-rust test-newest test-versions test-vllm lint docs bench gpu wheel fuzz
 
 demo: $(VENV)/.demo $(VENV)/.engine ## MODEL=path stores that file instead of fetching one
 	$(VENV)/bin/python -m bench.demo $(MODEL)
@@ -44,6 +45,10 @@ test-newest: $(NEWEST)/.test
 test-versions: .venv-oldest/.versions .venv-latest/.versions
 	.venv-oldest/bin/python -m pytest -m 'not newest' $(or $(ARGS),$(OF_LIBRARIES))
 	.venv-latest/bin/python -m pytest $(or $(ARGS),$(OF_LIBRARIES))
+
+# vLLM takes 9 GB and pins its own torch, so it has an environment of its own, and CI leaves it out.
+test-vllm: $(VLLM)/.test
+	$(VLLM)/bin/python -m pytest tests/serving/with_vllm.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -134,4 +139,10 @@ $(NEWEST)/.test: pyproject.toml $(CRATE)
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$(RELEASE) pip
 	$(@D)/bin/python -m pip install --quiet --no-compile --group $* --editable '.[s3]'
+	touch $@
+
+$(VLLM)/.test: pyproject.toml $(CRATE)
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(VLLM)/bin/python -m pip install --quiet --group vllm --editable '.[s3]'
 	touch $@

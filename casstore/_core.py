@@ -53,8 +53,10 @@ from casstore._format.tree import (
     Node,
     Path,
     Tensor,
+    arrays_in,
     as_one_tensor,
     format_path,
+    key_of,
     node_at,
     path_of,
     shard_record,
@@ -81,7 +83,7 @@ from casstore._repository.snapshot import ReplacedError, Snapshot
 from casstore._repository.transaction import Transaction
 from casstore._runtime.buffers import BUFFER_BYTES, scratch
 from casstore._runtime.cancellation import Backoff, check_cancelled
-from casstore._runtime.files import File
+from casstore._runtime.files import Descriptor, File, read_exactly, write_all
 from casstore._runtime.jobs import AsyncRunner, Job, let_others_run, shielded
 from casstore._runtime.locks import Lock
 from casstore._runtime.memory import Memory, as_memory

@@ -11,6 +11,7 @@ from casstore import Store
 from casstore.checkpoints import Checkpoints
 from casstore.cli import _inspecting
 from casstore.datasets import DatasetWriter
+from tests.distributed.test_whole_tensors import WHOLE, save_tiles
 from tests.helpers import MIB, drifted, files_in, flip, weights
 from tests.test_cli import cli
 
@@ -155,6 +156,15 @@ def test_diff_looks_inside_a_tensor_that_is_stored_as_an_object(cli, store):
     assert "values" in cli("diff store a b --stats")
 
 
+def test_a_tensor_in_shards_counts_as_one(cli, store, small_chunks):
+    save_tiles(store, "old")
+    (new := WHOLE.copy())[3, 40, 5] += 1
+    store.save("new", {"w": new})
+    [change] = cli("diff store old new --stats --json")["tensors"]
+    assert (change["changed"], change["elements"], change["max"]) == (1, WHOLE.size, 1)
+    assert cli("info store old --stats --json")["stats"]["max"] == WHOLE.max()
+
+
 def test_stats_hold_only_a_few_chunks(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("casstore._core.Transaction.CHUNK_BYTES", MIB // 8)
     store, w = Store(tmp_path / "store", durable=False), weights(6 * MIB)
@@ -202,3 +212,14 @@ def test_du_by_key_counts_shared_chunks_once(cli, store, runs):
     store.save("team/a/9", {"ema": weights(100_000)})
     assert sizes("team")["model"] == (400_120, 120)
     assert cli("du store team/a --by key").splitlines()[1].split()[0] == "adam"
+
+
+def test_latest_and_best_name_steps(cli, store):
+    with Checkpoints(store, "run", metric="loss") as run:
+        for step, loss in ((1, 0.25), (2, 0.5)):
+            run.save(step, {"step": step}, {"loss": loss})
+    assert cli("info store run/latest --json")["name"] == "run/2"
+    assert cli("diff store run/best run/latest --stats").startswith("~ step: 1 -> 2\n")
+    assert cli("du store run/best --json")["names"][0]["name"] == "run/1"
+    assert cli("cp store run/best keep") == "copied run/1 to keep\n"
+    assert cli("ls store run").endswith("  step=2 loss=0.5\n")

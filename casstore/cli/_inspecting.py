@@ -7,15 +7,17 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from casstore import CorruptError, FormatError, Info, NotFoundError, Store
+from casstore import CorruptError, FormatError, Info, NotFoundError, Store, UnsupportedValueError
 from casstore._core import (
     Branch,
     Node,
     Path,
     Repository,
     Snapshot,
+    arrays_in,
     compare,
     describe,
+    key_of,
     path_of,
     rebuild,
     tensors_in,
@@ -33,6 +35,7 @@ from casstore.cli._output import (
 )
 from casstore.cli._statistics import Change, StoredArray, Summary, measure_changes, summarize
 from casstore.cli._stores import describe_contents, local_time, open_existing, summary
+from casstore.interop._step_names import resolve_name
 from casstore.store import Key
 
 _STATS = "min", "max", "mean", "norm", "nan", "inf"
@@ -40,9 +43,8 @@ _STATS_HEADINGS = tuple(map(str.upper, _STATS))
 _CHANGE_HEADINGS = "KEY", "CHANGED", "OF", "SHARE", "MAX", "MEAN", "NORM", "RELATIVE", "NAN/INF"
 
 
-def _arrays_of(snapshot: Snapshot, details: Info) -> dict[Key, StoredArray]:
-    specs = details.tensors.items()
-    return {key: StoredArray(snapshot, snapshot.node(key), spec) for key, spec in specs}
+def _arrays_of(snapshot: Snapshot) -> dict[Key, StoredArray]:
+    return {key_of(path): StoredArray(snapshot, each) for path, each in arrays_in(snapshot.node())}
 
 
 def _number(value: float | None) -> str:
@@ -67,7 +69,7 @@ def info(options: Namespace) -> CommandResult:
             f"{name!r} is a run, not a value: name a step, such as {run.name(steps[-1])!r}, or "
             "pass --stats to search all steps for NaN and infinity"
         )
-    repository = Repository.of(store)
+    repository, name = Repository.of(store), resolve_name(store, name)
     return repository.read(name, partial(_describe, repository, options.stats), inline=False)
 
 
@@ -86,7 +88,7 @@ def _describe(repository: Repository, with_stats: bool, snapshot: Snapshot) -> C
     for key, spec in details.tensors.items():
         rows.append([key_label(key), spec.dtype, str(list(spec.shape)), format_size(spec.nbytes)])
     if with_stats:
-        found = summarize(_arrays_of(snapshot, details), "reading")
+        found = summarize(_arrays_of(snapshot), "reading")
         total = Summary.merged(found.values())
         data["stats"] = _stats_of(total)
         rows[0] += _STATS_HEADINGS
@@ -131,7 +133,7 @@ def _scan_run(store: Store, names: dict[int, str]) -> CommandResult:
 
     def read_step(snapshot: Snapshot) -> dict[Key, Summary]:
         nonlocal previous  # so that frozen tensors are read only once
-        arrays = _arrays_of(snapshot, describe(repository, snapshot.manifest))
+        arrays = _arrays_of(snapshot)
         identities = {key: array.identity for key, array in arrays.items()}
         new = {at: arrays[key] for key, at in identities.items() if at not in previous}
         known = previous | summarize(new, printable(f"reading {snapshot.name}"))
@@ -145,7 +147,7 @@ def _scan_run(store: Store, names: dict[int, str]) -> CommandResult:
             found = repository.read(name, read_step)
         except NotFoundError:  # it was pruned meanwhile
             continue
-        except (CorruptError, FormatError) as error:
+        except (CorruptError, FormatError, UnsupportedValueError) as error:
             steps.append({"step": step, "name": name, "error": str(error)})
             rows.append([str(step), *_stats_cells(None), "unreadable"])
             continue
@@ -173,12 +175,12 @@ def _scan_run(store: Store, names: dict[int, str]) -> CommandResult:
 
 def diff(options: Namespace) -> CommandResult:
     """show the keys that were added, removed and changed from A to B"""
-    repository = Repository.of(open_existing(options))
-    names = [options.old, options.new]
-    return repository.read_many(names, partial(_compare, repository, options.stats))
+    store = open_existing(options)
+    names = [resolve_name(store, name) for name in (options.old, options.new)]
+    return Repository.of(store).read_many(names, partial(_compare, options.stats))
 
 
-def _compare(repository: Repository, with_stats: bool, snapshots: list[Snapshot]) -> CommandResult:
+def _compare(with_stats: bool, snapshots: list[Snapshot]) -> CommandResult:
     changes = asdict(compare(snapshots))
     marked = [
         (sign, key) for sign, keys in zip("+-~", changes.values(), strict=True) for key in keys
@@ -188,7 +190,7 @@ def _compare(repository: Repository, with_stats: bool, snapshots: list[Snapshot]
         lines = [printable(f"{sign} {key_label(key)}") for sign, key in marked]
         return CommandResult(changes, [*lines, counts])
 
-    old, new = (_arrays_of(each, describe(repository, each.manifest)) for each in snapshots)
+    old, new = map(_arrays_of, snapshots)
     common = [key for key in new if key in old and old[key].spec.shape == new[key].spec.shape]
     changed = set(map(path_of, changes["changed"]))  # an object's key stands for its inner arrays
     pairs = {key: (old[key], new[key]) for key in common if changed & _prefixes(path_of(key))}

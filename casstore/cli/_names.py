@@ -8,6 +8,7 @@ from typing import Any
 from casstore import NotFoundError, Store
 from casstore.cli._output import CommandResult, printable
 from casstore.cli._stores import open_existing, summary
+from casstore.interop._step_names import resolve_name
 
 _GLOB = re.compile(r"[*?[]")
 _NUMBER = re.compile(r"0*([0-9]+)")
@@ -38,9 +39,9 @@ def matching(store: Store, pattern: str, *, below: bool = True) -> list[str]:
 def cp(options: Namespace) -> CommandResult:
     """copy a value or a dataset to a new name, sharing its chunks"""
     store = open_existing(options, writable=True)
-    replaced = store.exists(options.target)
-    copied = store.copy(options.source, options.target, overwrite=not options.no_overwrite)
-    line = f"copied {options.source} to {options.target}{', which it replaced' if replaced else ''}"
+    source, replaced = resolve_name(store, options.source), store.exists(options.target)
+    copied = store.copy(source, options.target, overwrite=not options.no_overwrite)
+    line = f"copied {source} to {options.target}{', which it replaced' if replaced else ''}"
     return CommandResult({**summary(copied), "replaced": replaced}, [printable(line)])
 
 

@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from casstore import ConflictError, TensorSpec, UnsupportedValueError
+from casstore import TensorSpec, UnsupportedValueError
 from casstore._core import (
     ITEM_BYTES,
-    Node,
-    ReplacedError,
-    Request,
+    Selection,
     Snapshot,
     Tensor,
     Transaction,
     begin_stage,
     boxes,
-    load_tree,
     numpy_dtype,
     parallel_map,
 )
@@ -111,8 +109,11 @@ class Change(NamedTuple):
 
 class StoredArray(NamedTuple):
     snapshot: Snapshot
-    node: Node
-    spec: TensorSpec
+    tensor: Tensor
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.tensor.spec
 
     @property
     def has_numbers(self) -> bool:
@@ -125,29 +126,21 @@ class StoredArray(NamedTuple):
 
     @property
     def identity(self) -> Hashable:
-        """A value that is equal only for arrays with the same content."""
-        chunks = self.node.chunks if isinstance(self.node, Tensor) else []
-        return (self.spec, *chunks) if chunks else self.node
+        """A value that is equal only for arrays with the same elements, in any order."""
+        return (self.spec, *self.tensor.chunks) if self.tensor.chunks else self.tensor
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return the verified elements from `start` to `stop`, in C order."""
-        node, shape = self.node, self.spec.shape
-        # Without its shape, a range touches each chunk only once.
-        if isinstance(node, Tensor) and not node.shards:
-            shape = (math.prod(shape),)
-            node = Tensor(
-                "numpy", TensorSpec(self.spec.dtype, shape), {}, node.chunks, node.inline_at
-            )
-        requests = (
-            Request(None, "numpy", None, {(): box.index}) for box in boxes(shape, start, stop)
-        )
-        try:
-            parts: list[NDArray[Any]] = [
-                load_tree(self.snapshot, node, r).ravel() for r in requests
-            ]
-        except ConflictError as error:  # so that `Repository.read` starts again
-            raise ReplacedError(*error.args) from None
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        tensor = self.tensor
+        if not tensor.shards:  # without its shape, a range touches each chunk only once
+            tensor = replace(tensor, spec=replace(self.spec, shape=(math.prod(self.spec.shape),)))
+        pieces = [
+            read()
+            for box in boxes(tensor.spec.shape, start, stop)
+            for read in self.snapshot.stream(tensor, Selection(tensor.spec.shape, box.index))
+        ]
+        content = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return content.view(numpy_dtype(self.spec.dtype))
 
 
 def summarize(arrays: Mapping[K, StoredArray], stage: str) -> dict[K, Summary]:

@@ -9,14 +9,17 @@ from casstore._core import Repository, Usage
 from casstore.cli._names import matching
 from casstore.cli._output import CommandResult, counted, format_size, key_label, long_table
 from casstore.cli._stores import open_existing
+from casstore.interop._step_names import resolve_name
 
+_ALIASES = "/latest", "/best"
 _FIELDS = "stored_bytes", "freeable_bytes"
 
 
 def du(options: Namespace) -> CommandResult:
     """show the disk space that each name, run or key uses, and how much deleting it would free"""
     store, unit = open_existing(options), options.by
-    names = matching(store, options.prefix)
+    if not (names := matching(store, options.prefix)) and options.prefix.endswith(_ALIASES):
+        names = [resolve_name(store, options.prefix)]
     usage = Usage(Repository.of(store), names, by_key=unit == "key")
 
     def sizes() -> Iterator[tuple[object, tuple[int, int]]]:

@@ -1,0 +1,1 @@
+"""The vLLM plug-in. Only `plugin` imports vLLM."""
