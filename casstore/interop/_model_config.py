@@ -73,7 +73,8 @@ def complete(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
             sizes[spec.dtype] += spec.nbytes
     if sizes and not config.get("quantization_config"):
         set_dtype(config, sizes.most_common(1)[0][0])
-    if not config.get("architectures") and _LM_HEAD in weights:  # vLLM needs the class
+    has_tied_head = config.get(_TIES) and all(key.startswith("model.") for key in weights)
+    if not config.get("architectures") and (_LM_HEAD in weights or has_tied_head):  # for vLLM
         with suppress(ImportError, KeyError):
             from transformers.models.auto import modeling_auto as auto
 

@@ -47,7 +47,7 @@ from casstore.interop import (
     import_file,
     import_folder,
 )
-from tests.helpers import MIB, assert_same, files_in, flip, weights
+from tests.helpers import MIB, assert_same, files_in, flip, run_python, weights
 from tests.interop.test_folders import contents
 from tests.interop.test_import import by_key
 
@@ -369,6 +369,30 @@ def test_a_cast_that_would_spoil_the_weights(store, out):
     with pytest.raises(ValueError, match="dtype must be one of"):
         export_model(store, "step", out, config=CONFIG, dtype="int8")
     assert os.listdir(out.parent) == []
+
+
+def test_a_tied_head_that_was_not_saved(store, out):
+    store.save("step", dict((model := llama()).named_parameters()))
+    export_model(store, "step", out, config=model.config)
+    assert config_of(out)["architectures"] == ["LlamaForCausalLM"]
+    assert_opens_as(out, model)
+
+
+def test_it_needs_neither_torch_nor_transformers(store, out):
+    store.save("step", (model := llama()).state_dict())
+    store.save("config", {"config.json": model.config.to_json_string()})
+    run_python(
+        """
+        import sys
+        sys.modules["torch"] = sys.modules["transformers"] = None
+        import casstore.interop
+        store = casstore.Store(sys.argv[1])
+        casstore.interop.export_model(store, "step", sys.argv[2], config="config", dtype="bf16")
+        """,
+        store.location,
+        out,
+    )
+    assert_opens_as(out, model.bfloat16())
 
 
 def test_memory_does_not_grow_with_a_tensor(store, out):
