@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from casstore._core import require_version
 from casstore.checkpoints._ranks import Ranks, no_result
 from casstore.errors import CasStoreError, CorruptError, MismatchError
 
@@ -34,6 +35,7 @@ class _Message(NamedTuple):
 
 class GlooRanks(Ranks):
     def __init__(self) -> None:
+        require_version("torch")
         if not (dist.is_available() and dist.is_initialized()):
             raise ValueError(
                 "distributed=True needs a process group: call "

@@ -54,7 +54,7 @@ class ResumeSearch:
             # A run must not restart from zero because its mirror is unreachable.
             if self._mirror is None or not self._untried(set(self._local.listing().steps)):
                 raise
-            warnings.warn(f"resuming without {self._mirror.location}: {error}", stacklevel=4)
+            warnings.warn(f"resuming without {self._mirror.location}: {error}", stacklevel=7)
             self._mirror = None
         listing = self._local.listing()
         self._mirrored = self._mirror.steps(listing.history) if self._mirror else []
@@ -89,7 +89,7 @@ class ResumeSearch:
                 raise error
         elif step in self._mirrored and step not in self._damaged_locally:
             self._damaged_locally.add(step)
-            warnings.warn(f"taking the checkpoint {name!r} from the mirror: {error}", stacklevel=3)
+            warnings.warn(f"taking the checkpoint {name!r} from the mirror: {error}", stacklevel=6)
         else:
             self._failures[step] = error.with_traceback(None)  # the frames would keep arrays alive
-            warnings.warn(f"skipping the checkpoint {name!r}: {error}", stacklevel=3)
+            warnings.warn(f"skipping the checkpoint {name!r}: {error}", stacklevel=6)

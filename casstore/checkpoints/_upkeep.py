@@ -133,9 +133,7 @@ class Upkeep:
         local = view.local
 
         def prune() -> list[int]:
-            if (
-                self._planner.rollback is not None
-            ):  # the old history must not decide which steps stay
+            if self._planner.rollback is not None:  # the old history must not decide what stays
                 return []
             listing = local.settle()
             # A step that is in flight may be visible before it is durable.
@@ -145,11 +143,7 @@ class Upkeep:
             infos = {} if view.retention.keeps_all else local.infos(steps)
             current = self._behind if self._behind in steps else None
             current = max(metas_of(infos) or steps) if current is None else current
-            return local.prune(
-                listing,
-                infos,
-                current,
-                busy=view.mirror.uploading if view.mirror else None,
-            )
+            busy = view.mirror.uploading if view.mirror else None
+            return local.prune(listing, infos, current, busy=busy)
 
         return local.changing(prune)

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
 from torch.futures import Future
 
 from casstore import AsyncStore, Store
-from casstore._core import Repository, Ticket, check_name
+from casstore._core import Repository, Ticket, check_name, require_version
 from casstore.errors import CasStoreError
 from casstore.integrations._dcp import reading, writing
 from casstore.integrations._dcp.reading import Checkpoint
@@ -25,6 +25,7 @@ _Id = str | os.PathLike[str]
 
 class _Storage:
     def __init__(self, store: Store | AsyncStore, name: str) -> None:
+        require_version("torch")
         Repository.of(store)  # raises TypeError for anything but a store
         self._store = store
         self._name = check_name(name)

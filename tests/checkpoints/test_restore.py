@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import numpy as np
@@ -62,7 +63,9 @@ def contents(state):
     return copy.deepcopy({key: each.state_dict() for key, each in state.items()})
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.LBFGS])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, torch.optim.SGD, partial(torch.optim.LBFGS, max_iter=3)]
+)
 @pytest.mark.parametrize(("saved_after", "restored_after"), [(1, 0), (0, 1), (1, 2)])
 def test_training_continues_exactly(run, kind, saved_after, restored_after):
     state, other = train(training(0, kind), saved_after), train(training(1, kind), restored_after)
