@@ -11,12 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 from casstore import CasStoreError, CorruptError, MismatchError, NotFoundError, Store
 from casstore.integrations._vllm import staging
 from casstore.integrations._vllm.served import Options, ServedModel, name_in
 from casstore.integrations._vllm.workers import Workers
 from casstore.integrations.torch import StorageWriter
+from casstore.interop import import_folder
 from tests.distributed import ranks
 from tests.helpers import MIB, ROOT, assert_same, files_in, run_python
 from tests.serving.llama import CONFIG, EMBEDDING, HEAD, NBYTES, save_damaged_step, save_run, steps
@@ -45,6 +47,17 @@ def test_a_load_gives_the_weights_under_their_checkpoint_names(store, small_batc
     served = serve(store, "run/latest", staged=staged, key=["nets", "policy"])
     assert served.name == "run/7"
     assert_serves(served, weights)
+
+
+def test_a_stored_folder_is_served_unless_it_is_an_adapter(store, tmp_path):
+    [weights] = steps(1)
+    for stem in ("model", "adapter_model"):
+        (folder := tmp_path / stem).mkdir()
+        save_file(weights, folder / f"{stem}.safetensors")
+        import_folder(store, stem, folder)
+    assert_same(dict(sorted(serve(store, "model").weights())), dict(sorted(weights.items())))
+    with pytest.raises(CasStoreError, match="--lora-modules"):
+        serve(store, "adapter_model")
 
 
 def test_a_step_moves_under_one_percent_even_when_patches_merge(store, bucket, proxy, monkeypatch):

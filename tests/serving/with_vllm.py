@@ -21,6 +21,7 @@ os.environ.update(
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import (
     destroy_model_parallel,
@@ -33,7 +34,8 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.platforms import current_platform
 
-from casstore import CasStoreError, CorruptError, MismatchError, Store
+from casstore import CasStoreError, CorruptError, MismatchError, Store, UnsupportedValueError
+from casstore.integrations._vllm import staging
 from casstore.interop import export_model
 from tests.distributed import ranks
 from tests.helpers import assert_same
@@ -154,7 +156,7 @@ def test_updates_move_only_patches(bucket, proxy, another_host, tmp_path, monkey
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 def test_a_bad_step_leaves_the_model_as_it_was(place, tmp_path, monkeypatch, mode):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
-    monkeypatch.setattr("casstore.integrations._vllm.staging.BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(staging, "BATCH_BYTES", 1 << 20)
     first, second, third = steps(3)
     save_run(store := Store(place.location), [first])
     save_damaged_step(store, place, second, 1)
@@ -167,6 +169,9 @@ def test_a_bad_step_leaves_the_model_as_it_was(place, tmp_path, monkeypatch, mod
     with worker.unchanged_by(MismatchError, "up_proj.weight is missing"):
         worker.update("short")
     worker.update("good")
+    worker.model.secondary_weights = ["elsewhere"]
+    with worker.unchanged_by(UnsupportedValueError, "several sources"):
+        worker.update("run/0")
     assert_same(worker.parameters(), by_default_loader(store, "good"))
 
 
@@ -179,17 +184,18 @@ def test_a_load_refuses_a_step_that_lacks_a_weight(store, tmp_path, part):
         Worker(config_folder(tmp_path), store, "m")
 
 
-@pytest.mark.parametrize("has_head", [False, True])
-def test_tied_weights(store, tmp_path, has_head):
-    """vLLM unties the embeddings if it finds a head among the files beside the config."""
-    from safetensors.torch import save_file
-
-    folder = config_folder(tmp_path, TIED)
-    if has_head:
-        save_file({HEAD: torch.zeros(1)}, folder / "model.safetensors")
-    first, second = steps(2)
-    save_run(store, [each | {HEAD: each[EMBEDDING]} for each in (first, second)] + [second])
-    worker = Worker(folder, store, "run/0", **UPDATED)
+@pytest.mark.parametrize("start", ["config alone", "config and files", "default loader"])
+def test_tied_weights(store, tmp_path, start):
+    """vLLM unties the embeddings if the files beside the config have a head, and may tie again."""
+    folder, (first, second) = config_folder(tmp_path, TIED), steps(2)
+    tied = [each | {HEAD: each[EMBEDDING].clone()} for each in (first, second)]
+    save_run(store, [*tied, second])
+    if start != "config alone":
+        save_file(tied[0], folder / "model.safetensors")
+    if start == "default loader":
+        (worker := Worker(folder, **UPDATED)).init(store=store.location, name="run/0")
+    else:
+        worker = Worker(folder, store, "run/0", **UPDATED)
     assert_same(worker.parameters(), by_default_loader(store, "run/0", TIED))
     worker.update("run/1")
     assert_same(worker.parameters(), by_default_loader(store, "run/1", TIED))
@@ -233,9 +239,7 @@ def test_a_draft_model_has_its_own_weights_unless_it_has_the_targets_path(store,
 
 
 def follow_in_parallel(folder, store, kind):
-    import casstore.integrations._vllm.staging
-
-    casstore.integrations._vllm.staging.BATCH_BYTES = 1 << 20
+    staging.BATCH_BYTES = 1 << 20
     size = {f"{kind}_parallel_size": 2}
     expected = [by_default_loader(store, name, **size) for name in ("run/0", "run/1")]
     worker = Worker(folder, store, "run/0", **UPDATED, **size)

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 
-from casstore.errors import MismatchError
+from casstore.errors import MismatchError, UnsupportedValueError
 from casstore.integrations._vllm.served import Options, ServedModel, name_in
 from casstore.integrations._vllm.workers import Workers
 
@@ -29,6 +29,10 @@ _served = WeakKeyDictionary[torch.nn.Module, tuple[str, ServedModel]]()
 
 def _serve(model: torch.nn.Module, model_config: Any, options: Options, *, staged: bool) -> None:
     config = json.loads(model_config.hf_config.to_json_string(use_diff=False))
+    names = dict(model.named_parameters(remove_duplicate=False)).keys()
+    shared = names - dict(model.named_parameters()).keys()
+    if any(name.endswith("lm_head.weight") for name in shared):
+        config["tie_word_embeddings"] = True  # vLLM may tie them after it has loaded equal ones
     groups = (group.cpu_group for group in (get_tp_group(), get_pcp_group(), get_pp_group()))
     served = ServedModel(options, config, Workers(*groups), staged=staged)
     _served[model] = model_config.model, served
@@ -110,6 +114,10 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             raise ValueError(
                 "there is no store to update from: start vLLM with --load-format casstore, or "
                 'call init_weight_transfer_engine with {"store": ..., "name": ...}'
+            )
+        if getattr(self.model, "secondary_weights", ()):
+            raise UnsupportedValueError(
+                "a model with weights from several sources cannot be updated"
             )
         _, served = _served[self.model]
         served.advance(update_info)
