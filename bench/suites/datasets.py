@@ -155,33 +155,26 @@ def _race_samples(session: Session, folder: Path, side: int, steps: int) -> None
             contenders += [Contender(k, partial(loop, v), verify=verify) for k, v in peers.items()]
             rates = session.race(title, contenders, count, "samples/s")
             session.target(f"{title}, over LMDB", rates.over(_LMDB), at_least=aim)
-        if is_small:
-            loops = {"casstore": batches, _LMDB: partial(stacked, peers[_LMDB])}
-            _race_beside_a_thread(session, kind, loops, count, verify)
+    if is_small:
+        _race_beside_a_thread(session, kind, batches, count, verify)
 
 
 def _race_beside_a_thread(
-    session: Session, kind: str, epochs: dict[str, Callable], count: int, verify: Callable
+    session: Session, kind: str, epoch: Callable[[], Any], count: int, verify: Callable
 ) -> None:
-    repeats = 1 if session.quick else 4
+    """The peers are left out: NumPy releases the GIL for each sample that it stacks, for 5 ms."""
+    repeats, thread = 1 if session.quick else 4, BusyThread()
 
-    def repeated(epoch: Callable[[], Any], thread: BusyThread | None) -> Any:
-        if thread is not None:
-            thread.start()
-        try:
-            return deque((epoch() for _ in range(repeats)), maxlen=1)[0]
-        finally:
-            if thread is not None:
-                thread.stop()
+    def epochs() -> Any:
+        return deque((epoch() for _ in range(repeats)), maxlen=1)[0]
 
     contenders = [
-        Contender(name + suffix, partial(repeated, epoch, thread), verify=verify)
-        for name, epoch in epochs.items()
-        for suffix, thread in (("", None), (", beside the thread", BusyThread()))
+        Contender("beside the thread", epochs, thread.start, verify, thread.stop),
+        Contender("idle", epochs, verify=verify),
     ]
     title = f"Batches of {kind} beside a busy Python thread"
     rates = session.race(title, contenders, repeats * count, "samples/s")
-    share = rates.over("casstore", "casstore, beside the thread")
+    share = rates.over("idle", "beside the thread")
     session.target(f"{title}, over their idle rate", share, at_least=0.4)
 
 

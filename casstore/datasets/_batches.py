@@ -140,7 +140,9 @@ class Batches(TorchDataset):
                     steps = range(step, step := min(step + min(count, limit), order.steps))
                     # Start the packs' jobs first, or this job could take the thread they need.
                     packs = {k: job for each in steps for k, job in window.move_to(each).items()}
-                    fetch = partial(self._fetch_steps, order, steps, packs, *shared)
+                    fetch = partial(
+                        self._fetch_steps, order, steps, packs, *shared, time.monotonic()
+                    )
                     ahead.append((steps, Job[_Fetched]().start(fetch)))
                     del packs, fetch  # only the job may keep the packs open
                 steps, job = ahead[0]
@@ -163,17 +165,17 @@ class Batches(TorchDataset):
         packs: dict[str, Job[OpenPack]],
         request: Request,
         lock: AbstractContextManager[object],
+        queued_at: float,
     ) -> _Fetched:
         """Fetch some batches, and choose the size of the next job.
 
-        A small job that is slow has waited, for the GIL or the disk. A larger one waits about as
-        long, but memory is quickest if it is reused at once. So jobs grow only while they are slow.
+        Beside a busy thread, a job of any size waits a few times for the GIL, as its late start
+        shows. Jobs grow only then, because memory is quickest if it is reused at once.
         """
-        start = time.monotonic()
+        is_late = time.monotonic() - queued_at > 0.8 * sys.getswitchinterval()
         with suppress(Exception) if len(steps) > 1 else nullcontext():
             batches, size = self._fetch([*map(order.indexes, steps)], packs, request, lock)
-            is_slow = time.monotonic() - start > sys.getswitchinterval()
-            wanted = 4 * len(steps) if is_slow else len(steps) // 2
+            wanted = 4 * len(steps) if is_late else len(steps) // 2
             return _Fetched(deque(batches), max(1, min(wanted, int(_MAX_JOB_BYTES / (size + 1)))))
         return _Fetched(deque(), 0)
 

@@ -24,6 +24,7 @@ from casstore._core import (
     short_hash,
 )
 from casstore.datasets._fields import Keys, joined, projection_of
+from casstore.datasets._records import Layout, layout_of
 from casstore.errors import CorruptError
 
 _unpack_entry, _ENTRY_BYTES = ENTRY.unpack_from, ENTRY.size
@@ -52,8 +53,6 @@ class Index(NamedTuple):
     checksums: bytes
     columns: list[Column]
     """The column of each wanted key, or none if records are read whole."""
-    only_layout: bytes | None
-    """The layout of every element, if all have the same."""
 
     @classmethod
     def read(cls, content: Content, pack: Pack, keys: Keys | None, by_checksum: bool) -> "Index":
@@ -76,14 +75,7 @@ class Index(NamedTuple):
                         data = verified(f"the column {key!r}", *places[key])
                         columns.append(Column(data, pack.elements))
         by_checksum &= len(checksums) == pack.elements * CHECKSUM_BYTES
-        is_uniform = not layout_numbers(entries, pack.elements).any()
-        return cls(
-            entries,
-            layouts,
-            checksums if by_checksum else b"",
-            columns,
-            layouts[0] if is_uniform else None,
-        )
+        return cls(entries, layouts, checksums if by_checksum else b"", columns)
 
     @property
     def nbytes(self) -> int:
@@ -100,20 +92,24 @@ class OpenPack:
         self.is_whole = file.local_path is not None or isinstance(file, InMemory)
         """Whether the whole pack is on this machine. Otherwise every read is a request."""
         self._content, self._chunks, self._verify = content, chunks, chunks.verify
-        self._entries, self._layouts, self._checksums, self._columns, _ = index
+        self._entries, self._layouts, self._checksums, self._columns = index
         self._read: Callable[[int, int], bytes] = content.read_range
         if content.index is None:
             self._read = file.read
         self.for_engine: PackFile | None = None
         """The pack in the engine's form, if the engine should read its records."""
         self._unspent = content.size // _FETCH_AFTER_SHARE
-        self.only_layout = index.only_layout
+        self.only_layout: Layout | None = None
+        """With `for_engine`, the layout of every element, if all have the same."""
 
-    def layout_at(self, position: int) -> bytes | None:
+    def layout_at(self, position: int) -> Layout | None:
+        """Return an element's layout if the engine should read it."""
         number = _unpack_entry(self._entries, position * _ENTRY_BYTES)[2]
-        return self._layouts[number] if number < len(self._layouts) else None
+        if self.for_engine is None or number >= len(self._layouts):
+            return None
+        return layout_of(self._layouts[number])
 
-    def note_read(self, record_bytes: int, may_fetch: bool) -> None:
+    def note_read(self, pack: Pack, record_bytes: int, may_fetch: bool) -> None:
         """Count a read by Python. After a few, the engine reads a raw, local pack instead.
 
         If that is cold and `may_fetch`, it is first fetched whole. That is quicker than its records
@@ -127,6 +123,8 @@ class OpenPack:
         if may_fetch:
             fetch_if_cold(file)
         self.for_engine = PackFile(file.fd, file.size, self._entries, self._checksums, self._verify)
+        if not layout_numbers(self._entries, pack.elements).any():
+            self.only_layout = self.layout_at(0)
 
     def record(self, position: int, read: Callable[[int, int], bytes] | None = None) -> Record:
         start, size, layout, expected = _unpack_entry(self._entries, position * _ENTRY_BYTES)

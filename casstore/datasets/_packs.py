@@ -84,7 +84,7 @@ class PackReader:
         def use(opened: OpenPack) -> Record:
             record = opened.record(position)
             if opened.for_engine is None:
-                opened.note_read(len(record[1]), may_fetch=total_bytes <= _MEMORY_BYTES // 2)
+                opened.note_read(pack, len(record[1]), may_fetch=total_bytes <= _MEMORY_BYTES // 2)
             return record
 
         if (opened := self.whole.get(pack.chunk.digest)) is not None:

@@ -50,9 +50,9 @@ def element(stored: Record, framework: str | None) -> Any:
 def read_element(source: Source, index: int, framework: str | None) -> Any:
     """Have the engine read an element. If it cannot, `_record` opens, repairs or raises."""
     opened, position = source._locate(index)
-    if opened and opened.for_engine and (text := opened.only_layout or opened.layout_at(position)):
-        layout = layout_of(text)
+    if opened is not None and (layout := opened.only_layout or opened.layout_at(position)):
         read = layout.readers.get(framework) or layout.reader(framework)
+        assert opened.for_engine is not None
         if (value := read(opened.for_engine, position)) is not UNREAD:
             return value
     return element(source._record(index), framework)
@@ -92,16 +92,15 @@ class _BatchRead:
         self.located = list(map(source._locate, indexes))
         """The packs stay open for as long as this references them."""
         opened, position = self.located[0]
-        if not (opened and opened.for_engine and (text := opened.layout_at(position))):
+        if (layout := None if opened is None else opened.layout_at(position)) is None:
             self._first = source._record(indexes[0])
-            text = self._first[0]
-        layout = layout_of(text)
+            layout = layout_of(self._first[0])
         self._builder = _BatchBuilder(layout, len(indexes), framework)
         self.job, outs = Stack((), (), (), (), 0), self._builder.memories
         if layout.is_self_contained and outs.keys() == layout.tensors.keys():
             packs = [
                 pack.for_engine
-                if pack and (pack.only_layout or pack.layout_at(at)) == text
+                if pack is not None and (pack.only_layout is layout or pack.layout_at(at) is layout)
                 else None
                 for pack, at in self.located
             ]
