@@ -175,7 +175,7 @@ class Batches(TorchDataset):
         is_late = time.monotonic() - queued_at > 0.8 * sys.getswitchinterval()
         with suppress(Exception) if len(steps) > 1 else nullcontext():
             batches, size = self._fetch([*map(order.indexes, steps)], packs, request, lock)
-            wanted = 4 * len(steps) if is_late else len(steps) // 2
+            wanted = _MAX_JOB_STEPS if is_late else len(steps) // 2
             return _Fetched(deque(batches), max(1, min(wanted, int(_MAX_JOB_BYTES / (size + 1)))))
         return _Fetched(deque(), 0)
 

@@ -126,6 +126,13 @@ pub fn advise(addresses: Range<usize>, advice: Advice) -> bool {
     unsafe { libc::madvise(start as *mut _, addresses.end - start, advice as c_int) == 0 }
 }
 
+/// Whether the page in the middle of some memory is mapped already.
+pub fn is_resident(memory: &[u8]) -> bool {
+    let (page, mut state) = ((memory.as_ptr() as usize + memory.len() / 2) / PAGE * PAGE, 0u8);
+    // SAFETY: the kernel checks the address, and writes one byte for the one page.
+    unsafe { libc::mincore(page as *mut _, 1, &mut state) == 0 && state & 1 == 1 }
+}
+
 pub fn addresses(memory: &[u8]) -> Range<usize> {
     memory.as_ptr() as usize..memory.as_ptr() as usize + memory.len()
 }

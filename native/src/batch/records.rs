@@ -20,7 +20,8 @@ const RECORD_COST: usize = 4 << 10;
 /// One call that maps this many new pages is quicker than a fault for each.
 const WORTH_POPULATING_BYTES: usize = 64 << 10;
 const ENTRY_BYTES: usize = 28;
-const HASH_BYTES: usize = 16;
+
+type Hash = [u8; 16];
 
 /// An open, uncompressed pack, with the entries and checksums of its index.
 pub struct Pack {
@@ -31,23 +32,23 @@ pub struct Pack {
     pub verify: bool,
 }
 
-pub struct Record<'a> {
+pub struct Record {
     fd: RawFd,
     offset: usize,
     pub size: usize,
-    /// The checksum, which may be empty, and the start of the digest.
-    hashes: Option<(&'a [u8], &'a [u8])>,
+    /// The checksum, and the start of the digest. They are copies, so that the CPU fetches both
+    /// from the index at once.
+    hashes: Option<(Option<Hash>, Hash)>,
 }
 
 impl Pack {
     /// Returns nothing if the index has no such entry, or if that points outside the file.
-    pub fn record(&self, position: usize) -> Option<Record<'_>> {
-        let entry = self.entries.chunks_exact(ENTRY_BYTES).nth(position)?;
-        let (numbers, digest) = entry.split_at(ENTRY_BYTES - HASH_BYTES);
-        let number = |at: usize| u32::from_le_bytes(numbers.as_chunks().0[at]) as usize;
+    pub fn record(&self, position: usize) -> Option<Record> {
+        let entry = self.entries.as_chunks::<ENTRY_BYTES>().0.get(position)?;
+        let number = |at: usize| u32::from_le_bytes(entry.as_chunks().0[at]) as usize;
         let (offset, size) = (number(0), number(1));
-        let checksum = self.checksums.chunks_exact(HASH_BYTES).nth(position);
-        let hashes = self.verify.then_some((checksum.unwrap_or_default(), digest));
+        let checksum = self.checksums.as_chunks().0.get(position).copied();
+        let hashes = self.verify.then_some((checksum, *entry.last_chunk()?));
         (offset + size <= self.size).then_some(Record { fd: self.fd, offset, size, hashes })
     }
 }
@@ -68,7 +69,7 @@ pub struct Stack {
 /// The end of a valid record, or nothing if the record could not be read.
 pub type Rest = Option<Vec<u8>>;
 
-impl Record<'_> {
+impl Record {
     /// Fills the fields, and returns the bytes from `rest_from` on. Unless `may_wait`, it fails
     /// with `EAGAIN` if the record is not in the page cache.
     pub fn read(&self, fields: &mut [Field], rest_from: usize, may_wait: bool) -> Result<Vec<u8>> {
@@ -81,13 +82,15 @@ impl Record<'_> {
         let (mut parts, mut end) = (Vec::with_capacity(2 * fields.len() + 2), 0);
         for (start, out) in fields {
             let gap = start.checked_sub(end).and_then(|size| gaps.split_off_mut(..size));
+            parts.push(IoSliceMut::new(gap.ok_or_else(outside)?));
             end = *start + out.len();
-            parts.extend([gap.ok_or_else(outside)?, out].map(IoSliceMut::new));
+            parts.push(IoSliceMut::new(out));
         }
         parts.extend([gaps, rest].map(IoSliceMut::new));
         parts.retain(|part| !part.is_empty());
         sys::read_parts(self.fd, &mut parts, self.offset, may_wait)?;
-        if let Some((checksum, digest)) = self.hashes {
+        if let Some((checksum, digest)) = &self.hashes {
+            let checksum = checksum.as_ref().map_or(&[][..], |checksum| checksum);
             checksums::verify(checksum, digest, |_, needs_digest| Ok(hash(&parts, needs_digest)))?;
         }
         others.drain(..gap_bytes);
@@ -141,15 +144,17 @@ pub fn run(batch: &Batch, stacks: &mut [Stack]) -> Vec<Vec<Rest>> {
     }
     batch.map(&mut shares, batch.threads_to_read(cost, true), |share, worker| {
         for (_, out) in share.fields.iter().filter(|(_, out)| out.len() >= WORTH_POPULATING_BYTES) {
-            fresh.prepare(sys::addresses(out));
-            sys::advise(sys::addresses(out), Advice::PopulateWrite);
+            if !sys::is_resident(out) {
+                fresh.prepare(sys::addresses(out));
+                sys::advise(sys::addresses(out), Advice::PopulateWrite);
+            }
         }
-        for (row, (pack, position)) in share.records.iter().enumerate() {
+        let find = |(pack, position): &Row| pack.as_ref()?.record(*position);
+        let records: Vec<_> = share.records.iter().map(find).collect();
+        for (row, record) in records.iter().enumerate() {
             batch.proceed()?;
             let mut fields = take(&mut share.fields, 1, share.records.len() - row);
-            let Some(record) = pack.as_ref().and_then(|pack| pack.record(*position)) else {
-                continue;
-            };
+            let Some(record) = record else { continue };
             let read = match record.read(&mut fields, share.rest_from, false) {
                 Err(Error::System(code, _)) => {
                     if code == libc::EAGAIN {
