@@ -60,7 +60,7 @@ def test_a_value_comes_back_from_one_ordinary_manifest(store, cache, make, monke
     assert store.check().ok
     assert files_in(store, "chunks") == files_in(store, "tmp") == []
     store.gc()
-    monkeypatch.delattr("casstore.cache._entries.load_many")  # a valid entry takes the fast path
+    monkeypatch.delattr("casstore.cache._entries.load_many")  # an entry needs no plan of pieces
     assert_same(cache.get("key", "missed"), make())
 
 

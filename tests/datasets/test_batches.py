@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from casstore import CorruptError, Store
+from casstore._engine import engine
 from casstore.datasets import Dataset, DatasetError, DatasetWriter, save_dataset
 from tests.datasets.test_reading_and_writing import samples
 from tests.helpers import assert_same, files_in, flip, weights
@@ -158,3 +159,44 @@ def test_damage_is_raised_at_its_batch(store):
     assert next(batches)["y"].tolist() == [0, 1, 2, 3]
     with pytest.raises(CorruptError, match="element 7"):
         next(batches)
+
+
+@pytest.fixture
+def stacked_rows(monkeypatch):
+    """The number of rows that each call of the engine has read. Every job seems to start late."""
+    counts, stack = [], engine.stack
+
+    def counting(jobs):
+        results = stack(jobs)
+        counts.append(sum(text is not None for texts in results for text in texts))
+        return results
+
+    monkeypatch.setattr(engine, "stack", counting)
+    monkeypatch.setattr("sys.getswitchinterval", lambda: 0)
+    return counts
+
+
+def test_beside_a_busy_thread_one_call_reads_as_many_batches_as_fit(
+    quick_store, small_packs, stacked_rows, monkeypatch
+):
+    elements = [{"y": i, "x": weights(25, i), "z": np.full(3, i, "i2")} for i in range(400)]
+    elements[77] = dict(reversed(elements[77].items()))  # another layout, which Python reads
+    data = dataset(quick_store, elements)
+    assert_same(list(data), elements)
+    monkeypatch.setattr("casstore.datasets._batches._MAX_JOB_BYTES", 5000)
+    for step, batch in enumerate(data.batches(4)):
+        some = elements[4 * step : 4 * step + 4]
+        assert_same(batch, {key: np.array([each[key] for each in some]) for key in "yxz"})
+    assert step == 99 and sum(stacked_rows) == 399
+    assert 24 <= max(stacked_rows) <= 5000 // 106
+
+
+def test_damage_within_a_job_of_several_batches_is_raised_in_its_turn(store, stacked_rows):
+    data = dataset(store, [np.full(997, i, np.uint8) for i in range(200)])
+    data[0]
+    flip(files_in(store, "chunks")[0], 99_000)
+    found = []
+    with pytest.raises(CorruptError):
+        for batch in data.batches(5):
+            found += batch[:, -1].tolist()
+    assert found == list(range(95)) and max(stacked_rows) > 5

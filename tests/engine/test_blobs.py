@@ -90,6 +90,18 @@ def test_batches_keep_their_order(any_store, count):
     assert any_store.digests() == sorted(set(digests))
 
 
+@pytest.mark.parametrize("count", [3, 20])
+def test_a_batch_writes_new_blobs_keeps_valid_ones_and_repairs_damaged_ones(store, count):
+    datas = [noise(100, seed) for seed in range(count)]
+    store.put_many(datas[:2])
+    valid, damaged = files_in(store, "blobs")
+    flip(damaged, 0)
+    inode = valid.stat().st_ino
+    digests = store.put_many([*datas, b"", *map(bytearray, datas)])
+    assert store.get_many(digests) == [*datas, b"", *datas]
+    assert valid.stat().st_ino == inode and not files_in(store, "tmp")
+
+
 def reusing_one_buffer(data):
     buffer = bytearray(300_001)
     for start in range(0, len(data), len(buffer)):

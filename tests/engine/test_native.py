@@ -23,6 +23,7 @@ from casstore._format.chunks import Chunk
 from casstore._runtime.memory import HUGE_PAGE, MADV_HUGEPAGE, MADV_POPULATE_READ, huge_memory
 from casstore._runtime.mounts import Mount
 from casstore._runtime.page_cache import cached_bytes
+from casstore.datasets import Dataset, save_dataset
 from tests.helpers import MIB, assert_same, drifted, files_in, flip, noise, run_python, weights
 from tests.trials import syscalls
 
@@ -233,6 +234,16 @@ def test_a_cold_chunk_is_fetched_whole_and_a_warm_one_is_not(on_disk, is_batch):
             on_disk.load("v") if is_batch else read_alone()
         advised = [given for name, given, _ in calls if name == "madvise"]
         assert [size for _, size, advice in advised if advice == MADV_POPULATE_READ] == expected
+
+
+def test_a_cold_pack_is_fetched_whole_after_a_few_reads_and_not_before(on_disk):
+    save_dataset(on_disk, "d", elements := [weights(3000, seed) for seed in range(600)])
+    evict(pack := files_in(on_disk, "chunks")[0])
+    data = Dataset(on_disk, "d")
+    with open(pack) as file:
+        for indexes, is_whole in (([300], False), (range(0, 600, 100), True)):
+            assert_same(data[indexes], [elements[index] for index in indexes])
+            assert (cached_bytes(file.fileno(), 0, 0) >= pack.stat().st_size) == is_whole
 
 
 def test_only_a_cached_file_is_read_without_waiting(on_disk, tmp_path):
