@@ -12,7 +12,7 @@ class _Override:
     """A wrapped method of one object. It is pickled and copied together with that object."""
 
     def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._owner, self.__name__, self._wrapper = owner, name, wrapper
         self._previous = vars(owner).get(name)
 
     @property
@@ -20,7 +20,7 @@ class _Override:
         if self._previous is not None:
             return self._previous
         cls = type(self._owner)
-        return inspect.getattr_static(cls, self._name).__get__(self._owner, cls)
+        return inspect.getattr_static(cls, self.__name__).__get__(self._owner, cls)
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         return self._wrapper(self.__wrapped__, *arguments, **options)

@@ -93,12 +93,7 @@ def _attach_trainer(trainer: Any, store: Store, name: str, options: dict[str, An
     _refuse_other_ways_to_save(trainer)
     if is_sharded := _uses_fsdp2(trainer.accelerator):
         require_hooks("transformers", _SHARDED_TRAINING_HOOKS)
-        for method in REPLACED_UNDER_FSDP:
-            if not is_from(getattr(trainer, method), "transformers"):
-                raise ValueError(
-                    f"{type(trainer).__name__} overrides {method}, which casstore must replace "
-                    "under FSDP: save with Checkpoints(..., distributed=True) from a callback"
-                )
+        _refuse_own_methods(trainer, REPLACED_UNDER_FSDP)
     metric = arguments.metric_for_best_model
     run = FolderCheckpoints(
         store,
@@ -128,6 +123,8 @@ def _attach_accelerator(
     if (kind := accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise _bypass_error({"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron"}.get(kind, kind))
     project, is_sharded = accelerator.project_configuration, _uses_fsdp2(accelerator)
+    if is_sharded:
+        _refuse_own_methods(accelerator, ("save_state", "load_state"))
     is_automatic = project.automatic_checkpoint_naming
     run = FolderCheckpoints(
         store,
@@ -152,6 +149,15 @@ def _uses_fsdp2(accelerator: Any) -> bool:
     if getattr(accelerator.parallelism_config, "tp_enabled", False):
         raise _bypass_error("tensor parallelism and no FSDP2")
     return False
+
+
+def _refuse_own_methods(trainer: Any, methods: tuple[str, ...]) -> None:
+    for method in methods:
+        if not is_from(getattr(trainer, method), "transformers", "accelerate"):
+            raise ValueError(
+                f"{type(trainer).__name__} overrides {method}, which casstore must replace under "
+                "FSDP: save with Checkpoints(..., distributed=True) instead"
+            )
 
 
 def _bypass_error(

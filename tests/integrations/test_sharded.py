@@ -78,6 +78,7 @@ def killed_in_mid_save(job, store, step):
 def shard_on_the_cpu():
     """accelerate chooses FSDP only on a GPU. Otherwise it runs the same code on gloo."""
     AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ["FSDP_VERSION"] = "2"  # for transformers 4
     start = AcceleratorState.__init__
 
     def as_on_a_gpu(self, *arguments, fsdp_plugin=None, **options):
@@ -92,7 +93,7 @@ def shard_on_the_cpu():
 def fsdp_trainer(folder, model=None, **options):
     if not dist.is_initialized():
         shard_on_the_cpu()
-    fsdp = {"fsdp": "full_shard", "fsdp_config": {"version": 2, "fsdp_version": 2}}
+    fsdp = {"fsdp": "full_shard", "fsdp_config": {"sync_module_states": False}}
     model = model or trainers.llama(vocab_size=2000)
     return trainers.trainer_for(folder, model, **fsdp, **options)
 
