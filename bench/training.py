@@ -22,7 +22,7 @@ def mid_run_model(*, tiny: bool = False) -> tuple[Any, Any, torch.Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     torch.manual_seed(0)
-    text = "".join(page.read_text() for page in sorted(_TEXT.glob("*.md")))
+    text = "".join(page.read_text() for page in sorted(_TEXT.rglob("*.md")))
     if tiny:
         sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
         config = LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes)

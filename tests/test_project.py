@@ -14,7 +14,7 @@ import pytest
 from bench.__main__ import SUITES
 from tests.helpers import ROOT, series, weights
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def run(*command, cwd=ROOT, **options):
@@ -28,7 +28,9 @@ def examples(page):
     return [code for skip, code in re.findall(pattern, page.read_text(), re.M | re.S) if not skip]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_the_examples_run(page, tmp_path, request):
     if "s3://my-bucket" in "".join(examples(page)):
         request.getfixturevalue("s3_client").create_bucket(Bucket="my-bucket")
