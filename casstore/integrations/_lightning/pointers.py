@@ -15,7 +15,7 @@ from casstore.checkpoints._stored import copy_manifests
 from casstore.errors import CorruptError, NotFoundError
 
 _NOTICE = b"This checkpoint is in a casstore. Load it with casstore.integrations.lightning"
-# "c" is pickle's opcode for a name, so the error from `torch.load` quotes the notice.
+# "c" is pickle's opcode for a name, so that an unpickling error quotes the notice.
 _HEADER = b"c %b\nload_from_checkpoint\n" % _NOTICE
 _OLD_HEADER = _NOTICE + b".\n"
 
