@@ -11,39 +11,35 @@ theme:
       scheme: slate
 extra_css: [site.css]
 nav:
-  - Quick start: index.md
+  - Introduction: index.md
+  - tutorial.md
   - Guides:
-      - values.md
-      - training.md
-      - transformers.md
-      - lightning.md
-      - flax.md
-      - distributed.md
-      - serving.md
-      - named-files.md
-      - blobs.md
-      - async.md
-      - datasets.md
-      - preprocessing.md
-      - caches.md
-      - fingerprints.md
-      - gpu.md
-      - server.md
-      - buckets.md
-      - transfers.md
-      - files.md
-      - upkeep.md
-      - extending.md
+      - guides/checkpoints.md
+      - guides/going-back.md
+      - guides/sharded.md
+      - guides/trainers.md
+      - guides/serving.md
+      - guides/datasets.md
+      - guides/caching.md
+      - guides/async-service.md
+      - guides/upkeep.md
   - Reference:
-      - api.md
-      - commands.md
-      - routes.md
-      - guarantees.md
-      - versions.md
-      - format.md
-      - benchmarks.md
-      - architecture.md
+      - reference/stores.md
+      - reference/runs.md
+      - reference/models.md
+      - reference/datasets.md
+      - reference/caches.md
+      - reference/buckets.md
+      - reference/server.md
+      - gpu.md
+      - reference/commands.md
+      - reference/api.md
       - changelog.md
+  - Design:
+      - guarantees.md
+      - benchmarks.md
+      - format.md
+      - architecture.md
 markdown_extensions:
   - tables
   - pymdownx.snippets:
