@@ -172,10 +172,10 @@ class Batches(TorchDataset):
         Beside a busy thread, a job of any size waits a few times for the GIL, as its late start
         shows. Jobs grow only then, because memory is quickest if it is reused at once.
         """
-        is_late = time.monotonic() - queued_at > 0.8 * sys.getswitchinterval()
+        is_late = time.monotonic() - queued_at > sys.getswitchinterval()
         with suppress(Exception) if len(steps) > 1 else nullcontext():
             batches, size = self._fetch([*map(order.indexes, steps)], packs, request, lock)
-            wanted = _MAX_JOB_STEPS if is_late else len(steps) // 2
+            wanted = 4 * len(steps) if is_late else len(steps) // 2
             return _Fetched(deque(batches), max(1, min(wanted, int(_MAX_JOB_BYTES / (size + 1)))))
         return _Fetched(deque(), 0)
 
