@@ -50,7 +50,10 @@ def test_an_old_jax_affects_only_its_own_arrays(store, monkeypatch):
 
 
 def test_the_docs_and_the_make_target_have_the_same_ranges():
-    docs, project = (ROOT / "docs/versions.md").read_text(), (ROOT / "pyproject.toml").read_text()
+    docs, project = (
+        (ROOT / "docs/reference/runs.md").read_text(),
+        (ROOT / "pyproject.toml").read_text(),
+    )
     for library, ((major, minor), limit) in SUPPORTED.items():
         name = library.replace("_", "-")
         assert f"`{name}>={major}.{minor},<{limit}`" in docs
