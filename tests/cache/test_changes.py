@@ -3,8 +3,11 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -269,3 +272,39 @@ def test_an_equal_array_in_the_same_place_hits(quick_store, cached):
     assert (function(0), len(quick_store.names())) == (2, 1)
     scope["K"][0] = 2
     assert function(0) == 3
+
+
+@contextmanager
+def torch_in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@contextmanager
+def jax_in_float64():
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+def default_dtypes(size):
+    return str((torch.eye(size) @ torch.eye(size)).dtype), str(jax.numpy.eye(size).dtype)
+
+
+@pytest.mark.parametrize(
+    "setting", [torch_in_float64, jax_in_float64, partial(torch.autocast, "cpu")]
+)
+def test_a_result_of_another_precision_is_a_miss(store, setting):
+    cache = Cache(store, "c")
+    memoized, data = cache.memoize(default_dtypes), CachedDataset(store, "d", [2], default_dtypes)
+    seen = set()
+    for context in (setting, nullcontext, setting, nullcontext):
+        with context():
+            assert memoized(2) == data[0] == default_dtypes(2)
+            seen.add(data[0])
+    assert len(seen) == cache.hits == cache.misses == 2

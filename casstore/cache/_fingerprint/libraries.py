@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,24 @@ def exported_name(value: Any) -> tuple[str, Library] | None:
     if isinstance(exported, staticmethod | classmethod):
         exported = exported.__func__
     return (f"{module}.{name}", library) if exported is value else None
+
+
+def precision_settings() -> dict[str, str]:
+    """Return this thread's settings of torch and JAX that change the dtypes of results.
+
+    Defaults are left out, so that importing a framework changes no key.
+    """
+    settings = {}
+    if torch := sys.modules.get("torch"):
+        # Another thread may still be importing it, and before 2.4 autocast takes no device.
+        with suppress(AttributeError, TypeError):
+            if (dtype := torch.get_default_dtype()) is not torch.float32:
+                settings["torch default"] = str(dtype)
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                settings[f"torch autocast {device}"] = str(torch.get_autocast_dtype(device))
+    if getattr(getattr(sys.modules.get("jax"), "config", None), "jax_enable_x64", False):
+        settings["jax default"] = "float64"
+    return settings
 
 
 def _is_mutable(cls: type) -> bool:

@@ -18,7 +18,7 @@ from casstore._core import MemorySource, PerProcess, Source, engine, running_che
 from casstore.cache._fingerprint.files import FileState, HeldFiles
 from casstore.cache._fingerprint.fingerprint import Fingerprint, Options, digest_with_arrays
 from casstore.cache._fingerprint.keys import digest_of_key
-from casstore.cache._fingerprint.libraries import qualified_name
+from casstore.cache._fingerprint.libraries import precision_settings, qualified_name
 from casstore.cache._fingerprint.watching import ABSENT, Change
 
 _log = logging.getLogger("casstore.cache")
@@ -67,8 +67,8 @@ class Reading:
     Make it on the caller's thread, to capture its CUDA stream. `digest` may run on any thread.
     """
 
-    def __init__(self, tracked: Tracked) -> None:
-        self._tracked = tracked
+    def __init__(self, tracked: Tracked, settings: dict[str, str]) -> None:
+        self._tracked, self._settings = tracked, settings
         self.fingerprint, self.problem = tracked.fingerprint, tracked.problem
         self.folders = tracked.files.folders
         self._arrays = self.fingerprint.arrays
@@ -83,6 +83,8 @@ class Reading:
             self._contents = self._read_contents(self._arrays)
         checksums, files = self._contents
         digest = self._tracked.digest(self._arrays, checksums)
+        if self._settings:
+            digest = digest_of_key((digest, self._settings))
         return digest_of_key((digest, files)) if files else digest
 
     @contextmanager
@@ -177,13 +179,13 @@ class Tracker:
             )
             with _lock():
                 self._tracked[key] = tracked
-        return Reading(tracked)
+        return Reading(tracked, precision_settings())
 
 
 def read_once(value: Any, options: Options) -> Reading:
     """Describe a value for one lookup. The files that it names do not count."""
     fingerprint = Fingerprint.watching(lambda: (value, None), (), options)
-    return Reading(Tracked(fingerprint, HeldFiles((), {}, "")))
+    return Reading(Tracked(fingerprint, HeldFiles((), {}, "")), {})
 
 
 class Refusals:
