@@ -7,7 +7,7 @@ VLLM ?= .venv-vllm
 OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 
 # The tests of the core, which run on both engines.
-CORE = tests/engine tests/safety tests/test_compatibility.py tests/test_kept_kinds.py \
+CORE = tests/engine tests/safety tests/test_compatibility.py $(wildcard tests/test_kept_*.py) \
 	$(addprefix tests/storage/test_,bucket.py conformance.py contract.py full_disk.py transfer.py)
 OF_LIBRARIES = tests/engine/test_jax.py tests/engine/test_torch.py tests/cache/test_jax.py \
 	$(addprefix tests/integrations/test_,accelerate.py lightning.py sharded.py transformers.py versions.py)
