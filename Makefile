@@ -10,6 +10,7 @@ OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
 CORE = tests/engine tests/safety tests/test_compatibility.py $(wildcard tests/test_kept_*.py) \
 	$(addprefix tests/storage/test_,bucket.py conformance.py contract.py full_disk.py transfer.py)
 OF_LIBRARIES = tests/engine/test_jax.py tests/engine/test_torch.py tests/cache/test_jax.py \
+	tests/checkpoints/test_restore.py tests/distributed/test_runs.py \
 	$(addprefix tests/integrations/test_,accelerate.py lightning.py sharded.py transformers.py versions.py)
 PYTEST = -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 CARGO = PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo

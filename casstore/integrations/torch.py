@@ -13,7 +13,7 @@ from torch.futures import Future
 
 from casstore import AsyncStore, Store
 from casstore._core import Repository, Ticket, check_name, require_version
-from casstore.errors import CasStoreError
+from casstore.errors import CasStoreError, NotFoundError
 from casstore.integrations._dcp import reading, writing
 from casstore.integrations._dcp.reading import Checkpoint
 
@@ -130,7 +130,15 @@ class StorageReader(_Storage, storage.StorageReader):
 
     # Do not accept `kwargs`: DCP would then retry on a failed rank alone, while the others wait.
     def read_metadata(self) -> Metadata:
-        self._checkpoint = Checkpoint(self._repository.snapshot(self._name))
+        try:
+            self._checkpoint = Checkpoint(self._repository.snapshot(self._name))
+        except NotFoundError as error:
+            if not (step := self._name.rpartition("/")[2]).isdecimal():
+                raise
+            raise NotFoundError(
+                f"{error}. If only the run's mirror has this step, download it first with "
+                f"run.load({step}, keys=[]), or use run.restore"
+            ) from None
         metadata = self._checkpoint.metadata()
         metadata.storage_meta = StorageMeta(
             self._name, save_id=self._checkpoint.id.version, load_id=str(uuid.uuid4())

@@ -94,6 +94,7 @@ def test_real_programs_are_evicted(configure, store):
     assert limit / 2 < bytes_on_disk(store) <= limit
 
 
+@pytest.mark.newest
 def test_check_contents(configure, store):
     def entry(program):
         combined = compilation_cache.combine_executable_and_time(program, 1)

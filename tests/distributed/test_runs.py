@@ -109,6 +109,7 @@ def train_and_resume(store, saved_as, restored_as):
 LAYOUTS = ("fsdp", "tp", "ddp", "hsdp", "fsdp+tp")
 
 
+@pytest.mark.newest
 def test_training_continues_exactly_and_a_step_restores_into_another_layout(store):
     run(2, train_and_resume, store, LAYOUTS[:3], {"fsdp": "tp", "tp": "ddp", "ddp": "fsdp"})
     run(4, train_and_resume, store, LAYOUTS[3:], {"tp": "fsdp+tp", "fsdp+tp": "hsdp"})

@@ -18,10 +18,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoModelForCausalLM
 
-from casstore import CasStoreError
+from casstore import CasStoreError, NotFoundError, Store
+from casstore.checkpoints import Checkpoints
 from casstore.checkpoints._distributed import RankState
 from casstore.checkpoints._shards import Batches
 from casstore.integrations.lightning import ModelParallelStrategy, load_from_checkpoint
+from casstore.integrations.torch import StorageReader
 from casstore.integrations.transformers import attach, from_pretrained
 from casstore.interop import export_folder
 from tests.helpers import files_in, flip
@@ -260,3 +262,13 @@ def test_lightning_continues_its_own_folders_and_shares_a_failure(store, tmp_pat
     on_two_ranks(job)
     assert modules.files_of(tmp_path / "out") == modules.files_of(tmp_path / "stock")
     assert (tmp_path / "out" / "last.ckpt").is_file()
+
+
+def test_dcp_says_how_to_get_a_step_that_only_the_mirror_has(store, tmp_path):
+    Store(mirror := tmp_path / "mirror").save("run/1", {"w": torch.ones(2)})
+    run = Checkpoints(store, "run", mirror=mirror)
+    reader = StorageReader(store, run.name(run.latest))
+    with pytest.raises(NotFoundError, match=r"mirror has this step.*run.load\(1, keys=\[\]\)"):
+        reader.read_metadata()
+    run.load(1, keys=[])
+    assert list(reader.read_metadata().state_dict_metadata) == ["w"]

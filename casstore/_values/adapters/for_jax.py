@@ -201,11 +201,16 @@ class Pytree:
         self._type, self.static = self._structure.node_data()
 
     def unflatten(self, children: dict[Segment, Any], static: Any) -> Any:
-        structure = self._structure
-        if static is not self.static:
-            registry, parts = jax.tree_util.default_registry, structure.children()
-            structure = structure.from_node_data_and_children(registry, (self._type, static), parts)
-        return structure.unflatten([children[name] for name in self.children])
+        structure, values = self._structure, [children[name] for name in self.children]
+        if static is self.static:
+            return structure.unflatten(values)
+        if not hasattr(structure, "from_node_data_and_children"):  # JAX 0.7
+            from jax._src.tree_util import _registry
+
+            return _registry[self._type].from_iter(static, values)
+        registry, parts = jax.tree_util.default_registry, structure.children()
+        structure = structure.from_node_data_and_children(registry, (self._type, static), parts)
+        return structure.unflatten(values)
 
 
 ADAPTER = JaxAdapter()
