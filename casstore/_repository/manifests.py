@@ -1,26 +1,24 @@
 """Reads and lists a tree of manifests: `names/`, or the child manifests in `datasets/`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-
-from blake3 import blake3
 
 from casstore._backends import tombstones
 from casstore._backends.base import Backend, Damage
 from casstore._engine import engine
-from casstore._engine.jobs import Check, Destination, OpenFile, Read, raise_errors
+from casstore._engine.jobs import Check, PackFile, Stack
 from casstore._format import limits, manifest, names
-from casstore._format.checksums import running_checksum
-from casstore._format.chunks import Chunk
 from casstore._format.manifest import Manifest
+from casstore._format.packs import ENTRY, HASH_BYTES
 from casstore._runtime.files import File, Readable, again_if_stale, mark_used
-from casstore._runtime.memory import HUGE_PAGE, Memory
+from casstore._runtime.memory import Memory
 from casstore.errors import CasStoreError, ConflictError, CorruptError, NotFoundError
 
 _FIRST_READ_BYTES = 64 << 10
 _CACHED_INLINE_BYTES = 1 << 20
+_MAX_RECORD_BYTES = (1 << 32) - 1
 
 
 @dataclass(slots=True)  # quicker to construct than a named tuple
@@ -37,7 +35,8 @@ class ManifestFile:
     def check_inline(self, *, by_checksum: bool = False) -> None:
         checksum = manifest.inline_checksum_in(self.manifest.rest) if by_checksum else b""
         if not engine.matches(self.inline or b"", checksum, self.manifest.inline_digest):
-            raise self._damaged()
+            name = self.manifest.name
+            raise CorruptError(f"the small tensors in the manifest of {name!r} are damaged")
 
     def with_inline(self) -> "ManifestFile":
         """Return a copy with the inline tensors of the open file."""
@@ -46,43 +45,18 @@ class ManifestFile:
         inline = os.pread(self.file.fd, size, start)  # only this makes `bytes` without zeroing them
         return replace(self, inline=inline if len(inline) == size else self.file.read(start, size))
 
-    def read_inline_into(self, parts: Sequence[tuple[int, Memory]], check: Check) -> None:
-        """Read and verify the open file's inline tensors, given the offset and memory of each."""
-        file = self.file
-        assert file is not None
-        whole, head = Chunk(self.manifest.inline_digest.hex(), file.size), len(self.head)
-        jobs = [
-            Read(
-                whole,
-                piece := out[at : at + HUGE_PAGE],
-                first := head + start + at,
-                first + piece.size,
-            )
-            for start, out in parts
-            for at in range(0, out.size, HUGE_PAGE)
-        ]
-        files = {whole.digest: OpenFile(file.fd)}
-        raise_errors(failures := engine.read(jobs, files, Check.NOTHING, Destination.FRESH))
+    def read_inline_into(self, starts: list[int], outs: list[Memory], check: Check) -> bool:
+        """Read the open file's inline tensors into their memory, as one record.
 
-        def hashed(hasher: blake3 | running_checksum) -> bytes:
-            end = 0
-            for start, out in parts:
-                hasher.update(file.read(head + end, start - end) if start > end else b"")
-                hasher.update(out.data)
-                end = start + out.size
-            return hasher.digest()
-
-        if any(failures):
-            raise self._damaged()
-        checksum = manifest.inline_checksum_in(self.manifest.rest)
-        if check is Check.CHECKSUMS and checksum and hashed(running_checksum()) == checksum:
-            return
-        if check and hashed(blake3()) != self.manifest.inline_digest:
-            raise self._damaged()
-
-    def _damaged(self) -> CorruptError:
-        name = self.manifest.name
-        return CorruptError(f"the small tensors in the manifest of {name!r} are damaged")
+        Return whether that worked and they are valid. If not, `with_inline` will find the cause.
+        """
+        assert self.file is not None
+        if (size := self.manifest.inline_bytes) > _MAX_RECORD_BYTES:
+            return False
+        entry = ENTRY.pack(len(self.head), size, 0, self.manifest.inline_digest[:HASH_BYTES])
+        checksum = check is Check.CHECKSUMS and manifest.inline_checksum_in(self.manifest.rest)
+        file = PackFile(self.file.fd, self.file.size, entry, checksum or b"", bool(check))
+        return engine.stack([Stack([file], [0], starts, outs, size)]) == [[b""]]
 
 
 def check_version(found: Manifest, wanted: str | None) -> None:

@@ -63,9 +63,12 @@ class InlineValue:
         if stored.inline is None:
             if not self._is_bytes:
                 memories, finishers = self._allocate()
-                stored.read_inline_into(memories, check)
+                starts = [start for _, start, _ in self._tensors]
+                is_read = stored.read_inline_into(starts, memories, check)
                 del memories  # with no view left, a `bytes` value needs no copy
-                return rebuild(self._root, lambda tensor: finishers[tensor]())
+                if is_read:
+                    return rebuild(self._root, lambda tensor: finishers[tensor]())
+                finishers.clear()
             stored = stored.with_inline()
         if check:
             stored.check_inline(by_checksum=check is Check.CHECKSUMS)
@@ -88,11 +91,11 @@ class InlineValue:
                 arrays[tensor] = finish()
         return rebuild(self._root, arrays.__getitem__)
 
-    def _allocate(self) -> tuple[list[tuple[int, Memory]], dict[Tensor, Callable[[], Any]]]:
+    def _allocate(self) -> tuple[list[Memory], dict[Tensor, Callable[[], Any]]]:
         memories, finishers = [], {}
-        for tensor, start, _ in self._tensors:
+        for tensor, *_ in self._tensors:
             memory, finishers[tensor] = allocate_on_host(tensor.kind, tensor.spec, tensor.traits)
-            memories.append((start, memory))
+            memories.append(memory)
         return memories, finishers
 
 

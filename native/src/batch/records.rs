@@ -1,4 +1,4 @@
-//! Reads the records of a dataset's packs straight into arrays.
+//! Reads records straight into arrays: those of a dataset's packs, or a manifest's inline section.
 
 use std::io::IoSliceMut;
 use std::os::fd::RawFd;
@@ -20,6 +20,8 @@ const RECORD_COST: usize = 4 << 10;
 /// One call that maps this many new pages is quicker than a fault for each.
 const WORTH_POPULATING_BYTES: usize = 64 << 10;
 const ENTRY_BYTES: usize = 28;
+/// A large record is read in steps, so that each is hashed while it is in the CPU's cache.
+const STEP_BYTES: usize = 256 << 10;
 
 type Hash = [u8; 16];
 
@@ -71,8 +73,14 @@ pub type Rest = Option<Vec<u8>>;
 
 impl Record {
     /// Fills the fields, and returns the bytes from `rest_from` on. Unless `may_wait`, it fails
-    /// with `EAGAIN` if the record is not in the page cache.
-    pub fn read(&self, fields: &mut [Field], rest_from: usize, may_wait: bool) -> Result<Vec<u8>> {
+    /// with `EAGAIN` if the record is not in the page cache. It calls `proceed` before each step.
+    pub fn read(
+        &self,
+        fields: &mut [Field],
+        rest_from: usize,
+        may_wait: bool,
+        proceed: impl Fn() -> Result<()>,
+    ) -> Result<Vec<u8>> {
         let outside = || Error::damaged("does not match its layout");
         let taken: usize = fields.iter().map(|(_, out)| out.len()).sum();
         let gap_bytes = rest_from.checked_sub(taken).filter(|_| rest_from <= self.size);
@@ -82,32 +90,46 @@ impl Record {
         let (mut parts, mut end) = (Vec::with_capacity(2 * fields.len() + 2), 0);
         for (start, out) in fields {
             let gap = start.checked_sub(end).and_then(|size| gaps.split_off_mut(..size));
-            parts.push(IoSliceMut::new(gap.ok_or_else(outside)?));
+            parts.extend(pieces(gap.ok_or_else(outside)?));
             end = *start + out.len();
-            parts.push(IoSliceMut::new(out));
+            parts.extend(pieces(out));
         }
-        parts.extend([gaps, rest].map(IoSliceMut::new));
-        parts.retain(|part| !part.is_empty());
-        sys::read_parts(self.fd, &mut parts, self.offset, may_wait)?;
+        parts.extend(pieces(gaps).chain(pieces(rest)));
+        let mut running = matches!(self.hashes, Some((Some(_), _))).then(XxHash3_128::new);
+        let (mut left, mut offset) = (&mut parts[..], self.offset);
+        while !left.is_empty() {
+            proceed()?;
+            let (start, mut count) = (offset, 0);
+            while count < left.len() && offset - start < STEP_BYTES {
+                (offset, count) = (offset + left[count].len(), count + 1);
+            }
+            let step = left.split_off_mut(..count).unwrap_or_default();
+            sys::read_parts(self.fd, step, start, may_wait)?;
+            if let Some(running) = &mut running {
+                step.iter().for_each(|part| running.write(part));
+            }
+        }
         if let Some((checksum, digest)) = &self.hashes {
+            // A record has a single checksum, whatever its size.
+            let found = running.map(|running| running.finish_128().to_be_bytes());
             let checksum = checksum.as_ref().map_or(&[][..], |checksum| checksum);
-            checksums::verify(checksum, digest, |_, needs_digest| Ok(hash(&parts, needs_digest)))?;
+            checksums::verify(checksum, digest, |_, needs_digest| {
+                let checksums = found.map(Vec::from).unwrap_or_default();
+                Ok(Hashes { digest: needs_digest.then(|| digest_of(&parts)), checksums })
+            })?;
         }
         others.drain(..gap_bytes);
         Ok(others)
     }
 }
 
-/// A record has a single checksum, whatever its size.
-fn hash(parts: &[IoSliceMut], needs_digest: bool) -> Hashes {
-    if needs_digest {
-        let mut hasher = blake3::Hasher::new();
-        parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part));
-        return Hashes { digest: Some(hasher.finalize().into()), checksums: Vec::new() };
-    }
-    let mut hasher = XxHash3_128::new();
-    parts.iter().for_each(|part| hasher.write(part));
-    Hashes { digest: None, checksums: hasher.finish_128().to_be_bytes().to_vec() }
+fn pieces(part: &mut [u8]) -> impl Iterator<Item = IoSliceMut<'_>> {
+    part.chunks_mut(STEP_BYTES).map(IoSliceMut::new)
+}
+
+fn digest_of(parts: &[IoSliceMut]) -> [u8; 32] {
+    let mut hasher = blake3::Hasher::new();
+    parts.iter().fold(&mut hasher, |hasher, part| hasher.update(part)).finalize().into()
 }
 
 /// Consecutive rows of a stack.
@@ -155,12 +177,14 @@ pub fn run(batch: &Batch, stacks: &mut [Stack]) -> Vec<Vec<Rest>> {
             batch.proceed()?;
             let mut fields = take(&mut share.fields, 1, share.records.len() - row);
             let Some(record) = record else { continue };
-            let read = match record.read(&mut fields, share.rest_from, false) {
+            let mut read =
+                |may_wait| record.read(&mut fields, share.rest_from, may_wait, || batch.proceed());
+            let read = match read(false) {
                 Err(Error::System(code, _)) => {
                     if code == libc::EAGAIN {
                         worker.expect_wait();
                     }
-                    record.read(&mut fields, share.rest_from, true)
+                    read(true)
                 }
                 other => other,
             };

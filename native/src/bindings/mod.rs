@@ -320,10 +320,9 @@ fn read_record<'py>(
         starts.iter().zip(&mut outs).map(|(start, out)| Ok((start.extract()?, out.bytes())));
     let mut fields = fields.collect::<PyResult<Vec<_>>>()?;
     let is_short = record.size <= KEEP_GIL_BYTES;
-    let rest = match is_short.then(|| record.read(&mut fields, rest_from, false)) {
-        None | Some(Err(Error::System(..))) => {
-            py.detach(|| record.read(&mut fields, rest_from, true))
-        }
+    let mut read = |may_wait| record.read(&mut fields, rest_from, may_wait, || Ok(()));
+    let rest = match is_short.then(|| read(false)) {
+        None | Some(Err(Error::System(..))) => py.detach(|| read(true)),
         Some(result) => result,
     };
     Ok(rest.ok().map(|rest| PyBytes::new(py, &rest)))
