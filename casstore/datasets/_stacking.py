@@ -74,26 +74,33 @@ def read_batches(
     The engine reads all the rows that it can in one call. Python reads the others under `lock`,
     because threads that do so at the same time only contend for the GIL.
     """
-    reads = [_BatchRead(source, indexes, framework) for indexes in batches]
+    reads = [_BatchRead(source, indexes, framework, lock) for indexes in batches]
     jobs = [read.job for read in reads]
     results = engine.stack(jobs) if any(any(job.packs) for job in jobs) else [[]] * len(jobs)
     for read in reads:
         read.located.clear()  # opening other packs may close these
-    finished = [read.finish(texts, lock) for read, texts in zip(reads, results, strict=True)]
+    finished = [read.finish(texts) for read, texts in zip(reads, results, strict=True)]
     return finished, max(read.nbytes for read in reads)
 
 
 class _BatchRead:
     """One batch, of which the engine reads the rows that have the layout of the first."""
 
-    def __init__(self, source: Source, indexes: list[int], framework: str | None) -> None:
-        self._source, self._indexes, self._first = source, indexes, None
+    def __init__(
+        self,
+        source: Source,
+        indexes: list[int],
+        framework: str | None,
+        lock: AbstractContextManager[object],
+    ) -> None:
+        self._source, self._indexes, self._lock, self._first = source, indexes, lock, None
         self.nbytes = math.inf
         self.located = list(map(source._locate, indexes))
         """The packs stay open for as long as this references them."""
         opened, position = self.located[0]
         if (layout := None if opened is None else opened.layout_at(position)) is None:
-            self._first = source._record(indexes[0])
+            with lock:  # so that batches that start together open a pack only once
+                self._first = source._record(indexes[0])
             layout = layout_of(self._first[0])
         self._builder = _BatchBuilder(layout, len(indexes), framework)
         self.job, outs = Stack((), (), (), (), 0), self._builder.memories
@@ -108,7 +115,7 @@ class _BatchRead:
             positions = [at for _, at in self.located]
             self.job = Stack(packs, positions, layout.starts, ordered, layout.inline_bytes)
 
-    def finish(self, texts: list[bytes | None], lock: AbstractContextManager[object]) -> Any:
+    def finish(self, texts: list[bytes | None]) -> Any:
         """Return the batch, given the JSON of each row that the engine has read."""
         read = {row: text for row, text in enumerate(texts) if text is not None}
         self._builder.add_slots_like_first(read)
@@ -116,7 +123,7 @@ class _BatchRead:
             self.nbytes = len(read) * self.job.rest_from + sum(map(len, read.values()))
         else:
             left = [row for row in range(len(self._indexes)) if row not in read]
-            with lock:
+            with self._lock:
                 self._builder.add_rows(left, self._record, 1)
         return self._builder.build()
 
