@@ -4,7 +4,7 @@ PIP = $(VENV)/bin/python -m pip install --quiet
 RESULTS ?= results
 NEWEST ?= .venv-newest
 VLLM ?= .venv-vllm
-OF_FRAMEWORKS = jax.py ties.py torch.py torch_types.py
+OF_FRAMEWORKS = jax.py library_types.py ties.py torch.py torch_types.py
 
 # The tests of the core, which run on both engines.
 CORE = tests/engine tests/safety tests/test_compatibility.py $(wildcard tests/test_kept_*.py) \
