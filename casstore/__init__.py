@@ -33,7 +33,7 @@ if _typing.TYPE_CHECKING:
     from casstore.async_store import AsyncStore
     from casstore.store import Store
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ENGINE",
