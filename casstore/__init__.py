@@ -22,7 +22,7 @@ if _typing.TYPE_CHECKING:
     from casstore._repository.gc.collector import GcReport
     from casstore._repository.reports.check import CheckReport, Damage
     from casstore._repository.reports.stats import Stats
-    from casstore._repository.transfer.stores import TransferReport
+    from casstore._repository.transfer.options import TransferReport
     from casstore._values.background import BackgroundSave
     from casstore._values.comparing import Diff
     from casstore._values.files import AsyncStoredFile, StoredFile
@@ -86,7 +86,7 @@ _HOMES = {
     "Store": "store",
     "StoredFile": "_values.files",
     "TensorSpec": "_format.dtypes",
-    "TransferReport": "_repository.transfer.stores",
+    "TransferReport": "_repository.transfer.options",
     "Writer": "_values.writer",
     "register": "_values.registry",
 }

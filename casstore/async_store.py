@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from casstore._repository.gc.collector import GcReport
     from casstore._repository.reports.check import CheckReport
     from casstore._repository.reports.stats import Stats
-    from casstore._repository.transfer.stores import TransferReport
+    from casstore._repository.transfer.options import TransferReport
     from casstore._values.comparing import Diff
 
 __all__: list[str] = []  # `AsyncStore` comes from `casstore`

@@ -53,7 +53,7 @@ if TYPE_CHECKING:  # these are imported on first use, for a quicker start
     from casstore._repository.gc.collector import GcReport
     from casstore._repository.reports.check import CheckReport
     from casstore._repository.reports.stats import Stats
-    from casstore._repository.transfer.stores import Options, TransferReport
+    from casstore._repository.transfer.options import Options, TransferReport
     from casstore._values.comparing import Diff
 
 __all__ = ["Framework", "Key", "Location", "Progress"]  # for annotations
@@ -630,7 +630,7 @@ def store_at(other: "Store | AsyncStore | Location", *, read_only: bool) -> Stor
 
 
 def transfer_options(*arguments: Any) -> "Options":
-    from casstore._repository.transfer.stores import Options
+    from casstore._repository.transfer.options import Options
 
     return Options(*arguments)
 

@@ -8,7 +8,7 @@ import pytest
 
 from casstore import AsyncStore, CorruptError, NotFoundError, Store
 from casstore._backends.bucket.client import Client
-from casstore._repository.transfer import stores as transfer
+from casstore._repository.transfer import copying as transfer
 from casstore.cli import main
 from casstore.datasets import Dataset, save_dataset
 from tests.helpers import noise
@@ -94,8 +94,8 @@ def test_a_run_that_moves_on_during_the_push_keeps_a_step_in_the_mirror(
             source.save("run/3", 3), source.delete("run/2")
         return compare(run, name, **options)
 
-    compare = transfer._Transfer._compare
-    monkeypatch.setattr(transfer._Transfer, "_compare", rotate)
+    compare = transfer.Transfer._compare
+    monkeypatch.setattr(transfer.Transfer, "_compare", rotate)
     target.save("run/1", 1), source.save("run/2", 2)
     assert source.push(target, delete=True).deleted_names == ["run/1"]
     assert target.names() == ["run/3"]

@@ -163,7 +163,7 @@ def test_a_dataset_that_has_grown_is_newer(source, target):
 def test_newer_holds_against_a_rival_just_before_the_commit(
     source, target, tmp_path, monkeypatch, winner
 ):
-    from casstore._repository.transfer import stores as transfer
+    from casstore._repository.transfer import copying as transfer
 
     stores = {"source": source, "rival": Store(tmp_path / "rival")}
     target.save("v", "oldest")
@@ -251,7 +251,7 @@ def test_gc_at_the_target_takes_nothing_from_a_push(source, target, monkeypatch)
 
 
 def test_a_chunk_collected_between_batches_is_sent_again(source, target, monkeypatch):
-    from casstore._repository.transfer import stores as transfer
+    from casstore._repository.transfer import copying as transfer
 
     def batches(plan):
         yield plan[:1]
